@@ -1,0 +1,3 @@
+from devmem.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,23 @@
+"""The `devmem` command. Each module here adds one subcommand through its `register`."""
+
+import argparse
+import importlib
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+from devmem.errors import Error
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="devmem", description="Run and inspect work on devices.")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for module in pkgutil.iter_modules(__path__):
+        if not module.name.startswith("_"):
+            importlib.import_module(f"{__name__}.{module.name}").register(commands)
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options) or 0)
+    except (Error, OSError) as error:
+        print(f"devmem: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,88 @@
+"""Every error derives from `Error` and from the built-in that fits."""
+
+from devmem_shaders.errors import Error, KernelError
+
+__all__ = [
+    "AllocationTooLarge",
+    "BackendUnavailable",
+    "BuildFailed",
+    "DeviceLost",
+    "DeviceMismatch",
+    "DriverError",
+    "DtypeError",
+    "Error",
+    "InvalidArgument",
+    "InvalidModel",
+    "InvalidState",
+    "KernelError",
+    "LimitExceeded",
+    "OutOfDeviceMemory",
+    "OutOfRange",
+    "ShapeError",
+    "Unsupported",
+    "UseAfterFree",
+]
+
+
+class InvalidArgument(Error, ValueError):
+    """An argument has a value that the call cannot use."""
+
+
+class ShapeError(InvalidArgument):
+    """A tensor has the wrong rank or extents."""
+
+
+class DtypeError(Error, TypeError):
+    """A value has the wrong type or element type."""
+
+
+class DeviceMismatch(InvalidArgument):
+    """One call was given memory from two devices."""
+
+
+class OutOfRange(InvalidArgument, IndexError):
+    """A byte range or an index lies outside its region or tensor."""
+
+
+class LimitExceeded(InvalidArgument):
+    """The work is beyond a stated limit and cannot be split."""
+
+
+class InvalidModel(InvalidArgument):
+    """A model file is damaged or malformed."""
+
+
+class Unsupported(Error, NotImplementedError):
+    """The request is valid, but devmem or the device does not offer it."""
+
+
+class InvalidState(Error, RuntimeError):
+    """The object cannot do this now."""
+
+
+class UseAfterFree(InvalidState):
+    """Memory was used, or freed again, after it was freed."""
+
+
+class OutOfDeviceMemory(Error, MemoryError):
+    """The device, or the limit set on it, has no room for the request."""
+
+
+class AllocationTooLarge(OutOfDeviceMemory):
+    """One request exceeds the device's largest allocation."""
+
+
+class BackendUnavailable(Error, RuntimeError):
+    """A backend or device is unknown or cannot start."""
+
+
+class DriverError(Error, RuntimeError):
+    """A driver call failed."""
+
+
+class BuildFailed(DriverError):
+    """A driver's compiler rejected a kernel."""
+
+
+class DeviceLost(DriverError):
+    """The device accepts no further work."""
