@@ -1,0 +1,1 @@
+"""Real photos and real networks, for the demo, the tests and the benchmarks."""
