@@ -1,6 +1,23 @@
-"""Static memory planning: one offset for each buffer, in as small a pool as can be found."""
+"""Static memory planning: one offset for each buffer, in as small a pool as can be found.
+
+`planner.plan` turns buffers into a `Problem` and makes a few `greedy` passes of `skyline`. If
+those miss the bound, `refine` splits the problem and shares the time between more passes and the
+`search`, whose loop is `branch`. Only that stage needs `native` code.
+"""
 
 from devmem.memory.planning.buffer import Buffer, Gap
+from devmem.memory.planning.check import find_fault
+from devmem.memory.planning.csv_format import read_csv, write_csv
 from devmem.memory.planning.planner import CannotFit, Plan, PlanNotFound, plan
 
-__all__ = ["Buffer", "CannotFit", "Gap", "Plan", "PlanNotFound", "plan"]
+__all__ = [
+    "Buffer",
+    "CannotFit",
+    "Gap",
+    "Plan",
+    "PlanNotFound",
+    "find_fault",
+    "plan",
+    "read_csv",
+    "write_csv",
+]

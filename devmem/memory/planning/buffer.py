@@ -1,7 +1,7 @@
 """What a planner is given: buffers with half-open lifetimes, as plain data."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -86,9 +86,10 @@ class Buffer:
             object.__setattr__(self, "gaps", self._checked_gaps())
 
     def _checked_gaps(self) -> tuple[Gap, ...]:
-        if not all(isinstance(gap, Gap) for gap in self.gaps):
-            raise DtypeError(f"gaps must be Gap objects, not {self.gaps!r}.")
-        gaps = tuple(sorted(self.gaps, key=lambda gap: (gap.lower, gap.upper)))
+        given = list(self.gaps) if isinstance(self.gaps, Iterable) else [None]
+        if not all(isinstance(gap, Gap) for gap in given):
+            raise DtypeError(f"gaps must be a sequence of Gap objects, not {self.gaps!r}.")
+        gaps = tuple(sorted(given, key=lambda gap: (gap.lower, gap.upper)))
         time = self.lower
         for gap in gaps:
             span = f"The gap [{gap.lower}, {gap.upper})"

@@ -1,69 +1,153 @@
-"""`plan`: greedy placement in several orders."""
+"""`plan`: a few greedy passes, then a search for as long as it is allowed and useful."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import dataclasses
+import itertools
+import numbers
+import time
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from devmem.errors import Error, OutOfDeviceMemory
-from devmem.memory.planning.buffer import Buffer
+from devmem.errors import DtypeError, Error, InvalidArgument, LimitExceeded, OutOfDeviceMemory
+from devmem.memory.planning.buffer import Buffer, whole_number
+from devmem.memory.planning.check import find_fault
+from devmem.memory.planning.greedy import greedy_plans
+from devmem.memory.planning.problem import MAX_BYTES, Array, Problem
+from devmem.memory.planning.refine import Refinement, load_loops
+
+if TYPE_CHECKING:
+    from devmem.memory.map import MemoryMap
+
+_MAX_PASSES = 24
+_MAX_PLACEMENTS = 30_000
+"""How much the greedy passes do before the search: a fixed amount, so that plans repeat."""
 
 
-class CannotFit(OutOfDeviceMemory):
-    """It is proved that no plan fits the capacity."""
-
-
-class PlanNotFound(Error, TimeoutError):
-    """Time ran out before a plan within the capacity was found; one may exist."""
-
-
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Plan:
-    """An offset for each buffer, in the order given."""
+    """Where each buffer lies in one pool.
 
-    buffers: tuple[Buffer, ...] = field(repr=False)
-    offsets: tuple[int, ...] = field(repr=False)
+    Attributes:
+        offsets: One for each of `buffers`, in their order.
+        size: The bytes that the pool needs.
+        lower_bound: The most bytes alive at one time, or the largest buffer if that is more.
+        optimal: Whether it is proved that no plan is smaller. That can hold above `lower_bound`.
+    """
+
+    buffers: tuple[Buffer, ...] = dataclasses.field(repr=False)
+    offsets: tuple[int, ...] = dataclasses.field(repr=False)
     size: int
     lower_bound: int
     optimal: bool
+
+    def placed(self) -> list[Buffer]:
+        """The buffers, each with its `offset` set."""
+        pairs = zip(self.buffers, self.offsets, strict=True)
+        return [dataclasses.replace(buffer, offset=offset) for buffer, offset in pairs]
+
+    def memory_map(self, *, title: str = "Memory plan", steps: Sequence[str] = ()) -> "MemoryMap":
+        """A picture of the plan, with `steps[t]` as the name of time `t`."""
+        from devmem.memory.map import MemoryMap
+
+        return MemoryMap(self.placed(), title=title, steps=steps, bound=self.lower_bound)
+
+
+class CannotFit(OutOfDeviceMemory):
+    """It is proved that no plan is within the capacity."""
+
+
+class PlanNotFound(Error, TimeoutError):
+    """Time ran out before a plan within the capacity was found. One may still exist."""
 
 
 def plan(
     buffers: Iterable[Buffer], *, capacity: int | None = None, time_limit: float = 1.0
 ) -> Plan:
-    """Give each buffer an offset, so that buffers alive together share no byte."""
+    """Give each buffer an offset in one pool, so that buffers alive together share no byte.
+
+    Args:
+        capacity: Return the first plan of at most this many bytes, instead of the smallest.
+        time_limit: Seconds to spend on the search, which stops early at a proved optimum. Loading
+            its compiled loops is not counted. With 0 there is no search and nothing is compiled,
+            and the same buffers give the same plan on every machine.
+
+    Raises:
+        CannotFit: No plan is within `capacity`, or two fixed buffers collide.
+        PlanNotFound: None within `capacity` was found in time.
+    """
     given = tuple(buffers)
-    if not given:
-        return Plan((), (), 0, 0, True)
-    spans = np.array([(buffer.lower, buffer.upper) for buffer in given])
-    times, ranks = np.unique(spans, return_inverse=True)
-    lower, upper = ranks.reshape(-1, 2).T
-    sizes = np.array([buffer.size for buffer in given])
-    change = np.zeros(len(times), np.int64)
-    np.add.at(change, lower, sizes)
-    np.add.at(change, upper, -sizes)
-    bound = int(max(change.cumsum().max(), sizes.max()))
-    order = np.argsort(-sizes, kind="stable").tolist()
-    plans = []
-    for _ in range(8):
-        offsets = np.array([-1 if buffer.offset is None else buffer.offset for buffer in given])
-        for index in order:
-            if offsets[index] >= 0:
-                continue
-            met = (offsets >= 0) & (lower < upper[index]) & (upper > lower[index])
-            offset, alignment = 0, given[index].alignment
-            for start, size in sorted(zip(offsets[met].tolist(), sizes[met].tolist(), strict=True)):
-                if offset + given[index].size <= start:
-                    break
-                offset = max(offset, -(-(start + size) // alignment) * alignment)
-            offsets[index] = offset
-        tops = offsets + sizes
-        plans.append((int(tops.max()), tuple(offsets.tolist())))
-        if tops.max() == bound:
-            break
-        order.sort(key=(tops <= bound).tolist().__getitem__)
-    size, best = min(plans)
+    if capacity is not None:
+        capacity = whole_number(capacity, "capacity")
+    _check_request(given, capacity, time_limit)
+    started = time.monotonic()
+
+    everything = Problem.of(given, [buffer.offset for buffer in given])
+    active = np.flatnonzero(np.bincount(everything.owner, minlength=1))
+    problem = everything if len(active) == len(given) else everything.select(active)
+    offsets = np.maximum(everything.fixed, 0)
+    most_alive = problem.load(problem.stop - problem.start).max()
+    lower_bound = int(everything.size.max(initial=most_alive))
+    floor = max(lower_bound, problem.aligned_bound(), everything.pool_size(offsets))
+    goal = floor if capacity is None else capacity
+
+    if len(active) and floor <= goal:
+        native = time_limit > 0 and len(problem) > _MAX_PLACEMENTS
+        if native:
+            started += load_loops()
+        best = _first_plan([given[index] for index in active.tolist()], problem, goal, native)
+        if time_limit > 0 and problem.pool_size(best) > goal:
+            deadline = started + load_loops() + time_limit
+            refinement = Refinement(problem, best, floor, capacity)
+            while not refinement.finished and time.monotonic() < deadline:
+                refinement.step()
+            best, floor = refinement.offsets, refinement.floor
+        offsets[active] = best
+
+    size = everything.pool_size(offsets)
+    if capacity is not None and floor > capacity:
+        raise CannotFit(
+            f"The buffers cannot fit in {capacity:,} bytes: every plan needs at least {floor:,}."
+        )
     if capacity is not None and size > capacity:
-        failure = CannotFit if bound > capacity else PlanNotFound
-        raise failure(f"No plan within {capacity:,} bytes: the best takes {size:,}.")
-    return Plan(given, best, size, bound, size == bound)
+        raise PlanNotFound(
+            f"No plan within {capacity:,} bytes was found in {float(time_limit):g} s, though one "
+            f"may exist. The best takes {size:,}. Raise the time limit or the capacity."
+        )
+    return Plan(given, tuple(offsets.tolist()), size, lower_bound, optimal=size <= floor)
+
+
+def _check_request(buffers: Sequence[Buffer], capacity: int | None, time_limit: float) -> None:
+    if capacity is not None and capacity < 0:
+        raise InvalidArgument(f"capacity must not be negative, but is {capacity}.")
+    if not isinstance(time_limit, numbers.Real) or not time_limit >= 0:
+        raise InvalidArgument(f"time_limit must be 0 or more seconds, not {time_limit!r}.")
+    for index, buffer in enumerate(buffers):
+        if not isinstance(buffer, Buffer):
+            raise DtypeError(f"Item {index} is a {type(buffer).__name__}, not a devmem.Buffer.")
+    highest = max((max(buffer.offset or 0, buffer.hint or 0) for buffer in buffers), default=0)
+    total = highest + sum(buffer.size + buffer.alignment for buffer in buffers)
+    if total > MAX_BYTES:
+        raise LimitExceeded(
+            f"The buffers' sizes, alignments and highest offset add up to {total:,} bytes. "
+            f"The planner handles up to {MAX_BYTES:,}."
+        )
+    if fault := find_fault(buffers, [buffer.offset for buffer in buffers]):
+        raise CannotFit(f"The fixed offsets allow no plan: {fault}.")
+
+
+def _first_plan(buffers: Sequence[Buffer], problem: Problem, goal: int, native: bool) -> Array:
+    """The smallest of the hinted plan and a few greedy ones, or the first to reach `goal`."""
+    passes = min(_MAX_PASSES, 1 + _MAX_PLACEMENTS // len(problem))
+    plans: Iterable[Array] = itertools.islice(greedy_plans(problem, goal, native=native), passes)
+    if any(buffer.hint is not None for buffer in buffers):
+        wanted = [buffer.hint if buffer.offset is None else buffer.offset for buffer in buffers]
+        if find_fault(buffers, wanted) is None:
+            hinted = greedy_plans(Problem.of(buffers, wanted), goal, native=native)
+            plans = itertools.chain([next(hinted)], plans)
+    tried = []
+    for offsets in plans:
+        tried.append(offsets)
+        if problem.pool_size(offsets) <= goal:
+            break
+    return min(tried, key=problem.pool_size)

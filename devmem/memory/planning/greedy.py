@@ -1,0 +1,112 @@
+"""The heuristic: skyline passes, each promoting the buffers around the last one's peaks."""
+
+import itertools
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from devmem.memory.planning import skyline
+from devmem.memory.planning.native import compiled
+from devmem.memory.planning.problem import FREE, Array, Problem
+
+_FIRST_ROUND_PASSES = 4
+_PROMOTION = 2.0
+"""A promotion multiplies a priority by up to one more than this."""
+
+
+def greedy_plans(problem: Problem, goal: int, *, native: bool) -> Iterator[Array]:
+    """Valid offsets without end, aiming at `goal`: the same on every machine, compiled or not.
+
+    Gaps count as taken, except in fixed buffers.
+    """
+    place = _Pass(problem, native)
+    lower, upper = problem.lifetimes
+    length, size = (upper - lower).astype(np.float64), problem.size.astype(np.float64)
+    # NumPy does not promise the same random numbers in every version.
+    noise = random.Random(0)
+    for round_number in itertools.count():
+        for first_priority in (length * size, length, size):
+            priority = first_priority.copy()
+            for _ in range(_FIRST_ROUND_PASSES << min(round_number, 4)):
+                offsets = place(priority)
+                yield offsets
+                tops = offsets + problem.size
+                too_high = tops > (goal + tops.max()) // 2
+                crowded = np.cumsum(problem.load(too_high[problem.owner].astype(np.int64)) > 0)
+                crowded = np.concatenate([[0], crowded])
+                luck = np.frombuffer(noise.randbytes(2 * len(problem)), "<u2") / 2**16
+                priority *= 1 + _PROMOTION * luck * (crowded[upper] > crowded[lower])
+
+
+class _Pass:
+    """What all passes over one problem share."""
+
+    def __init__(self, problem: Problem, native: bool) -> None:
+        self._problem = problem
+        self._stack = compiled(skyline.stack) if native else skyline.stack
+        self._convert: Any = np.ascontiguousarray if native else np.ndarray.tolist
+        self._free = np.flatnonzero(problem.fixed == FREE)
+        lower, upper = problem.lifetimes
+        self._free_tree = _Tree(lower[self._free], upper[self._free])
+        pinned = problem.fixed[problem.owner] != FREE
+        self._fixed_tree = _Tree(-problem.lower[pinned], -problem.upper[pinned])
+        offsets = problem.fixed[problem.owner[pinned]]
+        self._bottom, self._top = offsets + problem.start[pinned], offsets + problem.stop[pinned]
+
+    def __call__(self, priority: NDArray[np.float64]) -> Array:
+        problem, convert = self._problem, self._convert
+        order = np.lexsort((-problem.size[self._free], -priority[self._free]))
+        buffers = self._free[order]
+        fixed_order = np.argsort(self._bottom, kind="stable")
+        placed = convert(np.zeros_like(order))
+        self._stack(
+            skyline.Ranked(*map(convert, self._free_tree.ranked(order))),
+            convert(problem.size[buffers]),
+            convert(problem.alignment[buffers]),
+            skyline.Ranked(*map(convert, self._fixed_tree.ranked(fixed_order))),
+            convert(self._bottom[fixed_order]),
+            convert(self._top[fixed_order]),
+            placed,
+            skyline.Skyline(*map(convert, np.zeros((3, problem.sections + 1), np.int64))),
+        )
+        offsets = problem.fixed.copy()
+        offsets[buffers] = placed
+        return offsets
+
+
+class _Tree:
+    """The shape of a k-d tree over lifetimes, which is the same for every ranking."""
+
+    def __init__(self, lower: Array, upper: Array) -> None:
+        self._lower, self._upper = lower, upper
+        depth = max(len(lower) - 1, 0).bit_length()
+        self._leaves = 1 << depth
+        padding = np.full(self._leaves - len(lower), np.iinfo(np.int64).max)
+        keys = np.concatenate([lower, padding]), np.concatenate([upper, padding])
+        items = np.arange(self._leaves)
+        for level in range(depth):
+            rows = items.reshape(1 << level, -1)
+            halves = np.argpartition(keys[level % 2][rows], rows.shape[1] // 2)
+            items = np.take_along_axis(rows, halves, axis=1).ravel()
+        self._leaf = self._leaves + np.argsort(items)[: len(lower)]
+        self._max_lower = -self._minima(self._leaf, -lower, np.iinfo(np.int64).max)
+        self._min_upper = self._minima(self._leaf, upper, np.iinfo(np.int64).max)
+
+    def ranked(self, order: Array) -> tuple[Array, ...]:
+        """The fields of `skyline.Ranked`, with `order[0]` as the most preferred."""
+        leaf = self._leaf[order]
+        best = self._minima(leaf, np.arange(len(order)), len(order))
+        return self._lower[order], self._upper[order], leaf, best, self._max_lower, self._min_upper
+
+    def _minima(self, leaves: Array, values: Array, empty: int) -> Array:
+        nodes = np.full(2 * self._leaves, empty)
+        nodes[leaves] = values
+        width = self._leaves
+        while width > 1:
+            children = nodes[width : 2 * width]
+            nodes[width // 2 : width] = np.minimum(children[::2], children[1::2])
+            width //= 2
+        return nodes

@@ -1,0 +1,24 @@
+"""Compiles the planner's loops with numba, which is imported only when a plan needs it."""
+
+import functools
+import inspect
+from collections.abc import Callable, MutableSequence
+from typing import Any, TypeAlias
+
+Ints: TypeAlias = MutableSequence[int]
+"""In the loops: a list when they are interpreted, an int64 array when they are compiled."""
+
+
+@functools.cache
+def compiled(loop: Callable[..., Any]) -> Callable[..., Any]:
+    """`loop` as machine code, cached on disk.
+
+    It may call the private functions of its own module. It must call no others, since the cache
+    only notices changes to that one file.
+    """
+    import numba.extending
+
+    for name, helper in loop.__globals__.items():
+        if name.startswith("_") and inspect.isfunction(helper):
+            numba.extending.register_jitable(helper)  # type: ignore[no-untyped-call]
+    return numba.njit(cache=True, nogil=True)(loop)
