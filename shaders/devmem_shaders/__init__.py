@@ -1,0 +1,45 @@
+"""The kernel language: typed Python functions, traced once and rendered for every backend."""
+
+from devmem_shaders.buffers import Buffer, group_array, private_array
+from devmem_shaders.control import barrier, break_if, index, loop, member, position, target, when
+from devmem_shaders.kernel import Float, Int, Kernel, fixed, runtime
+from devmem_shaders.math import (
+    ceil,
+    ceil_divide,
+    clamp,
+    exp,
+    floor,
+    fma,
+    fold_lanes,
+    isnan,
+    log,
+    maximum,
+    minimum,
+    polynomial,
+    round,
+    saturate,
+    sqrt,
+)
+from devmem_shaders.targets import Target
+from devmem_shaders.types import Type, boolean, f16, f32, i8, i16, i32, i64, u8, u16, u32, u64
+from devmem_shaders.values import (
+    Index,
+    Number,
+    Value,
+    Variable,
+    constant,
+    convert,
+    join,
+    select,
+    shuffle,
+    variable,
+)
+
+__all__ = [
+    "Buffer", "Float", "Index", "Int", "Kernel", "Number", "Target", "Type", "Value", "Variable",
+    "barrier", "boolean", "break_if", "ceil", "ceil_divide", "clamp", "constant", "convert", "exp",
+    "f16", "f32", "fixed", "floor", "fma", "fold_lanes", "group_array", "i8", "i16", "i32", "i64",
+    "index", "isnan", "join", "log", "loop", "maximum", "member", "minimum", "polynomial",
+    "position", "private_array", "round", "runtime", "saturate", "select", "shuffle", "sqrt",
+    "target", "u8", "u16", "u32", "u64", "variable", "when",
+]  # fmt: skip

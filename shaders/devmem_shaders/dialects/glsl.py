@@ -1,0 +1,47 @@
+"""GLSL 4.50 for Vulkan: buffers at bindings 0, 1, ... of set 0, and words as push constants."""
+
+from devmem_shaders.dialects.base import Dialect
+from devmem_shaders.dialects.renderer import Source
+from devmem_shaders.types import Type
+
+
+class Glsl(Dialect):
+    types = {"bool": "bool", "i32": "int", "u32": "uint", "f32": "float"}
+    templates = {
+        **Dialect.templates,
+        "let.f": "precise {type} {name} = {0};",  # no reassociation, and NaN stays NaN
+        "round": "roundEven({0})",
+        "bitcast.f": "uintBitsToFloat(uint({0}))",
+        "bitcast.i": "floatBitsToInt({0})",
+        "bitcast.u": "floatBitsToUint({0})",
+        "parameter": "words[{attr}]",
+        "group": "int(gl_WorkGroupID.x)",
+        "member": "int(gl_LocalInvocationID.x)",
+        "barrier": "memoryBarrierShared(); barrier();",
+        "atomic_add": "atomicAdd({memory}[{0}], {1})",
+        "atomic_min": "atomicMin({memory}[{0}], {1})",
+        "atomic_max": "atomicMax({memory}[{0}], {1})",
+        "atomic_and": "atomicAnd({memory}[{0}], {1})",
+        "atomic_or": "atomicOr({memory}[{0}], {1})",
+        "atomic_exchange": "atomicExchange({memory}[{0}], {1})",
+        "atomic_compare_exchange": "atomicCompSwap({memory}[{0}], {1}, {2})",
+    }
+
+    def type(self, type: Type) -> str:
+        if type.lanes == 1:
+            return super().type(type)
+        return f"{type.kind.strip('f')}vec{type.lanes}"
+
+    def preamble(self, source: Source) -> list[str]:
+        words = f"layout(push_constant) uniform Words {{ int words[{source.words}]; }};"
+        return ["#version 450", words]
+
+    def outline(self, source: Source) -> str:
+        lines = [*self.preamble(source), f"layout(local_size_x = {source.group_size}) in;"]
+        for binding, (name, buffer) in enumerate(source.buffers.items()):
+            access = "buffer" if buffer in source.written else "readonly buffer"
+            block = f"Block{binding} {{ {self.type(buffer.element)} {name}[]; }}"
+            lines.append(f"layout(std430, binding = {binding}) {access} {block};")
+        for qualifier, arrays in (("shared ", source.group_arrays), ("", source.private_arrays)):
+            lines += [f"{qualifier}{self.type(a.element)} {n}[{a.size}];" for n, a in arrays.items()]
+        return "\n".join([*lines, "void main() {", source.body, "}", ""])

@@ -1,0 +1,189 @@
+"""From a Python function and its arguments to a traced, specialised `Function`.
+
+Each argument, also inside tuples and named tuples, is one of three things:
+
+- A tensor becomes a `Buffer`. Its shape and strides are run-time values, unless it is `fixed`.
+- A number that is `runtime`, or given for an `Int` or `Float` parameter, becomes a `Value`.
+- Anything else is a constant: the kernel is built again for each one.
+"""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import re
+import struct
+import traceback
+import typing
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+import numpy as np
+
+from devmem_shaders.buffers import Buffer, stored_type
+from devmem_shaders.builder import building
+from devmem_shaders.errors import KernelError
+from devmem_shaders.ir import Function, Memory
+from devmem_shaders.targets import Target
+from devmem_shaders.types import ELEMENT_TYPES, Type, f32, i32
+from devmem_shaders.values import Index, Value, emit
+
+Int: TypeAlias = Annotated[Value, i32]
+Float: TypeAlias = Annotated[Value, f32]
+
+
+class Operand:
+    """What a kernel needs to know of a tensor."""
+
+    __slots__ = ()
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements."""
+
+    @property
+    def aligned(self) -> bool:
+        """Whether the first element lies at a multiple of four elements."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class _Fixed:
+    operand: Operand
+
+
+@dataclass(frozen=True)
+class _Runtime:
+    word: int
+    type: Type
+
+
+def fixed(operand: Operand) -> Any:
+    """Build this tensor's shape and strides into the kernel."""
+    return _Fixed(operand)
+
+
+def runtime(number: float) -> Any:
+    """Pass a number at run time, as an i32 or f32, so that one build serves every value."""
+    return _runtime(number, f32 if isinstance(number, float | np.floating) else i32)
+
+
+def _runtime(number: Any, type: Type) -> _Runtime:
+    try:
+        if type == f32:
+            with np.errstate(over="ignore"):
+                return _Runtime(struct.unpack("i", np.float32(float(number)).tobytes())[0], f32)
+        if i32.lowest <= operator.index(number) <= i32.highest:
+            return _Runtime(operator.index(number), i32)
+    except (TypeError, ValueError):
+        pass
+    raise KernelError(f"{number!r} is not a value of {type}.")
+
+
+@dataclass
+class Call:
+    """A kernel's arguments, split into what selects a build and what a launch passes to it."""
+
+    key: Hashable = None
+    """Equal for calls that can share one build."""
+    operands: list[Operand] = field(default_factory=list)
+    words: list[int] = field(default_factory=list)
+    """Run-time arguments, as the bits of i32."""
+
+    def describe(self, argument: Any) -> tuple[Any, ...]:
+        """Take the run-time parts out of an argument. `_recreate` is the inverse."""
+        if isinstance(argument, tuple):
+            return "tuple", type(argument), tuple(map(self.describe, argument))
+        if isinstance(argument, _Runtime):
+            self.words.append(argument.word)
+            return "word", len(self.words) - 1, argument.type, 1
+        if isinstance(argument, Operand):
+            shape = [self.describe(runtime(extent)) for extent in argument.shape[:-1]]
+            shape += [self._multiple(extent) for extent in argument.shape[-1:]]
+            return self._operand(argument, shape, [self._stride(s) for s in argument.strides])
+        if isinstance(argument, _Fixed):
+            operand = argument.operand
+            shape, strides = (list(map(self.describe, s)) for s in (operand.shape, operand.strides))
+            return self._operand(operand, shape, strides)
+        if not isinstance(argument, Hashable):
+            raise KernelError(f"A kernel cannot take a {type(argument).__name__} as a constant.")
+        # 1, 1.0 and True are equal in Python, as are 0.0 and -0.0, but not in a kernel.
+        return "constant", argument, repr(argument) if isinstance(argument, int | float) else None
+
+    def _stride(self, stride: int) -> tuple[Any, ...]:
+        return self.describe(stride) if stride in (0, 1) else self._multiple(stride)
+
+    def _multiple(self, number: int) -> tuple[Any, ...]:
+        """Multiples of four get a build of their own, in which vectors are aligned and whole."""
+        multiple = 1 if number % 4 else 4
+        self.words.append(number // multiple)
+        return "word", len(self.words) - 1, i32, multiple
+
+    def _operand(self, operand: Operand, shape: list[Any], strides: list[Any]) -> tuple[Any, ...]:
+        self.operands.append(operand)
+        element = ELEMENT_TYPES[operand.dtype]
+        return "operand", element, operand.aligned, tuple(shape), tuple(strides)
+
+
+def _recreate(description: tuple[Any, ...], buffers: list[Memory]) -> Any:
+    match description:
+        case "tuple", cls, items:
+            values = [_recreate(item, buffers) for item in items]
+            return cls(*values) if hasattr(cls, "_fields") else tuple(values)
+        case "word", number, type, multiple:
+            word = emit("parameter", i32, attr=number)
+            return word.bitcast(f32) if type == f32 else word * multiple
+        case "operand", element, aligned, shape, strides:
+            buffers.append(Memory(stored_type(element), "buffer", aligned=aligned))
+            extents: list[Index] = [_recreate(item, buffers) for item in shape]
+            return Buffer(buffers[-1], element, extents, [_recreate(s, buffers) for s in strides])
+    return description[1]
+
+
+class Kernel:
+    """A Python function to be traced into device code."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.function = function
+        self.name = re.sub(r"[^A-Za-z0-9]+", "_", function.__name__).strip("_")[:40]
+
+    @cached_property
+    def _runtime_types(self) -> list[Type | None]:
+        hints = typing.get_type_hints(self.function, include_extras=True)
+        names = inspect.signature(self.function).parameters
+        return [{Int: i32, Float: f32}.get(hints.get(name)) for name in names]  # type: ignore[arg-type]
+
+    def bind(self, arguments: Sequence[Any]) -> Call:
+        arguments = list(arguments)
+        for number, type in enumerate(self._runtime_types[: len(arguments)]):
+            if type is not None and not isinstance(arguments[number], _Runtime):
+                arguments[number] = _runtime(arguments[number], type)
+        call = Call()
+        call.key = call.describe(tuple(arguments))
+        return call
+
+    def trace(self, call: Call, rank: int, group_size: int | None, target: Target) -> Function:
+        function = Function(f"kernel_{self.name}", [], len(call.words), rank, group_size)
+        try:
+            with building(function, target):
+                arguments = _recreate(typing.cast(tuple[Any, ...], call.key), function.buffers)
+                if self.function(*arguments) is not None:
+                    raise KernelError("A kernel returns nothing. Store its result in a tensor.")
+        except KernelError as error:
+            raise KernelError(f"{self._blame(error)}: {error}").with_traceback(
+                error.__traceback__
+            ) from None
+        return function
+
+    def _blame(self, error: Exception) -> str:
+        """The innermost line outside the language itself."""
+        code = self.function.__code__
+        file, line = code.co_filename, code.co_firstlineno
+        for frame in traceback.extract_tb(error.__traceback__):
+            path = Path(frame.filename)
+            if path.parent != Path(__file__).parent and path.name != "contextlib.py":
+                file, line = frame.filename, frame.lineno or line
+        return f"{file}:{line}, in kernel {self.function.__name__}"

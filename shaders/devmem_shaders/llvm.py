@@ -1,0 +1,271 @@
+"""Renders a kernel as LLVM IR: `void name(ptr buffers, ptr words, i32 group)`."""
+
+import struct
+from itertools import count
+
+from devmem_shaders.ir import ATOMICS, Function, Memory, Node, address_arithmetic
+from devmem_shaders.types import Type
+
+# For each operation: its spelling for signed, unsigned and floating-point operands.
+_INSTRUCTIONS = {
+    "add": ("add", "add", "fadd"),
+    "sub": ("sub", "sub", "fsub"),
+    "mul": ("mul", "mul", "fmul"),
+    "div": ("", "", "fdiv"),
+    "floordiv": ("", "udiv", ""),
+    "and": ("and", "and", ""),
+    "or": ("or", "or", ""),
+    "xor": ("xor", "xor", ""),
+    "shl": ("shl", "shl", ""),
+    "shr": ("ashr", "lshr", ""),
+    "lt": ("icmp slt", "icmp ult", "fcmp olt"),
+    "le": ("icmp sle", "icmp ule", "fcmp ole"),
+    "eq": ("icmp eq", "icmp eq", "fcmp oeq"),
+    "ne": ("icmp ne", "icmp ne", "fcmp une"),
+}
+_INTRINSICS = {
+    "min": ("smin", "umin", ""),
+    "max": ("smax", "umax", ""),
+    "fma": ("", "", "fmuladd"),
+    "sqrt": ("", "", "sqrt"),
+    "floor": ("", "", "floor"),
+    "round": ("", "", "roundeven"),
+}
+_COLUMN = {"i": 0, "u": 1, "b": 1, "f": 2}
+
+
+def render_llvm(function: Function) -> str:
+    return _Renderer(function).render()
+
+
+def _type(type: Type) -> str:
+    scalar = {"b": "i1", "f": "float" if type.bits == 32 else "half"}.get(type.kind, f"i{type.bits}")
+    return scalar if type.lanes == 1 else f"<{type.lanes} x {scalar}>"
+
+
+def _suffix(type: Type) -> str:
+    return f"{f'v{type.lanes}' * (type.lanes > 1)}{'f' if type.kind == 'f' else 'i'}{type.bits}"
+
+
+def _literal(number: float, type: Type) -> str:
+    text = f"0x{struct.pack('>d', number).hex()}" if type.kind == "f" else str(number).lower()
+    return text if type.lanes == 1 else f"splat ({_type(type.scalar)} {text})"
+
+
+def _indices(numbers: list[int]) -> str:
+    return f"<{len(numbers)} x i32> <{', '.join(f'i32 {number}' for number in numbers)}>"
+
+
+class _Renderer:
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._no_overflow = address_arithmetic(function)
+        self._numbers = count()
+        self._names: dict[Node | Memory, str] = {}
+        self._entry: list[str] = []
+        self._lines: list[str] = []
+        self._declarations: dict[str, None] = {}
+        self._loop_exits: list[str] = []
+
+    def render(self) -> str:
+        for number, buffer in enumerate(self._function.buffers):
+            slot = self._let(f"getelementptr ptr, ptr %buffers, i32 {number}")
+            self._names[buffer] = self._let(f"load ptr, ptr {slot}")
+        for array in self._function.arrays("private"):
+            self._names[array] = self._stack(f"[{array.size} x {_type(array.element)}], align 64")
+        self._block(self._function.body)
+        arguments = "ptr noalias %buffers, ptr noalias %words, i32 %group"
+        header = f"define void @{self._function.name}({arguments}) nounwind {{"
+        lines = [header, *self._entry, *self._lines, "ret void", "}", *self._declarations]
+        return "\n".join(lines)
+
+    def _let(self, instruction: str) -> str:
+        name = f"%v{next(self._numbers)}"
+        self._lines.append(f"{name} = {instruction}")
+        return name
+
+    def _stack(self, what: str) -> str:
+        name = f"%v{next(self._numbers)}"
+        self._entry.append(f"{name} = alloca {what}")
+        return name
+
+    def _name(self, node: Node) -> str:
+        return _literal(node.attr, node.type) if node.op == "constant" else self._names[node]
+
+    def _typed(self, node: Node) -> str:
+        return f"{_type(node.type)} {self._name(node)}"
+
+    def _call(self, result: str, intrinsic: str, *args: tuple[str, str]) -> str:
+        types = ", ".join(type for type, _ in args)
+        self._declarations[f"declare {result} @llvm.{intrinsic}({types})"] = None
+        return f"call {result} @llvm.{intrinsic}({', '.join(map(' '.join, args))})"
+
+    def _block(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            default = self._atomic if node.op in ATOMICS else self._arithmetic
+            self._names[node] = getattr(self, f"_on_{node.op}", default)(node, *node.args)
+
+    def _arithmetic(self, node: Node, *args: Node) -> str:
+        type, column = _type(args[0].type), _COLUMN[args[0].type.kind]
+        if node.op in _INTRINSICS:
+            intrinsic = f"{_INTRINSICS[node.op][column]}.{_suffix(node.type)}"
+            return self._let(self._call(type, intrinsic, *[(type, self._name(a)) for a in args]))
+        instruction = _INSTRUCTIONS[node.op][column] + " nsw" * (node in self._no_overflow)
+        return self._let(f"{instruction} {self._typed(args[0])}, {self._name(args[1])}")
+
+    def _on_neg(self, node: Node, value: Node) -> str:
+        if node.type.kind == "f":
+            return self._let(f"fneg {self._typed(value)}")
+        return self._let(f"sub {_type(node.type)} zeroinitializer, {self._name(value)}")
+
+    def _on_not(self, node: Node, value: Node) -> str:
+        return self._let(f"xor {self._typed(value)}, {_literal(-1, node.type)}")
+
+    def _on_select(self, node: Node, *args: Node) -> str:
+        return self._let(f"select {', '.join(map(self._typed, args))}")
+
+    def _on_cast(self, node: Node, value: Node) -> str:
+        source, target = value.type, node.type
+        if source.kind == "f":
+            instruction = "fptosi" if target.kind == "i" else "fptoui"
+        elif target.kind == "f":
+            instruction = "sitofp" if source.kind == "i" else "uitofp"
+        elif target.bits > source.bits:
+            instruction = "sext" if source.kind == "i" else "zext"
+        else:
+            instruction = "trunc" if target.bits < source.bits else "bitcast"
+        return self._let(f"{instruction} {self._typed(value)} to {_type(target)}")
+
+    def _on_bitcast(self, node: Node, value: Node) -> str:
+        return self._let(f"bitcast {self._typed(value)} to {_type(node.type)}")
+
+    def _on_from_half(self, node: Node, bits: Node) -> str:
+        half = _type(Type("f", 16, node.type.lanes))
+        value = self._let(f"bitcast {self._typed(bits)} to {half}")
+        return self._let(f"fpext {half} {value} to {_type(node.type)}")
+
+    def _on_to_half(self, node: Node, value: Node) -> str:
+        half = _type(Type("f", 16, node.type.lanes))
+        rounded = self._let(f"fptrunc {self._typed(value)} to {half}")
+        return self._let(f"bitcast {half} {rounded} to {_type(node.type)}")
+
+    def _on_shuffle(self, node: Node, *sources: Node) -> str:
+        first, last, type = sources[0], sources[-1], _type(node.type)
+        if node.type.lanes == 1:
+            return self._let(f"extractelement {self._typed(first)}, i32 {node.attr[0][1]}")
+        if len(sources) == 1 and first.type.lanes == 1:
+            return self._splat(self._typed(first), node.type)
+        if len(sources) <= 2 and first.type == last.type and first.type.lanes > 1:
+            order = _indices([source * first.type.lanes + lane for source, lane in node.attr])
+            return self._let(f"shufflevector {self._typed(first)}, {self._typed(last)}, {order}")
+        result = "poison"
+        for place, (source, lane) in enumerate(node.attr):
+            element = self._typed(sources[source])
+            if sources[source].type.lanes > 1:
+                extracted = self._let(f"extractelement {element}, i32 {lane}")
+                element = f"{_type(node.type.scalar)} {extracted}"
+            result = self._let(f"insertelement {type} {result}, {element}, i32 {place}")
+        return result
+
+    def _splat(self, scalar: str, type: Type) -> str:
+        vector = _type(type)
+        first = self._let(f"insertelement {vector} poison, {scalar}, i32 0")
+        zeros = f"<{type.lanes} x i32> zeroinitializer"
+        return self._let(f"shufflevector {vector} {first}, {vector} poison, {zeros}")
+
+    def _on_parameter(self, node: Node) -> str:
+        address = self._let(f"getelementptr i32, ptr %words, i32 {node.attr}")
+        return self._let(f"load i32, ptr {address}")
+
+    def _on_group(self, node: Node) -> str:
+        return "%group"
+
+    def _on_variable(self, node: Node, initial: Node) -> str:
+        name = self._stack(_type(node.type))
+        self._lines.append(f"store {self._typed(initial)}, ptr {name}")
+        return name
+
+    def _on_get(self, node: Node, variable: Node) -> str:
+        return self._let(f"load {_type(node.type)}, ptr {self._names[variable]}")
+
+    def _on_set(self, node: Node, variable: Node, value: Node) -> None:
+        self._lines.append(f"store {self._typed(value)}, ptr {self._names[variable]}")
+
+    def _address(self, access: Node) -> str:
+        """Add a constant offset last, where it becomes part of the instruction."""
+        index, address = access.args[0], self._names[access.attr]
+        has_offset = index.op == "add" and index.args[1].op == "constant"
+        for part in index.args if has_offset else [index]:
+            element = _type(access.attr.element)
+            address = self._let(f"getelementptr {element}, ptr {address}, {self._typed(part)}")
+        return address
+
+    def _mask(self, count: Node, lanes: int) -> tuple[str, str]:
+        type = f"<{lanes} x i1>"
+        if count.op == "constant":
+            return type, f"<{', '.join(f'i1 {int(k < count.attr)}' for k in range(lanes))}>"
+        limit = self._let(f"insertelement <1 x i32> poison, {self._typed(count)}, i32 0")
+        limit = self._let(f"shufflevector <1 x i32> {limit}, <1 x i32> poison, {_indices([0] * lanes)}")
+        return type, self._let(f"icmp slt {_indices(list(range(lanes)))}, {limit}")
+
+    def _on_load(self, node: Node, index: Node, count: Node | None = None) -> str:
+        address, type = self._address(node), node.type
+        if count is None:
+            return self._let(f"load {_type(type)}, ptr {address}, align 1")
+        vector = f"<{type.lanes} x {_type(type.scalar)}>"
+        intrinsic = f"masked.load.v{type.lanes}{_suffix(type.scalar)}.p0"
+        args = ("ptr", address), self._mask(count, type.lanes), (vector, "zeroinitializer")
+        loaded = self._let(self._call(vector, intrinsic, *args))
+        return self._let(f"bitcast {vector} {loaded} to {_type(type)}")
+
+    def _on_store(self, node: Node, index: Node, value: Node, count: Node | None = None) -> None:
+        address, type = self._address(node), value.type
+        if count is None:
+            self._lines.append(f"store {self._typed(value)}, ptr {address}, align 1")
+            return
+        vector = f"<{type.lanes} x {_type(type.scalar)}>"
+        stored = self._let(f"bitcast {self._typed(value)} to {vector}")
+        intrinsic = f"masked.store.v{type.lanes}{_suffix(type.scalar)}.p0"
+        args = (vector, stored), ("ptr", address), self._mask(count, type.lanes)
+        self._lines.append(self._call("void", intrinsic, *args))
+
+    def _on_prefetch(self, node: Node, index: Node) -> None:
+        read_soon = ("i32", "0"), ("i32", "3"), ("i32", "1")
+        address = "ptr", self._address(node)
+        self._lines.append(self._call("void", "prefetch.p0", address, *read_soon))
+
+    def _atomic(self, node: Node, index: Node, *values: Node) -> str:
+        operands = ", ".join([f"ptr {self._address(node)}", *map(self._typed, values)])
+        name = node.op.removeprefix("atomic_")
+        if name == "compare_exchange":
+            outcome = self._let(f"cmpxchg {operands} monotonic monotonic")
+            return self._let(f"extractvalue {{ i32, i1 }} {outcome}, 0")
+        if name in ("min", "max") and node.type.kind == "u":
+            name = f"u{name}"
+        return self._let(f"atomicrmw {'xchg' if name == 'exchange' else name} {operands} monotonic")
+
+    def _labels(self, *names: str) -> list[str]:
+        number = next(self._numbers)
+        return [f"{name}{number}" for name in names]
+
+    def _on_if(self, node: Node, condition: Node) -> None:
+        then, after = self._labels("then", "after")
+        self._lines += [f"br {self._typed(condition)}, label %{then}, label %{after}", f"{then}:"]
+        self._block(node.body or [])
+        self._lines += [f"br label %{after}", f"{after}:"]
+
+    def _on_loop(self, node: Node, start: Node, stop: Node) -> None:
+        test, body, after = self._labels("test", "body", "after")
+        counter = self._stack("i32")
+        self._lines += [f"store {self._typed(start)}, ptr {counter}", f"br label %{test}", f"{test}:"]
+        self._names[node] = self._let(f"load i32, ptr {counter}")
+        more = self._let(f"icmp slt {self._typed(node)}, {self._name(stop)}")
+        self._lines += [f"br i1 {more}, label %{body}, label %{after}", f"{body}:"]
+        self._loop_exits.append(after)
+        self._block(node.body or [])
+        self._loop_exits.pop()
+        following = self._let(f"add nsw {self._typed(node)}, {node.attr}")
+        self._lines += [f"store i32 {following}, ptr {counter}", f"br label %{test}", f"{after}:"]
+
+    def _on_break(self, node: Node) -> None:
+        self._lines += [f"br label %{self._loop_exits[-1]}", f"{self._labels('unreached')[0]}:"]

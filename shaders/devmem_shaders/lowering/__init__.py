@@ -1,0 +1,1 @@
+"""Passes that rewrite a traced kernel in simpler terms, so that a dialect is only a table."""

@@ -1,0 +1,122 @@
+"""Maps a kernel's grid onto a row of workgroups, and lets a launch cover any box of the grid.
+
+The lowered kernel takes these words: the run-time arguments that it uses, each buffer's origin,
+the box's first position, the box's extents and, on a serial target, the positions in a workgroup.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+
+from devmem_shaders.control import loop, when
+from devmem_shaders.ir import ACCESSES, Function, Node
+from devmem_shaders.lowering.rewriter import Rewriter
+from devmem_shaders.math import maximum, minimum
+from devmem_shaders.targets import Target
+from devmem_shaders.types import i32, u32
+from devmem_shaders.values import Value, emit
+
+_GROUP_SIZE = 128
+_EMULATED_GROUP_SIZE = 16  # small, so that a few heavy invocations still spread over the cores
+_GROUPS_PER_CORE = 32
+_STATEMENTS_WORTH_A_GROUP = 8000
+
+
+class GridMapping:
+    """How one kernel's positions become workgroups, for both the kernel and its launches."""
+
+    def __init__(self, function: Function, target: Target) -> None:
+        self._target = target
+        self.arguments = sorted({n.attr for n in function.nodes() if n.op == "parameter"})
+        """Which of the traced kernel's run-time arguments it uses."""
+        accessed = function.accessed()
+        self.operands = [k for k, buffer in enumerate(function.buffers) if buffer in accessed]
+        """Which of its tensors it uses."""
+        self.explicit = function.group_size is not None
+        self.serial = target.serial and not self.explicit
+        automatic = _EMULATED_GROUP_SIZE if target.emulated else min(_GROUP_SIZE, target.group_size)
+        self.group_size = function.group_size or (1 if self.serial else automatic)
+
+    def groups(self, box: Sequence[range], statements: int) -> int:
+        """How many workgroups cover the box, when a position takes so many statements."""
+        positions = prod(map(len, box))
+        if not self.serial:
+            return positions if self.explicit else -(-positions // self.group_size)
+        worthwhile = positions * statements // _STATEMENTS_WORTH_A_GROUP
+        wanted = max(1, min(worthwhile, self._target.units * _GROUPS_PER_CORE))
+        return -(-positions // -(-positions // wanted))
+
+    def box_words(self, box: Sequence[range], groups: int) -> list[int]:
+        words = [axis.start for axis in box] + [len(axis) for axis in box]
+        return [*words, -(-prod(map(len, box)) // groups)] if self.serial else words
+
+
+class MapGrid(Rewriter):
+    def __init__(self, function: Function, mapping: GridMapping) -> None:
+        buffers = [function.buffers[k] for k in mapping.operands]
+        self._box_word = len(mapping.arguments) + len(buffers)
+        parameters = self._box_word + 2 * function.rank + mapping.serial
+        super().__init__(
+            replace(function, buffers=buffers, parameters=parameters, group_size=mapping.group_size)
+        )
+        self._mapping = mapping
+        self._position: list[Value] = []
+
+    def body(self) -> None:
+        rank = self.source.rank
+        extents = [_word(self._box_word + rank + axis) for axis in range(rank)]
+        group = emit("group", i32)
+        if self._mapping.explicit:
+            self._visit(_unravel(group, extents))
+        elif self._mapping.serial:
+            self._visit_in_turn(group, extents)
+        else:
+            place = _unravel(group * self._mapping.group_size + emit("member", i32), extents)
+            with when(place[0] < extents[0]):
+                self._visit(place)
+
+    def _visit_in_turn(self, group: Value, extents: list[Value]) -> None:
+        """Divide once for each row, not once for each position."""
+        share = _word(self.source.parameters - 1)
+        *outer, width = extents
+        first = group * share
+        end = first + minimum(share, prod(outer, start=width) - first)
+        for row in loop(_divide(first, width), _divide(end - 1, width) + 1):
+            place = _unravel(row, outer)
+            for column in loop(maximum(first - row * width, 0), minimum(end - row * width, width)):
+                self._visit([*place, column])
+
+    def _visit(self, place: list[Value]) -> None:
+        self._position = [_word(self._box_word + axis) + at for axis, at in enumerate(place)]
+        self.block(self.source.body)
+
+    def on_position(self, node: Node) -> Value:
+        return self._position[int(node.attr)]
+
+    def on_parameter(self, node: Node) -> Value:
+        return _word(self._mapping.arguments.index(node.attr))
+
+    def other(self, node: Node, *args: Value) -> Value:
+        if node.op == "prefetch" and node.attr not in self.source.buffers:
+            return args[0]
+        if (node.op in ACCESSES or node.op == "prefetch") and node.attr.space == "buffer":
+            origin = _word(len(self._mapping.arguments) + self.source.buffers.index(node.attr))
+            args = (args[0] + (origin & -4 if node.attr.aligned else origin), *args[1:])
+        return self.copy(node, *args)
+
+
+def _word(number: int) -> Value:
+    return emit("parameter", i32, attr=number)
+
+
+def _divide(a: Value, b: Value) -> Value:
+    return (a.cast(u32) // b.cast(u32)).cast(i32)
+
+
+def _unravel(flat: Value, extents: list[Value]) -> list[Value]:
+    place: list[Value] = []
+    for extent in reversed(extents[1:]):
+        outer = _divide(flat, extent)
+        place.insert(0, flat - outer * extent)
+        flat = outer
+    return [flat, *place] if extents else []

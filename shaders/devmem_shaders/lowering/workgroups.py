@@ -1,0 +1,91 @@
+"""Runs a workgroup on one thread: its members take turns from one barrier to the next."""
+
+from dataclasses import replace
+from itertools import groupby
+
+from devmem_shaders.buffers import Buffer, private_array
+from devmem_shaders.control import loop
+from devmem_shaders.ir import ACCESSES, Function, Node, walk
+from devmem_shaders.lowering.rewriter import Rewriter
+from devmem_shaders.types import i32
+from devmem_shaders.values import Value, constant
+
+
+class SerialiseWorkgroup(Rewriter):
+    def __init__(self, function: Function) -> None:
+        super().__init__(replace(function, group_size=None))
+        self._size = function.group_size or 1
+        self._member: Value | None = None
+        self._turn: set[Node] = set()
+        """The statements that a member runs in its present turn."""
+        self._saved: dict[Node, Buffer] = {}
+        """Each member's copy of a value that outlives a turn."""
+        for array in function.arrays("group"):
+            self.memories[array] = replace(array, space="private")
+        for array in function.arrays("private"):
+            self.memories[array] = replace(array, size=array.size * self._size)
+
+    def block(self, nodes: list[Node]) -> None:
+        if self._member is not None:
+            super().block(nodes)
+            return
+        for together, statements in groupby(nodes, has_barrier):
+            if together:
+                super().block([node for node in statements if node.op != "barrier"])
+            else:
+                self._take_turns(list(statements))
+
+    def _take_turns(self, statements: list[Node]) -> None:
+        self._turn = set(walk(statements))
+        needed = {arg for node in self.source.nodes() if node not in self._turn for arg in node.args}
+        for self._member in loop(self._size):
+            for node in statements:
+                super().block([node])
+                if node in needed and node.op != "variable":
+                    self._save(node, self.replaced[node])
+        self._member, self._turn = None, set()
+
+    def argument(self, node: Node) -> Value | None:
+        if node.op == "variable":
+            return None
+        if node in self._saved and node not in self._turn:
+            return self._restore(node)
+        return super().argument(node)  # type: ignore[no-any-return]
+
+    def on_member(self, node: Node) -> Value | None:
+        return self._member
+
+    def on_variable(self, node: Node, initial: Value) -> None:
+        self._save(node, initial)
+
+    def on_get(self, node: Node, _: None) -> Value:
+        return self._restore(node.args[0])
+
+    def on_set(self, node: Node, _: None, value: Value) -> None:
+        self._save(node.args[0], value)
+
+    def other(self, node: Node, *args: Value) -> Value:
+        if node.op in ACCESSES and node.attr.space == "private":
+            args = (args[0] + self._row() * node.attr.size, *args[1:])
+        return self.copy(node, *args)
+
+    def _row(self) -> Value:
+        """Control flow around a barrier is the same for all members, so the first decides it."""
+        return constant(0, i32) if self._member is None else self._member
+
+    def _save(self, node: Node, value: Value) -> None:
+        if node not in self._saved:
+            self._saved[node] = private_array(node.type.scalar, self._size, node.type.lanes)
+        self._saved[node].store((self._row(), 0), value)
+
+    def _restore(self, node: Node) -> Value:
+        return self._saved[node].load((self._row(), 0), node.type.lanes)
+
+
+def has_barrier(node: Node) -> bool:
+    return any(inner.op == "barrier" for inner in walk([node]))
+
+
+def breaks_out(node: Node) -> bool:
+    """Whether a `break` in this loop's body leaves this loop."""
+    return any(n.op == "break" or (n.op == "if" and breaks_out(n)) for n in node.body or [])

@@ -1,0 +1,119 @@
+"""Numeric functions. The transcendental ones are polynomials, so that every device agrees."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import overload
+
+from devmem_shaders.types import Type, f32, i32
+from devmem_shaders.values import Index, Number, Value, apply, select
+
+# ln 2 in two parts. The first has few bits, so its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+
+@overload
+def minimum(a: int, b: int) -> int: ...
+@overload
+def minimum(a: Value, b: Number) -> Value: ...
+@overload
+def minimum(a: Number, b: Value) -> Value: ...
+def minimum(a: Number, b: Number) -> Number:
+    """The smaller, or NaN if either is. Two constants give a constant."""
+    return apply("min", a, b) if isinstance(a, Value) or isinstance(b, Value) else min(a, b)
+
+
+@overload
+def maximum(a: int, b: int) -> int: ...
+@overload
+def maximum(a: Value, b: Number) -> Value: ...
+@overload
+def maximum(a: Number, b: Value) -> Value: ...
+def maximum(a: Number, b: Number) -> Number:
+    """The larger, or NaN if either is. Two constants give a constant."""
+    return apply("max", a, b) if isinstance(a, Value) or isinstance(b, Value) else max(a, b)
+
+
+def clamp(x: Value, low: Number, high: Number) -> Value:
+    return minimum(maximum(x, low), high)
+
+
+def saturate(x: Value, element: Type) -> Value:
+    """Convert to an integer type: floats round to even, and what does not fit is clamped."""
+    if x.type.kind == "f":
+        return round(x).cast(element)
+    low, high = max(element.lowest, x.type.lowest), min(element.highest, x.type.highest)
+    return clamp(x, low, high).cast(element)
+
+
+def ceil_divide(a: Index, b: Index) -> Index:
+    return (a + b - 1) // b
+
+
+def fma(a: Number, b: Number, c: Number) -> Value:
+    """a * b + c, with one rounding where the device fuses them."""
+    return apply("fma", a, b, c)
+
+
+def sqrt(x: Number) -> Value:
+    return apply("sqrt", x)
+
+
+def floor(x: Value) -> Value:
+    return apply("floor", x)
+
+
+def ceil(x: Value) -> Value:
+    return -floor(-x)
+
+
+def round(x: Value) -> Value:
+    """The nearest whole number; ties go to the even one."""
+    return apply("round", x)
+
+
+def isnan(x: Value) -> Value:
+    # On the bits, because shader compilers may assume that x == x.
+    return (x.bitcast(i32) & 0x7FFFFFFF) > 0x7F800000
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Horner's rule. The coefficients start with the constant term."""
+    result = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def exp(x: Value) -> Value:
+    x = clamp(x, -104.0, 89.0)
+    n = round(x * math.log2(math.e))
+    rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    power = polynomial(rest, [1 / math.factorial(k) for k in range(8)])
+    exponent = (n + 1.5 * 2**23).bitcast(i32) - 0x4B400000  # the sum holds n in its low bits
+    half = exponent >> 1  # two factors, since 2**n itself may be out of range
+    return power * _power_of_two(half) * _power_of_two(exponent - half)
+
+
+def log(x: Value) -> Value:
+    tiny = x < 2.0**-126
+    bits = select(tiny, x * 2.0**24, x).bitcast(i32)
+    exponent = (bits - 0x3F3504F3) >> 23  # leaves the mantissa in [sqrt(1/2), sqrt(2))
+    mantissa = (bits - (exponent << 23)).bitcast(f32)
+    s = (mantissa - 1.0) / (mantissa + 1.0)
+    series = s * polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)])
+    n = (exponent - select(tiny, 24, 0)).cast(f32)
+    result = fma(n, _LN2_HIGH, fma(n, _LN2_LOW, series))
+    result = select(x > 0.0, result, select(x == 0.0, -math.inf, math.nan))
+    return select(x == math.inf, x, result)
+
+
+def fold_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
+    """Combine a vector's lanes into one scalar, pairwise."""
+    while x.lanes > 1 and x.lanes % 2 == 0:
+        x = combine(x[: x.lanes // 2], x[x.lanes // 2 :])
+    return x if x.lanes == 1 else combine(fold_lanes(combine, x[1:]), x[0])
+
+
+def _power_of_two(exponent: Value) -> Value:
+    return ((exponent + 127) << 23).bitcast(f32)

@@ -1,0 +1,38 @@
+"""What kernels and operators may know about a device."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    """The shape of a processor. Schedules follow from this, never from a backend's name.
+
+    The defaults describe a GPU with the least that Vulkan and GLES 3.1 guarantee.
+    """
+
+    lockstep: int = 32
+    """Invocations that share one instruction stream. At 1, a core runs them one by one."""
+    vector_bytes: int = 16
+    """The widest vector that one invocation gains from."""
+    registers: int = 32
+    """How many such vectors an invocation holds without spilling."""
+    units: int = 16
+    """Cores or multiprocessors that a launch should keep busy."""
+    group_size: int = 128
+    """The largest workgroup. At 1, larger ones are emulated."""
+    group_memory: int = 16 << 10
+    """Bytes of workgroup memory."""
+    bindings: int = 4
+    """Tensors that one kernel may use."""
+    loop_budget: int | None = None
+    """Loop iterations allowed in one invocation, all loops together."""
+    emulated: bool = False
+    """A CPU plays the GPU: every access is dear, and workgroup memory is no cheaper."""
+
+    @property
+    def serial(self) -> bool:
+        return self.lockstep == 1
+
+    def lanes(self, itemsize: int = 4) -> int:
+        """How many elements of this size to handle at once."""
+        return self.vector_bytes // itemsize if self.serial else 4
