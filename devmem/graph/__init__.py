@@ -1,0 +1,1 @@
+"""The one path from an operator to a device, for eager calls and for programs."""

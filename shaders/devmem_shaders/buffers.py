@@ -11,7 +11,7 @@ from devmem_shaders.ir import VOID, Memory
 from devmem_shaders.types import Type, boolean, f16, f32, i32, u8, u16, u32
 from devmem_shaders.values import Index, Number, Value, convert, emit, join, variable
 
-Place: TypeAlias = "Index | tuple[Index, ...]"
+Place: TypeAlias = Index | tuple[Index, ...]
 """One index for each axis, or a single offset from the first element."""
 
 

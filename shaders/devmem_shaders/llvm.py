@@ -39,7 +39,9 @@ def render_llvm(function: Function) -> str:
 
 
 def _type(type: Type) -> str:
-    scalar = {"b": "i1", "f": "float" if type.bits == 32 else "half"}.get(type.kind, f"i{type.bits}")
+    scalar = {"b": "i1", "f": "float" if type.bits == 32 else "half"}.get(
+        type.kind, f"i{type.bits}"
+    )
     return scalar if type.lanes == 1 else f"<{type.lanes} x {scalar}>"
 
 
@@ -205,7 +207,9 @@ class _Renderer:
         if count.op == "constant":
             return type, f"<{', '.join(f'i1 {int(k < count.attr)}' for k in range(lanes))}>"
         limit = self._let(f"insertelement <1 x i32> poison, {self._typed(count)}, i32 0")
-        limit = self._let(f"shufflevector <1 x i32> {limit}, <1 x i32> poison, {_indices([0] * lanes)}")
+        limit = self._let(
+            f"shufflevector <1 x i32> {limit}, <1 x i32> poison, {_indices([0] * lanes)}"
+        )
         return type, self._let(f"icmp slt {_indices(list(range(lanes)))}, {limit}")
 
     def _on_load(self, node: Node, index: Node, count: Node | None = None) -> str:
@@ -257,7 +261,11 @@ class _Renderer:
     def _on_loop(self, node: Node, start: Node, stop: Node) -> None:
         test, body, after = self._labels("test", "body", "after")
         counter = self._stack("i32")
-        self._lines += [f"store {self._typed(start)}, ptr {counter}", f"br label %{test}", f"{test}:"]
+        self._lines += [
+            f"store {self._typed(start)}, ptr {counter}",
+            f"br label %{test}",
+            f"{test}:",
+        ]
         self._names[node] = self._let(f"load i32, ptr {counter}")
         more = self._let(f"icmp slt {self._typed(node)}, {self._name(stop)}")
         self._lines += [f"br i1 {more}, label %{body}, label %{after}", f"{body}:"]

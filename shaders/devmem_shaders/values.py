@@ -12,10 +12,6 @@ from devmem_shaders.errors import KernelError
 from devmem_shaders.ir import VOID, Node
 from devmem_shaders.types import Type, boolean, f16, f32, i32, u16, u32
 
-Number: TypeAlias = "Value | float"
-Index: TypeAlias = "Value | int"
-"""An integer that is either traced or a constant. Kernels treat both alike."""
-
 _COMPARISONS = ("lt", "le", "eq", "ne")
 _KINDS = {
     **dict.fromkeys(("add", "sub", "mul", "neg", "min", "max", "lt", "le"), "iuf"),
@@ -134,6 +130,11 @@ class Value:
     def to_half(self) -> Value:
         """The bits of the nearest f16, as u16."""
         return emit("to_half", u16.with_lanes(self.lanes), self.cast(f32))
+
+
+Number: TypeAlias = Value | float
+Index: TypeAlias = Value | int
+"""An integer that is either traced or a constant. Kernels treat both alike."""
 
 
 def _update(op: str) -> Callable[[Variable, Number], Variable]:

@@ -112,7 +112,9 @@ class Dialect(ABC):
         literal = self.literal(number, type.scalar)
         return literal if type.lanes == 1 else self.pack([literal] * type.lanes, type)
 
-    def template(self, op: str, type: Type, memory: Memory | None = None, source: Source | None = None) -> str:
+    def template(
+        self, op: str, type: Type, memory: Memory | None = None, source: Source | None = None
+    ) -> str:
         """The text for an operation. Override this for choices that the table cannot express."""
         variant = memory.space if memory else type.kind
         return self.templates.get(f"{op}.{variant}") or self.templates[op]
@@ -122,7 +124,7 @@ class Dialect(ABC):
         if type.kind == "b":
             return "true" if number else "false"
         if type.kind == "f":
-            if math.isfinite(number) and not abs(number) < 2.0**-126 or repr(number) == "0.0":
+            if (math.isfinite(number) and not abs(number) < 2.0**-126) or repr(number) == "0.0":
                 return f"({number!r}f)"
             bits = self.literal(struct.unpack("I", struct.pack("f", number))[0], u32)
             return self.template("bitcast", type).format(bits, type=self.type(type))

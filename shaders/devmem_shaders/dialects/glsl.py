@@ -43,5 +43,7 @@ class Glsl(Dialect):
             block = f"Block{binding} {{ {self.type(buffer.element)} {name}[]; }}"
             lines.append(f"layout(std430, binding = {binding}) {access} {block};")
         for qualifier, arrays in (("shared ", source.group_arrays), ("", source.private_arrays)):
-            lines += [f"{qualifier}{self.type(a.element)} {n}[{a.size}];" for n, a in arrays.items()]
+            lines += [
+                f"{qualifier}{self.type(a.element)} {n}[{a.size}];" for n, a in arrays.items()
+            ]
         return "\n".join([*lines, "void main() {", source.body, "}", ""])

@@ -71,7 +71,9 @@ class Renderer:
         for number, lane in node.attr:
             source = node.args[number]
             name = self._name(source)
-            lanes.append(self._dialect.lane(name, source.type, lane) if source.type.lanes > 1 else name)
+            lanes.append(
+                self._dialect.lane(name, source.type, lane) if source.type.lanes > 1 else name
+            )
         return lanes[0] if len(lanes) == 1 else self._dialect.pack(lanes, node.type)
 
     def _fill(self, key: str, node: Node, *args: str) -> str:

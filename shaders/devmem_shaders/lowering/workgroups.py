@@ -37,7 +37,9 @@ class SerialiseWorkgroup(Rewriter):
 
     def _take_turns(self, statements: list[Node]) -> None:
         self._turn = set(walk(statements))
-        needed = {arg for node in self.source.nodes() if node not in self._turn for arg in node.args}
+        needed = {
+            arg for node in self.source.nodes() if node not in self._turn for arg in node.args
+        }
         for self._member in loop(self._size):
             for node in statements:
                 super().block([node])

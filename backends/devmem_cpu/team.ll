@@ -1,0 +1,134 @@
+; Runs a list of commands on a team of threads, without the interpreter.
+;
+; Each thread has a cache line that counts the workgroups left in its share of the present command.
+; It empties its own share, then takes from the others, so a thread that is asleep or descheduled
+; delays nobody unless it is in the middle of a workgroup.
+
+%Command = type { ptr, ptr, ptr, i64 }    ; kernel, buffers, words, groups
+%Line = type { i64, i64, [14 x i64] }
+; Line 0 holds the present command and the number of threads, line 1 the finished workgroups,
+; and line 2 + t what is left of thread t's share and where that share ends.
+
+; Runs workgroups until none is left. Gives how many it ran.
+define internal i64 @drain(ptr %team, i64 %me) {
+entry:
+  %threads.at = getelementptr %Line, ptr %team, i64 0, i32 1
+  %threads = load i64, ptr %threads.at
+  br label %look
+look:
+  %visited = phi i64 [0, %entry], [%visited, %claim], [%visited, %work], [%visited.next, %move]
+  %ran = phi i64 [0, %entry], [%ran, %claim], [%ran.next, %work], [%ran, %move]
+  %turn = add i64 %me, %visited
+  %owner = urem i64 %turn, %threads
+  %line = add i64 %owner, 2
+  %left.at = getelementptr %Line, ptr %team, i64 %line
+  %left = load atomic i64, ptr %left.at monotonic, align 8
+  %empty = icmp eq i64 %left, 0
+  br i1 %empty, label %move, label %claim
+claim:
+  %fewer = sub i64 %left, 1
+  %outcome = cmpxchg ptr %left.at, i64 %left, i64 %fewer acquire monotonic
+  %claimed = extractvalue { i64, i1 } %outcome, 1
+  br i1 %claimed, label %work, label %look
+work:    ; the command cannot change before the claimed workgroup is reported
+  %command.at = load ptr, ptr %team
+  %end.at = getelementptr %Line, ptr %team, i64 %line, i32 1
+  %end = load i64, ptr %end.at
+  %group = sub i64 %end, %left
+  call void @run_group(ptr %command.at, i64 %group)
+  %ran.next = add i64 %ran, 1
+  br label %look
+move:
+  %visited.next = add i64 %visited, 1
+  %more = icmp ult i64 %visited.next, %threads
+  br i1 %more, label %look, label %leave
+leave:
+  %idle = icmp eq i64 %ran, 0
+  br i1 %idle, label %done, label %report
+report:
+  %finished.at = getelementptr %Line, ptr %team, i64 1
+  atomicrmw add ptr %finished.at, i64 %ran release
+  br label %done
+done:
+  ret i64 %ran
+}
+
+define internal void @run_group(ptr %command.at, i64 %group) {
+  %command = load %Command, ptr %command.at
+  %kernel = extractvalue %Command %command, 0
+  %buffers = extractvalue %Command %command, 1
+  %words = extractvalue %Command %command, 2
+  %number = trunc i64 %group to i32
+  call void %kernel(ptr %buffers, ptr %words, i32 %number)
+  ret void
+}
+
+; A helper's life, until it has found no work `patience` times in a row.
+define void @assist(ptr %team, i64 %me, i64 %patience) {
+entry:
+  br label %try
+try:
+  %misses = phi i64 [0, %entry], [%misses.next, %try]
+  %ran = call i64 @drain(ptr %team, i64 %me)
+  call void @relax()
+  %idle = icmp eq i64 %ran, 0
+  %missed = add i64 %misses, 1
+  %misses.next = select i1 %idle, i64 %missed, i64 0
+  %patient = icmp ult i64 %misses.next, %patience
+  br i1 %patient, label %try, label %done
+done:
+  ret void
+}
+
+; Runs at least one command, as thread 0.
+define void @lead(ptr %team, ptr %commands, i64 %count) {
+entry:
+  %threads.at = getelementptr %Line, ptr %team, i64 0, i32 1
+  %threads = load i64, ptr %threads.at
+  %finished.at = getelementptr %Line, ptr %team, i64 1
+  br label %start
+start:
+  %number = phi i64 [0, %entry], [%number.next, %advance]
+  %command.at = getelementptr %Command, ptr %commands, i64 %number
+  %groups.at = getelementptr %Command, ptr %command.at, i64 0, i32 3
+  %groups = load i64, ptr %groups.at
+  %alone = icmp eq i64 %groups, 1
+  br i1 %alone, label %single, label %publish
+single:
+  call void @run_group(ptr %command.at, i64 0)
+  br label %advance
+publish:
+  store ptr %command.at, ptr %team
+  store atomic i64 0, ptr %finished.at monotonic, align 8
+  br label %share
+share:
+  %thread = phi i64 [0, %publish], [%thread.next, %share]
+  %begin = phi i64 [0, %publish], [%end, %share]
+  %thread.next = add i64 %thread, 1
+  %scaled = mul i64 %groups, %thread.next
+  %end = udiv i64 %scaled, %threads
+  %size = sub i64 %end, %begin
+  %line = add i64 %thread, 2
+  %left.at = getelementptr %Line, ptr %team, i64 %line
+  %end.at = getelementptr %Line, ptr %team, i64 %line, i32 1
+  store i64 %end, ptr %end.at
+  store atomic i64 %size, ptr %left.at release, align 8
+  %unshared = icmp ult i64 %thread.next, %threads
+  br i1 %unshared, label %share, label %work
+work:
+  call i64 @drain(ptr %team, i64 0)
+  br label %check
+check:
+  %finished = load atomic i64, ptr %finished.at acquire, align 8
+  %complete = icmp eq i64 %finished, %groups
+  br i1 %complete, label %advance, label %linger
+linger:
+  call void @relax()
+  br label %check
+advance:
+  %number.next = add i64 %number, 1
+  %remaining = icmp ult i64 %number.next, %count
+  br i1 %remaining, label %start, label %done
+done:
+  ret void
+}

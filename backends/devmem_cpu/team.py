@@ -1,0 +1,60 @@
+"""The threads that run kernels. They spin briefly between launches, and then sleep."""
+
+import ctypes
+import platform
+import threading
+from importlib.resources import files
+from queue import SimpleQueue
+
+import numpy as np
+
+from devmem_cpu.compiler import Compiler
+
+_LINE_WORDS = 16
+_PATIENCE = 10_000
+"""Looks for work before a helper sleeps: a few hundred microseconds."""
+_RELAX = {
+    "x86_64": "call void @llvm.x86.sse2.pause()",
+    "amd64": "call void @llvm.x86.sse2.pause()",
+    "aarch64": "call void @llvm.aarch64.hint(i32 1)",
+    "arm64": "call void @llvm.aarch64.hint(i32 1)",
+}
+
+
+class Team:
+    def __init__(self, compiler: Compiler, threads: int) -> None:
+        relax = _RELAX.get(platform.machine().lower(), "")
+        source = files(__package__).joinpath("team.ll").read_text()
+        source += f"define internal void @relax() {{\n{relax}\nret void\n}}"
+        lead, assist = compiler.load([source] * 2, ["lead", "assist"])
+        pointer, integer = ctypes.c_void_p, ctypes.c_int64
+        self._lead = ctypes.CFUNCTYPE(None, pointer, pointer, integer)(lead)
+        self._assist = ctypes.CFUNCTYPE(None, pointer, integer, integer)(assist)
+        self._compiler = compiler  # it owns the code
+        self._lines = np.zeros((2 + threads, _LINE_WORDS), np.int64)
+        self._lines[0, 1] = threads
+        self._address = self._lines.ctypes.data
+        self._alarms: list[SimpleQueue[bool]] = [SimpleQueue() for _ in range(1, threads)]
+        self._asleep = list(self._alarms)
+        self._helpers = [
+            threading.Thread(target=self._help, args=(k, alarm), name="devmem-cpu", daemon=True)
+            for k, alarm in enumerate(self._alarms, start=1)
+        ]
+        for helper in self._helpers:
+            helper.start()
+
+    def run(self, commands: int, count: int, parallel: bool) -> None:
+        while parallel and self._asleep:
+            self._asleep.pop().put(True)
+        self._lead(self._address, commands, count)
+
+    def close(self) -> None:
+        for alarm in self._alarms:
+            alarm.put(False)
+        for helper in self._helpers:
+            helper.join()
+
+    def _help(self, number: int, alarm: SimpleQueue[bool]) -> None:
+        while alarm.get():
+            self._assist(self._address, number, _PATIENCE)
+            self._asleep.append(alarm)

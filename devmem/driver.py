@@ -1,0 +1,198 @@
+"""What a backend implements: a `Backend` that finds devices, and a `Driver` for each one.
+
+The core validates every argument, keeps sub-regions, statistics and pools to itself, and makes
+one call at a time to a driver, from any thread. A driver reports only what nobody can foresee:
+`OutOfDeviceMemory`, `BuildFailed`, `DeviceLost` or another `DriverError`.
+
+A queue is a number below `Limits.queues`. Each call that takes one is ordered after all earlier
+calls on that queue, and sees everything that they wrote.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from devmem.errors import Unsupported
+from devmem_shaders.module import Module
+from devmem_shaders.targets import Target
+
+API_VERSION = 1
+
+Bytes = NDArray[np.uint8]
+"""One-dimensional and contiguous."""
+BlockT = TypeVar("BlockT")
+KernelT = TypeVar("KernelT")
+TokenT = TypeVar("TokenT")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a device's memory and queues allow. The core splits or refuses work beyond them."""
+
+    memory: int
+    """Bytes of device memory."""
+    max_allocation: int
+    max_binding: int
+    """The largest range of a block that one launch may see."""
+    binding_alignment: int
+    max_groups: int = 65_535
+    """Workgroups in one dispatch."""
+    queues: int = 1
+    import_alignment: int | None = None
+    """What the address and size of imported memory must be multiples of. None: no import."""
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A device that a backend has found, but not yet opened."""
+
+    name: str
+    kind: Literal["cpu", "gpu"]
+    """What does the work: a software driver's device is a "cpu"."""
+    driver: str
+    """The driver's name and version, for reports."""
+    limits: Limits
+    target: Target
+    handle: Any = field(default=None, repr=False)
+    """Whatever the backend needs in order to open it."""
+
+
+class Binding(NamedTuple):
+    """A range of a block. `offset` respects `binding_alignment`, and `size` `max_binding`."""
+
+    block: Any
+    offset: int
+    size: int
+
+
+class Dispatch(NamedTuple):
+    """`groups` workgroups of a kernel, in a row."""
+
+    kernel: Any
+    bindings: tuple[Binding, ...]
+    words: bytes
+    """The run-time arguments: at most 32 native i32."""
+    groups: int
+    barrier: bool
+    """Whether it must wait for the earlier dispatches of its list, and see their writes."""
+
+
+class Backend(ABC):
+    """The object that a `devmem.backends` entry point names."""
+
+    api_version: int
+    """The value of `API_VERSION` that the backend was written for, as a literal."""
+
+    @abstractmethod
+    def adapters(self) -> Sequence[Adapter]:
+        """List the usable devices, in an order that is the same in every process.
+
+        Import the driver's bindings here, not when the plugin is imported.
+
+        Raises:
+            BackendUnavailable: The message gives the cause and the remedy.
+        """
+
+    @abstractmethod
+    def open(self, adapter: Adapter) -> Driver[Any, Any, Any]:
+        """Open a device. Each call gives an independent driver.
+
+        The adapter's limits and target may be narrower than those listed.
+        """
+
+
+class Driver(ABC, Generic[BlockT, KernelT, TokenT]):
+    """An open device. Blocks, kernels and tokens are the driver's own objects."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int, alignment: int) -> BlockT:
+        """Reserve memory with unspecified contents, and fail now rather than at first use.
+
+        `nbytes` is a positive multiple of 64 up to `max_allocation`. `alignment` is a power of
+        two, and matters only where blocks have an `address`.
+
+        Raises:
+            OutOfDeviceMemory: Nothing stays reserved, and retrying is safe.
+        """
+
+    @abstractmethod
+    def free(self, block: BlockT) -> None:
+        """Release a block. It comes at most once, after all work that uses it has finished."""
+
+    @abstractmethod
+    def write(self, queue: int, block: BlockT, offset: int, data: Bytes) -> None:
+        """Copy at least one byte, at any offset, to the device. `data` may change on return."""
+
+    @abstractmethod
+    def read(self, queue: int, block: BlockT, offset: int, out: Bytes) -> None:
+        """Fill `out`, at least one byte, from any offset. It is complete on return."""
+
+    @abstractmethod
+    def copy(self, queue: int, target: BlockT, to: int, source: BlockT, at: int, size: int) -> None:
+        """Queue a copy of at least one byte. The ranges may share a block, but never overlap."""
+
+    @abstractmethod
+    def build(self, modules: Sequence[Module]) -> list[KernelT]:
+        """Compile kernels, which live until `close`. A program's arrive together.
+
+        Raises:
+            BuildFailed: The message holds the compiler's log.
+        """
+
+    @abstractmethod
+    def launch(self, queue: int, dispatches: Sequence[Dispatch]) -> None:
+        """Queue at least one dispatch. Those without a barrier between them may overlap."""
+
+    @abstractmethod
+    def signal(self, queue: int) -> TokenT:
+        """Start all queued work, and give a token for its end. Tokens are simply dropped."""
+
+    @abstractmethod
+    def wait(self, token: TokenT) -> None:
+        """Return when the token's work has finished and the host can see its writes."""
+
+    @abstractmethod
+    def poll(self, token: TokenT) -> bool:
+        """Whether the token's work has finished. This never blocks."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release everything. The queues are idle or the device is lost, and no call follows."""
+
+    # The remaining hooks are optional.
+
+    def order(self, queue: int, token: TokenT) -> None:
+        """Make a queue's later work wait for another queue's token."""
+        self.wait(token)
+
+    def record(self, dispatches: Sequence[Dispatch]) -> Any:
+        """Prepare dispatches for many replays.
+
+        A block may be freed before a recording that names it, which is then never replayed.
+        """
+        return dispatches
+
+    def replay(self, queue: int, recording: Any) -> None:
+        """Queue a recording, even while an earlier replay of it is still running."""
+        self.launch(queue, recording)
+
+    def discard(self, recording: Any) -> None:
+        """Release a recording, after all its replays have finished."""
+
+    def address(self, block: BlockT) -> int | None:
+        """The block's device address, on interfaces that have pointers."""
+        return None
+
+    def host_view(self, block: BlockT) -> Bytes | None:
+        """The block's own bytes, if they are coherent with the device and stay mapped."""
+        return None
+
+    def import_memory(self, memory: Bytes) -> BlockT:
+        """Wrap a caller's memory, which respects `import_alignment`. `free` drops the wrapper."""
+        raise Unsupported("This backend cannot import memory.")

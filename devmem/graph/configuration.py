@@ -1,0 +1,88 @@
+"""A program for one set of input shapes: its schedule, its place in the pool, its recordings."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from devmem.driver import Dispatch
+from devmem.graph.constants import Store, constant_bytes
+from devmem.graph.dispatches import dispatches_of
+from devmem.graph.executable import Executable
+from devmem.graph.recordings import Recordings
+from devmem.graph.schedule import Schedule, Slot
+from devmem.graph.trees import tensors_in
+from devmem.memory.manager import MemoryManager
+from devmem.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class MemoryReport:
+    """What one run needs, in bytes."""
+
+    pool_bytes: int
+    """Every temporary, scratch included, as planned."""
+    unshared_bytes: int
+    """The same temporaries, if each had memory of its own."""
+    constant_bytes: int
+    """Weights as packed, and tables."""
+    total_bytes: int
+    """The pool, the constants, the inputs and the results."""
+
+
+class Configuration:
+    def __init__(self, schedule: Schedule, manager: MemoryManager, store: Store) -> None:
+        self.schedule = schedule
+        self._device = device = manager.device
+        self._store = store
+        self._group = manager.group()
+        self._temporaries = self._manage()
+        self._executable: Executable | None = None
+        self._preparing = threading.Lock()
+        self._recordings = Recordings(device.connection)
+        pool, constants = sum(self._group.layout.sizes), constant_bytes(device, schedule)
+        given = sum(x.nbytes for x in (*schedule.inputs, *tensors_in(schedule.results)))
+        unshared = sum(slot.nbytes for slot in self._temporaries)
+        self.memory = MemoryReport(pool, unshared, constants, pool + constants + given)
+
+    def _manage(self) -> dict[Slot, Tensor]:
+        starting, ending = defaultdict(list), defaultdict(list)
+        for slot, steps in self.schedule.lifetimes().items():
+            starting[steps[0]].append(slot)
+            ending[steps[-1]].append(slot)
+        managed = {}
+        for step in range(len(self.schedule.launches)):
+            for slot in starting[step]:
+                # As words, so that the limit on a tensor's elements is not one on its bytes.
+                words = -(-slot.nbytes // 8)
+                managed[slot] = self._group.manage(words, "uint64", name=slot.name)
+            for slot in ending[step]:
+                self._group.end(managed[slot])
+        return managed
+
+    def run(self, inputs: list[Tensor]) -> Any:
+        executable = self._executable or self._prepare()
+        outputs = executable.allocate(executable.outputs)
+        given = [tensor.region for tensor in inputs] + outputs
+
+        def dispatches() -> list[Dispatch]:
+            slots = [*self.schedule.inputs, *executable.outputs, *self._temporaries]
+            regions = given + [tensor.region for tensor in self._temporaries.values()]
+            return dispatches_of(executable.steps, executable.addresses(slots, regions))
+
+        if executable.steps:
+            pool = self._group.acquire()
+            try:
+                key = tuple([region.address() for region in given + pool.regions])
+                self._recordings.replay(key, dispatches)
+            finally:
+                self._group.release()
+        return executable.results(outputs)
+
+    def _prepare(self) -> Executable:
+        with self._preparing:
+            if self._executable is None:
+                self._executable = Executable(self._device, self.schedule, self._store)
+            return self._executable

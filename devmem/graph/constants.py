@@ -1,0 +1,132 @@
+"""A schedule's constants: uploaded or computed once, and shared between a program's schedules."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable, MutableMapping
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from devmem.graph.dispatches import dispatches_of, steps_of
+from devmem.graph.schedule import Launch, Schedule, Slot
+from devmem.memory.allocator import round_up
+from devmem.region import Region
+
+if TYPE_CHECKING:
+    from devmem.device import Device
+
+Store = MutableMapping[Hashable, Region]
+_WORTH_A_BLOCK = 1 << 20
+
+
+class _Identity:
+    """Stands for an array that cannot change, and keeps its id from being reused."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self._array = array
+
+    def __hash__(self) -> int:
+        return id(self._array)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other._array is self._array
+
+
+def constant_bytes(device: Device, schedule: Schedule) -> int:
+    return sum(_padded(device, slot) for slot in schedule.slots("constant"))
+
+
+def prepare(device: Device, schedule: Schedule, store: Store) -> dict[Slot, Region]:
+    """Build the kernels and make the constants that `store` does not have yet."""
+    kept = schedule.slots("constant")
+    keys = _keys(schedule)
+    found = {slot: region for slot in kept if (region := store.get(keys[slot])) is not None}
+    missing = [slot for slot in kept if slot not in found]
+    launches = _computing(missing, schedule.preparation)
+    device.kernels.build(launch.build for launch in launches + schedule.launches)
+    made = _allocate(device, missing)
+    _fill(device, made, launches)
+    store.update({keys[slot]: region for slot, region in made.items()})
+    return found | made
+
+
+def _keys(schedule: Schedule) -> dict[Slot, Hashable]:
+    """Equal keys mean equal contents: the same data, or the same launches on it."""
+    keys: dict[Slot, Hashable] = {}
+    for launch in schedule.preparation + schedule.launches:
+        for slot in launch.slots:
+            if slot.data is not None and slot not in keys:
+                changeable = slot.data.flags.writeable
+                keys[slot] = (
+                    hashlib.sha256(slot.data).digest() if changeable else _Identity(slot.data)
+                )
+    for launch in schedule.preparation:
+        pairs = zip(launch.slots, launch.operands, strict=True)
+        sources = tuple((keys.get(slot), slot.nbytes, tensor.offset) for slot, tensor in pairs)
+        recipe = _Recipe((launch.build, tuple(launch.call.words), launch.grid, sources))
+        keys |= {slot: (recipe, k) for k, slot in enumerate(launch.written)}
+    return keys
+
+
+class _Recipe(tuple[Hashable, ...]):
+    """Remembers its hash, since recipes nest."""
+
+    def __init__(self, _: tuple[Hashable, ...]) -> None:
+        self._hash = tuple.__hash__(self)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+def _computing(slots: list[Slot], preparation: list[Launch]) -> list[Launch]:
+    needed, launches = set(slots), []
+    for launch in reversed(preparation):
+        if needed.intersection(launch.written):
+            needed.update(launch.slots)
+            launches.append(launch)
+    return launches[::-1]
+
+
+def _padded(device: Device, slot: Slot) -> int:
+    return round_up(max(slot.nbytes, 1), device.allocator.granule)
+
+
+def _allocate(device: Device, slots: list[Slot]) -> dict[Slot, Region]:
+    """End to end, in as few allocations as the device allows."""
+    runs: list[dict[Slot, int]] = []
+    sizes: list[int] = []
+    for slot in slots:
+        if not runs or sizes[-1] + _padded(device, slot) > device.allocator.largest:
+            runs.append({})
+            sizes.append(0)
+        runs[-1][slot] = sizes[-1]
+        sizes[-1] += _padded(device, slot)
+    regions = {}
+    for offsets, size in zip(runs, sizes, strict=True):
+        lease = device.allocator.allocate(size, 1, "constants", cached=size < _WORTH_A_BLOCK)
+        regions |= {slot: Region(device, lease, at, slot.nbytes) for slot, at in offsets.items()}
+    return regions
+
+
+def _fill(device: Device, kept: dict[Slot, Region], launches: list[Launch]) -> None:
+    """The originals pass through the device one at a time, and only their packed forms stay."""
+    for slot, region in kept.items():
+        if slot.data is not None:
+            region.write(slot.data)
+    last_use = {slot: launch for launch in launches for slot in launch.slots if slot not in kept}
+    regions = dict(kept)
+    for launch in launches:
+        for slot in launch.slots:
+            if slot not in regions:
+                regions[slot] = device.allocate(slot.nbytes, name=slot.name)
+                if slot.data is not None:
+                    regions[slot].write(slot.data)
+        addresses = {slot: regions[slot].address() for slot in launch.slots}
+        with device.connection as driver:
+            driver.launch(0, dispatches_of(steps_of([launch]), addresses))
+        for slot in set(launch.slots):
+            if last_use.get(slot) is launch:
+                del regions[slot]
+    if sum(slot.nbytes for slot in last_use) >= _WORTH_A_BLOCK:
+        device.allocator.trim()

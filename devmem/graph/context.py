@@ -1,0 +1,54 @@
+"""Where operator calls go when they do not run at once: into a graph, or into a schedule."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from devmem.errors import DeviceMismatch
+
+if TYPE_CHECKING:
+    from devmem.device import Device
+    from devmem.graph.operator import Operator
+    from devmem.spec import Spec
+    from devmem.tensor import Tensor
+
+_active: ContextVar[Context | None] = ContextVar("devmem context", default=None)
+active = _active.get
+
+
+class Context(ABC):
+    device: Device
+
+    @abstractmethod
+    def call(
+        self, operator: Operator[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any: ...
+
+    @abstractmethod
+    def empty(self, device: Device, spec: Spec) -> Tensor: ...
+
+    @abstractmethod
+    def constant(self, device: Device, array: NDArray[Any]) -> Tensor: ...
+
+    @contextmanager
+    def activated(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+
+def require_device(expected: Device, found: Device) -> None:
+    if found is not expected:
+        other = "another instance of it" if found.id == expected.id else found.id
+        raise DeviceMismatch(
+            f"One call has tensors on {expected.id} and on {other}. "
+            "Move one with `device.tensor(tensor.numpy())`."
+        )

@@ -1,0 +1,94 @@
+"""From launches and the addresses of their slots to what a driver runs."""
+
+from collections.abc import Mapping, Sequence
+from struct import pack
+from typing import NamedTuple
+
+from devmem.driver import Binding, Dispatch
+from devmem.graph.schedule import Launch, Slot
+from devmem.graph.windows import binding_granule, windows_of
+from devmem.memory.allocator import Block
+
+Address = tuple[Block, int]
+_MOST_UNORDERED = 64
+
+
+class _Operand(NamedTuple):
+    slot: Slot
+    first: int
+    """Where in the slot its element 0 lies, and the range that the dispatch may touch."""
+    start: int
+    stop: int
+    itemsize: int
+    written: bool
+
+
+class _Access(NamedTuple):
+    block: Block
+    start: int
+    stop: int
+    written: bool
+
+
+class Step:
+    """One window of a launch: a dispatch, but for its addresses."""
+
+    def __init__(
+        self, launch: Launch, groups: int, reach: list[range], box_words: list[int]
+    ) -> None:
+        module = launch.build.module
+        self.launch = launch
+        self._granule = binding_granule(launch.device.limits)
+        self._groups = groups
+        self._arguments = [launch.call.words[k] for k in module.grid.arguments]
+        self._box_words = box_words
+        self._format = f"{len(self._arguments) + len(reach) + len(box_words)}i"
+        self._operands = []
+        for tensor, slot, span, written in zip(
+            launch.operands, launch.slots, reach, module.writes, strict=True
+        ):
+            itemsize = tensor.dtype.itemsize
+            first = tensor.offset * itemsize if tensor.size else 0
+            stop = first + max(span.stop, span.start + 1)  # drivers reject empty bindings
+            self._operands.append(
+                _Operand(slot, first, first + span.start, stop, itemsize, written)
+            )
+
+    def bind(self, addresses: Mapping[Slot, Address], unordered: list[_Access]) -> Dispatch:
+        """`unordered` holds the accesses since the last barrier, and gains this step's."""
+        granule, bindings, origins, accesses = self._granule, [], [], []
+        for slot, first, start, stop, itemsize, written in self._operands:
+            block, base = addresses[slot]
+            start = min(base + start, block.nbytes - 1) & -granule
+            stop = min(base + stop + granule - 1 & -granule, block.nbytes)
+            bindings.append(Binding(block.handle, start, stop - start))
+            origins.append((base + first - start) // itemsize)
+            accesses.append(_Access(block, start, stop, written))
+        barrier = bool(unordered) and _conflict(unordered, accesses)
+        if barrier:
+            unordered.clear()
+        unordered += accesses
+        words = pack(self._format, *self._arguments, *origins, *self._box_words)
+        return Dispatch(self.launch.build.handle, tuple(bindings), words, self._groups, barrier)
+
+
+def steps_of(launches: Sequence[Launch]) -> list[Step]:
+    return [
+        Step(launch, groups, reach, launch.build.module.grid.box_words(box, groups))
+        for launch in launches
+        for box, groups, reach in windows_of(launch)
+    ]
+
+
+def dispatches_of(steps: Sequence[Step], addresses: Mapping[Slot, Address]) -> list[Dispatch]:
+    unordered: list[_Access] = []
+    return [step.bind(addresses, unordered) for step in steps]
+
+
+def _conflict(earlier: list[_Access], later: list[_Access]) -> bool:
+    """Byte ranges decide, since tensors that share a pool also have write-after-read hazards."""
+    return len(earlier) > _MOST_UNORDERED or any(
+        (a.written or b.written) and a.block is b.block and a.start < b.stop and b.start < a.stop
+        for a in earlier
+        for b in later
+    )

@@ -1,0 +1,106 @@
+"""Passes that fold batch norm into weights, and elementwise operators into their producers."""
+
+from collections import Counter
+
+from devmem.graph.schedule import Slot, slot_of
+from devmem.graph.tracing import Graph, Node
+from devmem.graph.user_kernel import launch_in_place
+from devmem.ops.convolution import correlate
+from devmem.ops.elementwise import evaluate
+from devmem.ops.expression import Expression
+from devmem.ops.normalization import scale_channels
+from devmem.tensor import Tensor
+
+_MOST_TERMS = 48
+_MOST_SCALARS = 8
+
+
+def fuse(graph: Graph) -> None:
+    _fold_channel_scales(graph)
+    _Fuser(graph).run()
+
+
+def _fold_channel_scales(graph: Graph) -> None:
+    """conv(x, w, b) * scale + shift is conv(x, w * scale, b * scale + shift)."""
+    uses, nodes, graph.nodes = graph.uses(), graph.nodes, []
+    convolutions: dict[Slot, Node] = {}
+    for node in nodes:
+        if node.operator is launch_in_place:
+            convolutions.clear()
+        if node.operator is not scale_channels:
+            graph.nodes.append(node)
+            foldable = node.operator is correlate and not node.arguments["channels_last"]
+            if foldable and uses[slot_of(node.results)] == 1:
+                convolutions[slot_of(node.results)] = node
+            continue
+        x, scale, shift = node.arguments.values()
+        producer = convolutions.get(slot_of(x))
+        with graph.activated():
+            if producer and not any(
+                slot_of(t).varies for t in (*producer.inputs[1:], scale, shift)
+            ):
+                weights, bias = producer.arguments["weights"], producer.arguments["bias"]
+                folded = {
+                    "weights": weights * scale.reshape(-1, 1, 1, 1),
+                    "bias": shift if bias is None else bias * scale + shift,
+                }
+                correlate(**(producer.arguments | folded))
+                graph.nodes.remove(producer)
+            else:
+                scale_channels.lower(x, scale, shift)  # as elementwise nodes, which fuse
+        graph.nodes[-1].results = node.results
+
+
+class _Fuser:
+    """A producer with one consumer moves to the consumer's place, and the two become one node."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._uses: Counter[Slot] = graph.uses()
+        self._producers: dict[Slot, Node] = {}
+        self._absorbed: set[Node] = set()
+
+    def run(self) -> None:
+        for node in self._graph.nodes:
+            if node.operator is launch_in_place:
+                self._producers.clear()  # nothing moves past a write to its operands
+            while node.operator is evaluate and self._absorb_one(node):
+                pass
+            if node.operator is evaluate or _takes_epilogue(node):
+                self._producers[slot_of(node.results)] = node
+        self._graph.nodes = [node for node in self._graph.nodes if node not in self._absorbed]
+
+    def _absorb_one(self, node: Node) -> bool:
+        expression: Expression = node.arguments["expression"]
+        candidates = [self._producer(value, node.results) for value in expression.tensors]
+        # Elementwise producers first, since an epilogue ends the node's growth.
+        for producer in sorted(filter(None, candidates), key=lambda n: n.operator is not evaluate):
+            name = "expression" if producer.operator is evaluate else "epilogue"
+            inner = producer.arguments[name] or Expression.result(producer.results.dtype)
+            arguments = producer.arguments | {name: expression.inline(producer.results, inner)}
+            if self._fits(Node(producer.operator, arguments, node.results), arguments[name]):
+                self._uses.subtract(
+                    {slot_of(x) for x in node.inputs} & set(map(slot_of, producer.inputs))
+                )
+                node.operator, node.arguments = producer.operator, arguments
+                self._absorbed.add(producer)
+                return True
+        return False
+
+    def _producer(self, value: Tensor, result: Tensor) -> Node | None:
+        slot = slot_of(value)
+        same_work = value.shape == result.shape and slot.varies == slot_of(result).varies
+        return self._producers.get(slot) if same_work and self._uses[slot] == 1 else None
+
+    def _fits(self, node: Node, expression: Expression) -> bool:
+        own = 1 if node.operator is evaluate else 3  # the result; two more for a product's factors
+        return (
+            own + len(expression.tensors) <= self._graph.device.target.bindings
+            and len(expression.tensors) <= 4
+            and len(expression.operands) - len(expression.tensors) <= _MOST_SCALARS
+            and expression.terms <= _MOST_TERMS
+        )
+
+
+def _takes_epilogue(node: Node) -> bool:
+    return "epilogue" in node.arguments

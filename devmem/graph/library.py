@@ -1,0 +1,39 @@
+"""A device's kernels: each specialisation is traced once and built once."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from devmem.connection import Connection
+from devmem_shaders import Kernel, Target
+from devmem_shaders.kernel import Call
+from devmem_shaders.module import Module
+
+
+@dataclass(eq=False)
+class Build:
+    module: Module
+    handle: Any = None
+    """The driver's kernel, once it is built."""
+
+
+class KernelLibrary:
+    def __init__(self, connection: Connection, target: Target) -> None:
+        self.builds: dict[Hashable, Build] = {}
+        self._connection = connection
+        self._target = target
+
+    def specialise(self, kernel: Kernel, call: Call, rank: int, group: int | None) -> Build:
+        key = kernel, call.key, rank, group
+        found = self.builds.get(key)
+        if found is None:
+            module = Module(kernel.trace(call, rank, group, self._target), self._target)
+            found = self.builds.setdefault(key, Build(module))
+        return found
+
+    def build(self, builds: Iterable[Build]) -> None:
+        with self._connection as driver:
+            if missing := [build for build in dict.fromkeys(builds) if build.handle is None]:
+                handles = driver.build([build.module for build in missing])
+                for build, handle in zip(missing, handles, strict=True):
+                    build.handle = handle

@@ -1,0 +1,84 @@
+"""What an operator is written with.
+
+An operator is one function. It checks its arguments, declares its results and temporaries with
+`empty`, and fills them with `launch`. It runs when a schedule is made, not on each call, so its
+tensors have shapes and strides but no contents. It may return any strided view, and may call
+other operators, whose temporaries then join its own.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from devmem.errors import InvalidState
+from devmem.graph.context import active
+from devmem.graph.eager import run_eagerly
+from devmem.graph.schedule import Launch, ScheduleBuilder, slot_of
+from devmem.spec import Spec, host_array
+from devmem.tensor import Tensor
+from devmem_shaders import Kernel, Target
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Operator(Generic[P, R]):
+    """Each call is one node of a traced graph, or one cached schedule when eager.
+
+    NumPy arrays among the arguments arrive as tensors. All other arguments must be hashable, or
+    tuples, lists and dicts of such. An operator with a parameter named `epilogue` is handed the
+    elementwise operators that follow it in a program.
+    """
+
+    def __init__(self, lower: Callable[P, R]) -> None:
+        self.lower = lower
+        self.name = lower.__name__.strip("_")
+        functools.update_wrapper(self, lower)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        context = active()
+        result: R = (context.call if context else run_eagerly)(self, args, kwargs)
+        return result
+
+
+def operator(lower: Callable[P, R]) -> Operator[P, R]:
+    return Operator(lower)
+
+
+def target() -> Target:
+    return _builder().device.target
+
+
+def empty(shape: Sequence[int], dtype: DTypeLike, order: Sequence[int] | None = None) -> Tensor:
+    """A result or a temporary. `order` lists its axes in memory, from slowest to fastest."""
+    builder = _builder()
+    return builder.empty(builder.device, Spec(shape, dtype), order)
+
+
+def constant(data: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
+    """A table that is uploaded once, and never pooled."""
+    builder = _builder()
+    return builder.constant(builder.device, host_array(data, dtype))
+
+
+def is_constant(tensor: Tensor) -> bool:
+    """Whether it is the same on every run. Launches that read only such tensors run only once."""
+    return not slot_of(tensor).varies
+
+
+def launch(
+    kernel: Kernel, grid: Sequence[int], *arguments: Any, group: int | None = None
+) -> Launch | None:
+    """Run a kernel at each position of `grid`: one invocation, or a workgroup of `group`."""
+    return _builder().launch(kernel, tuple(grid), arguments, group)
+
+
+def _builder() -> ScheduleBuilder:
+    context = active()
+    if not isinstance(context, ScheduleBuilder):
+        raise InvalidState("This works only inside a function marked with @operator.")
+    return context

@@ -1,0 +1,112 @@
+"""`compile`: trace a function, fuse it, plan one pool, and replay it on each call."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from devmem import registry
+from devmem.device import Device
+from devmem.errors import DtypeError, InvalidArgument, ShapeError
+from devmem.graph.configuration import Configuration, MemoryReport
+from devmem.graph.constants import Store
+from devmem.graph.context import active, require_device
+from devmem.graph.eager import on_device, signature_of
+from devmem.graph.fusion import fuse
+from devmem.graph.schedule import Signature
+from devmem.graph.tracing import Graph
+from devmem.memory.manager import MemoryManager
+from devmem.spec import Spec, host_array
+from devmem.tensor import Tensor
+
+_MOST_CONFIGURATIONS = 16
+
+
+class Program:
+    """Call it with arrays or tensors. Other shapes reconfigure it, and share its weights and pool.
+
+    Arrays and tensors that the function uses besides its arguments are constants, copied when it
+    is traced. A result is never overwritten by a later run.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        examples: Sequence[Spec],
+        manager: MemoryManager,
+        names: Sequence[str] = (),
+    ) -> None:
+        self.device = manager.device
+        self.manager = manager
+        self.inputs = dict(zip(names or map(str, range(len(examples))), examples, strict=True))
+        """The name of each input, and the example that it was compiled for."""
+        self._function = function
+        self._store: Store = weakref.WeakValueDictionary()
+        self._configurations: dict[tuple[Signature, ...], Configuration] = {}
+        self._lock = threading.Lock()
+        self._current = self._configure(tuple((x.shape, x.dtype, True) for x in examples))
+
+    @property
+    def memory(self) -> MemoryReport:
+        """For the shapes of the latest call, or of the examples. Nothing is allocated to know it."""
+        return self._current.memory
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        if named or len(inputs) != len(self.inputs):
+            inputs = self._arrange(inputs, named)
+        tensors = [on_device(self.device, value) for value in inputs]
+        if active():
+            return self._function(*tensors)  # inside another program, it becomes part of that one
+        signatures = tuple(map(signature_of, tensors))
+        self._current = found = self._configurations.get(signatures) or self._configure(signatures)
+        return found.run(tensors)
+
+    def _arrange(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        names = list(self.inputs)
+        if len(inputs) > len(names) or named.keys() != set(names[len(inputs) :]):
+            raise InvalidArgument(
+                f"The program takes {len(names)} inputs ({', '.join(names)}), but got "
+                f"{len(inputs)} by position and {sorted(named) or 'none'} by name."
+            )
+        return (*inputs, *(named[name] for name in names[len(inputs) :]))
+
+    def _configure(self, signatures: tuple[Signature, ...]) -> Configuration:
+        for (name, example), (shape, dtype, _) in zip(self.inputs.items(), signatures, strict=True):
+            if dtype != example.dtype:
+                raise DtypeError(f"Input {name} must be {example.dtype}, not {dtype}.")
+            if len(shape) != len(example.shape):
+                raise ShapeError(f"Input {name} needs the rank of {example.shape}, not {shape}.")
+        with self._lock:
+            if signatures in self._configurations:
+                return self._configurations[signatures]
+            graph = Graph(self.device, signatures)
+            graph.trace(self._function)
+            fuse(graph)
+            configuration = Configuration(graph.schedule(), self.manager, self._store)
+            if len(self._configurations) >= _MOST_CONFIGURATIONS:
+                del self._configurations[next(iter(self._configurations))]
+            self._configurations[signatures] = configuration
+            return configuration
+
+
+def compile(
+    function: Callable[..., Any],
+    *examples: Any,
+    device: Device | str | None = None,
+    manager: MemoryManager | None = None,
+) -> Program:
+    """Compile `function` for inputs like `examples`: arrays, tensors or `Spec`s."""
+    tensors = [example for example in examples if isinstance(example, Tensor)]
+    manager = manager_for(device or (tensors[0].device if tensors else None), manager)
+    shaped = [x if isinstance(x, Tensor | Spec) else host_array(x) for x in examples]
+    return Program(function, [Spec(x.shape, x.dtype) for x in shaped], manager)
+
+
+def manager_for(device: Device | str | None, manager: MemoryManager | None) -> MemoryManager:
+    if manager is None:
+        return MemoryManager(registry.device(device))
+    if device is not None:
+        require_device(manager.device, registry.device(device))
+    return manager

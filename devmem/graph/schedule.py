@@ -1,0 +1,199 @@
+"""A schedule: launches in order, on slots that have sizes but no memory yet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from devmem.errors import InvalidArgument, InvalidState
+from devmem.graph.context import Context
+from devmem.graph.library import Build
+from devmem.graph.trees import map_tensors
+from devmem.spec import Dtype, Shape, Spec, checked_shape, dense_strides
+from devmem.tensor import Tensor
+from devmem_shaders import Kernel
+from devmem_shaders.kernel import Call
+
+if TYPE_CHECKING:
+    from devmem.device import Device
+    from devmem.graph.operator import Operator
+
+Signature = tuple[Shape, Dtype, bool]
+"""What a schedule assumes of an input: its shape, its dtype and whether it is aligned."""
+
+
+@dataclass(eq=False)
+class Slot:
+    nbytes: int
+    role: Literal["input", "output", "temporary", "constant"]
+    name: str
+    aligned: bool = True
+    varies: bool = False
+    """Whether its contents can differ between runs."""
+    data: NDArray[Any] | None = None
+    """A constant's contents, unless launches compute them."""
+
+
+@dataclass(eq=False)
+class Launch:
+    """A kernel on a grid. Tracing waits until somebody needs the build."""
+
+    device: Device
+    kernel: Kernel
+    call: Call
+    grid: Shape
+    group: int | None
+    operator: str
+
+    @cached_property
+    def build(self) -> Build:
+        return self.device.kernels.specialise(self.kernel, self.call, len(self.grid), self.group)
+
+    @cached_property
+    def operands(self) -> list[Tensor]:
+        """The tensors that the kernel uses, in the order of its bindings."""
+        tensors: list[Any] = self.call.operands
+        return [tensors[k] for k in self.build.module.grid.operands]
+
+    @cached_property
+    def slots(self) -> list[Slot]:
+        return [slot_of(tensor) for tensor in self.operands]
+
+    @cached_property
+    def written(self) -> list[Slot]:
+        writes = self.build.module.writes
+        return [slot for slot, written in zip(self.slots, writes, strict=True) if written]
+
+
+@dataclass
+class Schedule:
+    inputs: list[Slot]
+    results: Any
+    """A tree of dense tensors, each the whole of an output slot."""
+    launches: list[Launch] = field(default_factory=list)
+    preparation: list[Launch] = field(default_factory=list)
+    """Launches that compute constants, such as packed weights, once."""
+
+    def slots(self, role: str) -> list[Slot]:
+        used = (slot for launch in self.launches for slot in launch.slots if slot.role == role)
+        return list(dict.fromkeys(used))
+
+    def lifetimes(self) -> dict[Slot, range]:
+        """The launches during which each temporary is alive."""
+        spans: dict[Slot, range] = {}
+        for step, launch in enumerate(self.launches):
+            for slot in launch.slots:
+                if slot.role == "temporary":
+                    spans[slot] = range(spans[slot].start if slot in spans else step, step + 1)
+        return spans
+
+
+class ScheduleBuilder(Context):
+    """Runs operators' definitions and collects what they launch."""
+
+    def __init__(self, device: Device, *, shapes_only: bool = False) -> None:
+        self.device = device
+        self.label = ""
+        """The outermost operator being run, which names its slots and launches."""
+        self._shapes_only = shapes_only
+        self._launches: list[Launch] = []
+
+    def input(self, signature: Signature, name: str) -> Tensor:
+        shape, dtype, aligned = signature
+        slot = Slot(Spec(shape, dtype).nbytes, "input", name, aligned, varies=True)
+        return Tensor(self.device, shape, dtype, slot)
+
+    def empty(self, device: Device, spec: Spec, order: Sequence[int] | None = None) -> Tensor:
+        slot = Slot(spec.nbytes, "temporary", f"{self.label} {spec.dtype}{list(spec.shape)}")
+        return Tensor(device, spec.shape, spec.dtype, slot, dense_strides(spec.shape, order))
+
+    def constant(self, device: Device, array: NDArray[Any]) -> Tensor:
+        slot = Slot(array.nbytes, "constant", f"{self.label} constant", data=array)
+        return Tensor(device, checked_shape(array.shape), array.dtype, slot)
+
+    def call(
+        self, operator: Operator[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        def as_tensor(leaf: Any) -> Any:
+            return self.device.tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+        args, kwargs = map_tensors(as_tensor, (args, kwargs))
+        return operator.lower(*args, **kwargs)
+
+    def launch(
+        self, kernel: Kernel, grid: Shape, arguments: Sequence[Any], group: int | None
+    ) -> Launch | None:
+        grid = checked_shape(grid)
+        if self._shapes_only or 0 in grid:
+            return None
+        launch = Launch(
+            self.device, kernel, kernel.bind(arguments), grid or (1,), group, self.label
+        )
+        if any(slot.role == "constant" for slot in launch.written):
+            raise InvalidArgument(
+                f"{kernel.name} writes to a constant of the program. Pass that tensor as an input."
+            )
+        _spread_variation(launch)
+        self._launches.append(launch)
+        return launch
+
+    def lower(
+        self, signatures: Sequence[Signature], body: Callable[[list[Tensor]], Any]
+    ) -> Schedule:
+        """The schedule of `body`, which calls operators on the inputs."""
+        with self.activated():
+            inputs = [self.input(signature, f"input {k}") for k, signature in enumerate(signatures)]
+            results = map_tensors(self._output, body(inputs))
+        schedule = Schedule([slot_of(tensor) for tensor in inputs], results)
+        while any([_spread_variation(launch) for launch in self._launches]):  # noqa: C419
+            pass
+        for launch in _needed(self._launches):
+            varies = any(slot.varies for slot in launch.slots)
+            (schedule.launches if varies else schedule.preparation).append(launch)
+        for launch in schedule.preparation:
+            for slot in launch.written:
+                slot.role = "constant"
+        return schedule
+
+    def _output(self, result: Tensor) -> Tensor:
+        from devmem.ops.views import copy
+
+        slot = slot_of(result)
+        whole = result.nbytes == slot.nbytes and result.strides == dense_strides(result.shape)
+        if slot.role != "temporary" or not whole:
+            result = copy(result)
+            slot = slot_of(result)
+        slot.role, slot.varies = "output", True
+        return result
+
+
+def slot_of(tensor: Tensor) -> Slot:
+    if not isinstance(tensor.storage, Slot):
+        raise InvalidState(f"{tensor} must be passed to the operator as an argument.")
+    return tensor.storage
+
+
+def _spread_variation(launch: Launch) -> bool:
+    """What is written from varying data varies. Gives whether that is news."""
+    news = [slot for slot in launch.written if not slot.varies]
+    if not news or not any(slot.varies for slot in launch.slots):
+        return False
+    for slot in news:
+        slot.varies = True
+    return True
+
+
+def _needed(launches: list[Launch]) -> list[Launch]:
+    """Without those whose results nothing uses."""
+    used: set[Slot] = set()
+    kept = []
+    for launch in reversed(launches):
+        if any(slot in used or slot.role != "temporary" for slot in launch.written):
+            used.update(launch.slots)
+            kept.append(launch)
+    return kept[::-1]

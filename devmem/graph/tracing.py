@@ -1,0 +1,142 @@
+"""Traces a function into a graph of operator calls, which passes rewrite before it is scheduled."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from devmem.errors import InvalidState, LimitExceeded
+from devmem.graph.context import Context, require_device
+from devmem.graph.operator import Operator, empty, operator
+from devmem.graph.schedule import Schedule, ScheduleBuilder, Signature, Slot, slot_of
+from devmem.graph.trees import map_tensors, tensors_in
+from devmem.region import Region
+from devmem.spec import Dtype, Shape, Spec
+from devmem.tensor import Tensor
+
+if TYPE_CHECKING:
+    from devmem.device import Device
+
+MAX_NODES = 100_000
+
+
+@dataclass(eq=False)
+class Node:
+    operator: Operator[..., Any]
+    arguments: dict[str, Any]
+    results: Any
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return tensors_in(self.arguments)
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return tensors_in(self.results)
+
+
+class Graph(Context):
+    """Its values are dense tensors, told apart by their slots."""
+
+    def __init__(self, device: Device, signatures: Sequence[Signature]) -> None:
+        self.device = device
+        self.signatures = signatures
+        self.nodes: list[Node] = []
+        self.results: Any = None
+        self._shapes = ScheduleBuilder(device, shapes_only=True)
+        self.inputs = [self._shapes.input(signature, "input") for signature in signatures]
+        self._values = {slot_of(tensor) for tensor in self.inputs}
+        self._captured: dict[int, tuple[Any, Tensor]] = {}
+
+    def trace(self, function: Callable[..., Any]) -> None:
+        with self.activated():
+            self.results = map_tensors(self._value, function(*self.inputs))
+
+    def call(
+        self, operator: Operator[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if len(self.nodes) >= MAX_NODES:
+            raise LimitExceeded(f"A program has at most {MAX_NODES:,} operator calls.")
+        bound = inspect.signature(operator.lower).bind(*args, **kwargs)
+        bound.apply_defaults()
+        arguments = map_tensors(self._value, dict(bound.arguments))
+        with self._shapes.activated():
+            results = operator.lower(**arguments)
+        varies = operator is _empty or any(slot_of(x).varies for x in tensors_in(arguments))
+        results = map_tensors(lambda result: self._new_value(result, varies), results)
+        self.nodes.append(Node(operator, arguments, results))
+        return results
+
+    def empty(self, device: Device, spec: Spec) -> Tensor:
+        require_device(self.device, device)
+        return _empty(spec.shape, spec.dtype)
+
+    def constant(self, device: Device, array: NDArray[Any]) -> Tensor:
+        require_device(self.device, device)
+        # A snapshot, because the constants are uploaded only by the first run.
+        tensor = self._shapes.constant(device, array.copy() if array.flags.writeable else array)
+        self._values.add(slot_of(tensor))
+        return tensor
+
+    def uses(self) -> Counter[Slot]:
+        """How many nodes read each value. Being a result counts as one more."""
+        readers = [{slot_of(x) for x in node.inputs} for node in self.nodes]
+        readers.append({slot_of(x) for x in tensors_in(self.results)})
+        return Counter(slot for slots in readers for slot in slots)
+
+    def schedule(self) -> Schedule:
+        builder = ScheduleBuilder(self.device)
+
+        def body(inputs: list[Tensor]) -> Any:
+            lowered = dict(zip(map(slot_of, self.inputs), inputs, strict=True))
+
+            def find(value: Tensor) -> Tensor:
+                return lowered.get(slot_of(value), value)  # constants stand for themselves
+
+            for number, node in enumerate(self.nodes):
+                builder.label = f"{node.operator.name} {number}"
+                results = node.operator.lower(**map_tensors(find, node.arguments))
+                lowered.update(zip(map(slot_of, node.outputs), tensors_in(results), strict=True))
+            builder.label = "result"
+            return map_tensors(find, self.results)
+
+        return builder.lower(self.signatures, body)
+
+    def _new_value(self, like: Tensor, varies: bool) -> Tensor:
+        slot = Slot(like.nbytes, "temporary", "value", varies=varies)
+        self._values.add(slot)
+        return Tensor(self.device, like.shape, like.dtype, slot)
+
+    def _value(self, leaf: Tensor | NDArray[Any]) -> Tensor:
+        """Arrays and tensors from outside the function become constants."""
+        if not isinstance(leaf, Tensor):
+            tensor = self.device.tensor(leaf)
+            earlier = self._captured.get(id(leaf))
+            if earlier and _same_data(earlier[1], tensor):
+                return earlier[1]
+            self._captured[id(leaf)] = leaf, tensor
+            return tensor
+        require_device(self.device, leaf.device)
+        if isinstance(leaf.storage, Region):
+            if id(leaf) not in self._captured:
+                self._captured[id(leaf)] = leaf, self.device.tensor(leaf.numpy())
+            return self._captured[id(leaf)][1]
+        if leaf.storage not in self._values:
+            raise InvalidState(f"{leaf} belongs to another compiled function.")
+        return leaf
+
+
+def _same_data(a: Tensor, b: Tensor) -> bool:
+    first: Any = slot_of(a).data
+    second: Any = slot_of(b).data
+    return first is second or (a.shape == b.shape and first.tobytes() == second.tobytes())
+
+
+@operator
+def _empty(shape: Shape, dtype: Dtype) -> Tensor:
+    return empty(shape, dtype)

@@ -1,0 +1,62 @@
+"""`@devmem.kernel`: a user's own kernel, launched like an operator."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from devmem.errors import DtypeError, InvalidArgument, KernelError
+from devmem.graph.operator import launch, operator
+from devmem.graph.schedule import slot_of
+from devmem.graph.trees import map_tensors, tensors_in
+from devmem.ops.elementwise import assign
+from devmem.ops.views import dense
+from devmem.spec import Shape, checked_shape
+from devmem_shaders import Kernel
+
+
+class UserKernel(Kernel):
+    def __init__(self, function: Callable[..., None]) -> None:
+        super().__init__(function)
+        self._signature = inspect.signature(function)
+        functools.update_wrapper(self, function)
+
+    def __call__(
+        self, *args: Any, grid: int | Sequence[int], group: int | None = None, **kwargs: Any
+    ) -> None:
+        """Run it at each position of `grid`: one invocation, or a workgroup of `group`."""
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise KernelError(f"{self.name}: {error}") from None
+        bound.apply_defaults()
+        if bound.kwargs:
+            raise KernelError(f"{self.name}: a kernel cannot have keyword-only parameters.")
+        if any(isinstance(leaf, np.ndarray) for leaf in tensors_in(bound.args)):
+            raise DtypeError(
+                f"{self.name} takes tensors, since writes to an array would be lost. "
+                "Make one with `device.tensor(array)`."
+            )
+        if group is not None and (not isinstance(group, int) or group < 1):
+            raise InvalidArgument(f"A workgroup's size is a positive integer, not {group!r}.")
+        launch_in_place(self, checked_shape(grid), bound.args, group)
+
+
+@operator
+def launch_in_place(
+    kernel: Kernel, grid: Shape, arguments: tuple[Any, ...], group: int | None
+) -> None:
+    """The one operator that changes its operands."""
+    # A user's kernel may index flat, so it sees dense tensors whatever layout a program chose.
+    copies = {id(tensor): (tensor, dense(tensor)) for tensor in tensors_in(arguments)}
+    made = launch(kernel, grid, *map_tensors(lambda x: copies[id(x)][1], arguments), group=group)
+    for original, seen in copies.values():
+        if seen is not original and made and slot_of(seen) in made.written:
+            assign(original, seen)
+
+
+def kernel(function: Callable[..., None]) -> UserKernel:
+    """Make a function in the kernel language callable on any device, eagerly and in programs."""
+    return UserKernel(function)

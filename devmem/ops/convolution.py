@@ -1,0 +1,97 @@
+"""Two-dimensional convolution."""
+
+from collections.abc import Sequence
+
+from devmem.errors import ShapeError
+from devmem.graph.operator import empty, operator
+from devmem.ops import product
+from devmem.ops.checks import FLOATS, TensorLike, check_shape, check_tensor, integers, one_of
+from devmem.ops.expression import Expression
+from devmem.ops.layout import CHANNELS_FIRST, CHANNELS_LAST, permuted, split
+from devmem.tensor import Tensor
+from devmem_shaders.kernels.window import Slide, Window
+
+Pair = int | Sequence[int]
+
+
+def conv2d(
+    x: Tensor,
+    w: TensorLike,
+    bias: TensorLike | None = None,
+    *,
+    strides: Pair = 1,
+    pads: Pair = 0,
+    dilations: Pair = 1,
+    groups: int = 1,
+    method: str = "auto",
+    layout: str = "nchw",
+) -> Tensor:
+    """Zero-padded correlation of x (N, C, H, W) with w (M, C / groups, kh, kw), plus bias (M).
+
+    `pads` are top, left, bottom and right. With `layout="nhwc"`, x and the result are NHWC.
+    """
+    check_tensor("conv2d: x", x, rank=4, dtypes=FLOATS)
+    check_tensor("conv2d: w", w, rank=4, dtypes=[x.dtype])
+    if bias is not None:
+        check_tensor("conv2d: bias", bias, dtypes=[x.dtype])
+        check_shape("conv2d: bias", bias, w.shape[:1])
+    one_of("conv2d: method", method, ("auto", "gemm", "direct"))
+    channels_last = one_of("conv2d: layout", layout, ("nchw", "nhwc")) == "nhwc"
+    channels, *size = (x.shape[3], *x.shape[1:3]) if channels_last else x.shape[1:]
+    (groups,) = integers("conv2d: groups", groups, 1, least=1)
+    if w.shape[1] * groups != channels or w.shape[0] % groups:
+        raise ShapeError(
+            f"conv2d: weights of shape {w.shape} in {groups} groups do not fit {channels} channels."
+        )
+    window = window_of("conv2d", size, w.shape[2:], strides, pads, dilations)
+    return correlate(x, w, bias, window, groups, method, channels_last)  # type: ignore[arg-type]
+
+
+def window_of(
+    name: str, extents: Sequence[int], size: Pair, strides: Pair, pads: Pair, dilations: Pair
+) -> Window:
+    """A checked window over an input of this height and width."""
+    padding = integers(f"{name}: pads", pads, 4, least=0)
+    window = Window(*map(
+        Slide,
+        integers(f"{name}: the window's size", size, 2, least=1),
+        integers(f"{name}: strides", strides, 2, least=1),
+        padding[:2],
+        padding[2:],
+        integers(f"{name}: dilations", dilations, 2, least=1),
+    ))  # fmt: skip
+    if any(slide.outputs(n) < 1 or n < 1 for slide, n in zip(window, extents, strict=True)):
+        raise ShapeError(
+            f"{name}: a window that spans {window.y.span}x{window.x.span} does not fit an input "
+            f"of {extents[0]}x{extents[1]} with pads {padding}."
+        )
+    return window
+
+
+@operator
+def correlate(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    window: Window,
+    groups: int,
+    method: str,
+    channels_last: bool,
+    epilogue: Expression | None = None,
+) -> Tensor:
+    """The result lies channels-last in memory, whatever its axes' order at the interface."""
+    epilogue = epilogue or Expression.result(x.dtype)
+    x = x if channels_last else permuted(x, CHANNELS_LAST)
+    batch, height, width, _ = x.shape
+    shape = batch, window.y.outputs(height), window.x.outputs(width), weights.shape[0]
+    out = empty(shape, epilogue.dtype)
+    result = out if channels_last else permuted(out, CHANNELS_FIRST)
+    views = [v if channels_last else permuted(v, CHANNELS_LAST) for v in epilogue.views(result)]
+
+    def grouped(tensor: Tensor) -> Tensor:
+        return permuted(split(tensor, 3, groups), (3, 0, 1, 2, 4))
+
+    filters = permuted(split(weights, 0, groups), (0, 3, 4, 2, 1))
+    bias = None if bias is None else split(bias, 0, groups)
+    product.multiply([*map(grouped, views)], epilogue, grouped(x), filters, bias, window)
+    return result

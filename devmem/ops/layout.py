@@ -1,0 +1,79 @@
+"""Strided views, for use inside operators. None of them moves data."""
+
+from collections.abc import Sequence
+
+from devmem.errors import ShapeError
+from devmem.spec import Shape
+from devmem.tensor import Tensor
+
+CHANNELS_LAST = (0, 2, 3, 1)
+CHANNELS_FIRST = (0, 3, 1, 2)
+
+
+def view(x: Tensor, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> Tensor:
+    strides = [0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True)]
+    return Tensor(x.device, tuple(shape), x.dtype, x.storage, tuple(strides), x.offset + shift)
+
+
+def permuted(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return view(x, [x.shape[axis] for axis in axes], [x.strides[axis] for axis in axes])
+
+
+def narrowed(x: Tensor, axis: int, part: range) -> Tensor:
+    shape, strides = list(x.shape), list(x.strides)
+    shape[axis], strides[axis] = len(part), strides[axis] * part.step
+    return view(x, shape, strides, part.start * x.strides[axis] if part else 0)
+
+
+def broadcast(x: Tensor, shape: Shape) -> Tensor:
+    missing = len(shape) - x.ndim
+    if missing < 0 or any(n not in (1, m) for n, m in zip(x.shape, shape[missing:], strict=True)):
+        raise ShapeError(f"Cannot broadcast the shape {x.shape} to {shape}.")
+    return view(x, shape, (0,) * missing + x.strides)
+
+
+def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor | None:
+    """The view with this shape, if the strides allow one."""
+    if x.size == 0:
+        return view(x, shape, [0] * len(shape))
+    (runs,) = merged([x])
+    pending = list(zip(runs.shape, runs.strides, strict=True))
+    strides: list[int] = []
+    left, stride = 1, 0
+    for extent in reversed(shape):
+        if left == 1 and pending:
+            left, stride = pending.pop()
+        if left % extent:
+            return None
+        strides.insert(0, stride)
+        left, stride = left // extent, stride * extent
+    return view(x, shape, strides)
+
+
+def split(x: Tensor, axis: int, parts: int) -> Tensor:
+    """Make two axes of one: `parts` of them, and the extent of each."""
+    extent, stride = x.shape[axis] // parts, x.strides[axis]
+    shape = (*x.shape[:axis], parts, extent, *x.shape[axis + 1 :])
+    return view(x, shape, (*x.strides[:axis], stride * extent, *x.strides[axis:]))
+
+
+def merged(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Tensors of one shape, with as few axes as all their strides allow, and at least one."""
+    shape: list[int] = []
+    columns: list[list[int]] = []
+    for axis, extent in enumerate(tensors[0].shape):
+        strides = [tensor.strides[axis] for tensor in tensors]
+        if columns and columns[-1] == [stride * extent for stride in strides]:
+            shape[-1], columns[-1] = shape[-1] * extent, strides
+        elif extent != 1:
+            shape.append(extent)
+            columns.append(strides)
+    return [
+        view(tensor, shape or [1], [column[k] for column in columns] or [0])
+        for k, tensor in enumerate(tensors)
+    ]
+
+
+def memory_order(x: Tensor) -> list[int]:
+    """The axes from slowest to fastest."""
+    return sorted(range(x.ndim), key=lambda axis: (x.shape[axis] != 1, -abs(x.strides[axis])))

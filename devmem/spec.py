@@ -1,0 +1,88 @@
+"""Shapes and element types, and their limits."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from devmem.errors import DtypeError, LimitExceeded, ShapeError
+from devmem_shaders.types import ELEMENT_TYPES
+
+Shape = tuple[int, ...]
+Dtype = np.dtype[Any]
+
+MAX_RANK = 8
+MAX_ELEMENTS = 2**31 - 2**20
+"""Kernels index with i32, and their last tile may reach past the end."""
+
+
+@dataclass(frozen=True, init=False)
+class Spec:
+    """A tensor's shape and dtype, without its data."""
+
+    shape: Shape
+    dtype: Dtype
+
+    def __init__(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> None:
+        object.__setattr__(self, "shape", checked_shape(shape))
+        object.__setattr__(self, "dtype", checked_dtype(dtype))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def checked_shape(shape: Any) -> Shape:
+    try:
+        extents = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+    except TypeError:
+        raise ShapeError(f"A shape is a sequence of integers, not {shape!r}.") from None
+    if min(extents, default=0) < 0:
+        raise ShapeError(f"The shape {extents} has a negative extent.")
+    if len(extents) > MAX_RANK:
+        raise LimitExceeded(f"The shape {extents} has more than {MAX_RANK} axes.")
+    if math.prod(filter(None, extents)) > MAX_ELEMENTS:
+        raise LimitExceeded(f"The shape {extents} has more than {MAX_ELEMENTS:,} elements.")
+    return extents
+
+
+def checked_dtype(dtype: DTypeLike) -> Dtype:
+    try:
+        found = np.dtype(dtype).newbyteorder("=")
+    except TypeError:
+        raise DtypeError(f"{dtype!r} is not a dtype.") from None
+    if found not in ELEMENT_TYPES:
+        raise DtypeError(
+            f"Tensors cannot hold {found}. Convert to one of {', '.join(map(str, ELEMENT_TYPES))}."
+        )
+    return found
+
+
+def host_array(data: ArrayLike, dtype: DTypeLike | None = None) -> NDArray[Any]:
+    """A dense array of a supported dtype. Python's floats become f32; an array keeps its dtype."""
+    try:
+        array = np.asarray(data, dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise DtypeError(f"Cannot make a tensor of this {type(data).__name__}: {error}") from error
+    if dtype is None and array.dtype == np.float64 and not hasattr(data, "dtype"):
+        array = array.astype(np.float32)
+    return np.asarray(array, checked_dtype(array.dtype), order="C")
+
+
+def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
+    """Strides in elements, with the axes of `order` from slowest to fastest.
+
+    An axis of extent 1 gets stride 0, so that equal layouts have equal strides.
+    """
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        if shape[axis] != 1:
+            strides[axis] = step
+            step *= shape[axis]
+    return tuple(strides)

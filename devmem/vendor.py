@@ -1,0 +1,56 @@
+"""The vendor kit: everything that a backend plugin may import from devmem."""
+
+from devmem.cache import cached_builds
+from devmem.driver import (
+    API_VERSION,
+    Adapter,
+    Backend,
+    Binding,
+    Bytes,
+    Dispatch,
+    Driver,
+    Limits,
+)
+from devmem.errors import (
+    BackendUnavailable,
+    BuildFailed,
+    DeviceLost,
+    DriverError,
+    OutOfDeviceMemory,
+    Unsupported,
+)
+from devmem_shaders.dialects.base import Dialect
+from devmem_shaders.dialects.glsl import Glsl
+from devmem_shaders.dialects.renderer import Source
+from devmem_shaders.ir import Memory
+from devmem_shaders.llvm import render_llvm
+from devmem_shaders.module import MAX_WORDS, Module
+from devmem_shaders.targets import Target
+from devmem_shaders.types import Type
+
+__all__ = [
+    "API_VERSION",
+    "MAX_WORDS",
+    "Adapter",
+    "Backend",
+    "BackendUnavailable",
+    "Binding",
+    "BuildFailed",
+    "Bytes",
+    "DeviceLost",
+    "Dialect",
+    "Dispatch",
+    "Driver",
+    "DriverError",
+    "Glsl",
+    "Limits",
+    "Memory",
+    "Module",
+    "OutOfDeviceMemory",
+    "Source",
+    "Target",
+    "Type",
+    "Unsupported",
+    "cached_builds",
+    "render_llvm",
+]

@@ -1,0 +1,1 @@
+"""Every kernel of devmem, written once for all backends."""

@@ -1,0 +1,224 @@
+"""Convolutions and matrix products in register tiles. A matrix product has a window of one tap.
+
+All kernels of this family take
+
+    x        (groups, batch, height, width, depth), with any strides
+    packed   (groups, panels, 1 + taps * depth, panel width): the bias, then the weights
+    out      (splits, groups, batch, height, width, filters)
+
+Each split sums its own part of the depth, and `sum_splits` adds them up.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple, TypeVar
+
+import devmem_shaders as kl
+from devmem_shaders.kernels.formula import Output
+from devmem_shaders.kernels.window import Slide, Window
+
+T = TypeVar("T")
+
+
+class Tile(NamedTuple):
+    """What one invocation computes: `pixels` by `vectors * lanes` filters."""
+
+    pixels: int
+    vectors: int
+    lanes: int
+
+    @property
+    def filters(self) -> int:
+        return self.vectors * self.lanes
+
+
+def extents(buffer: kl.Buffer) -> tuple[int, ...]:
+    """The shape of a `fixed` tensor."""
+    shape: Any = buffer.shape
+    return tuple(shape)
+
+
+def depth_range(split: kl.Value, splits: int, depth: int) -> tuple[kl.Index, kl.Index]:
+    if splits == 1:
+        return 0, depth
+    share = split_depth(depth, splits)
+    return split * share, kl.minimum(split * share + share, depth)
+
+
+def split_depth(depth: int, splits: int) -> int:
+    return -(-depth // (16 * splits)) * 16
+
+
+def remaining(extent: int, start: kl.Value, step: int) -> kl.Value | None:
+    """The `count` of an access at `start`, if tiles of `step` do not divide the extent."""
+    return extent - start if extent % step else None
+
+
+@kl.Kernel
+def pack_filters(packed: kl.Buffer, filters: kl.Buffer, bias: kl.Buffer | None, lanes: int) -> None:
+    """`filters` is (groups, window height, window width, depth, filters)."""
+    group, panel, row, part = kl.position()
+    _, _, width, depth, total = filters.shape
+    first = panel * packed.shape[3] + part * lanes
+    value = kl.variable(0.0, kl.f32.with_lanes(lanes))
+    with kl.when(row > 0):
+        tap, channel = (row - 1) // depth, (row - 1) % depth
+        place = group, tap // width, tap % width, channel, first
+        value.set(filters.load(place, lanes, count=total - first))
+    if bias is not None:
+        with kl.when(row == 0):
+            value.set(bias.load((group, first), lanes, count=total - first))
+    packed.store((group, panel, row, part * lanes), value)
+
+
+@kl.Kernel
+def product_by_rows(
+    out: Output, x: kl.Buffer, packed: kl.Buffer, window: Window, tile: Tile, panels_first: bool
+) -> None:
+    """For processors with scalar control flow. A tile lies in one row of the output.
+
+    Tiles at the row's ends get code of their own, so that padding costs nothing in the loops.
+    """
+    split, group, *rest = kl.position()
+    panel, row, column = rest if panels_first else (rest[2], rest[0], rest[1])
+    splits, _, _, out_height, out_width, filters = extents(out.buffer)
+    _, _, height, width, depth = extents(x)
+    image, out_y = row // out_height, row % out_height
+    top = out_y * window.y.stride - window.y.before
+    first_tap = kl.maximum(kl.ceil_divide(-top, window.y.dilation), 0)
+    last_tap = kl.minimum(kl.ceil_divide(height - top, window.y.dilation), window.y.size)
+    out_x = column * tile.pixels
+
+    def weights(row: kl.Index) -> list[kl.Value]:
+        places = [(group, panel, row, k * tile.lanes) for k in range(tile.vectors)]
+        return [packed.load(place, tile.lanes) for place in places]
+
+    def accumulate(
+        sums: list[list[kl.Variable]],
+        y: kl.Value,
+        tap_x: kl.Value,
+        first: kl.Value,
+        inside: Sequence[int],
+    ) -> None:
+        left = out_x * window.x.stride + tap_x * window.x.dilation - window.x.before
+        for channel in kl.loop(*depth_range(split, splits, depth)):
+            row = weights(first + channel)
+            for pixel in inside:
+                value = x[group, image, y, left + pixel * window.x.stride, channel]
+                for total, weight in zip(sums[pixel], row, strict=True):
+                    total.set(kl.fma(value, weight, total))
+
+    shapes = [
+        _tile_shape(at, tile.pixels, out_width, width, window.x)
+        for at in range(0, out_width, tile.pixels)
+    ]
+    for columns, (pixels, inside_by_tap) in _runs(shapes):
+        with kl.when((column >= columns.start) & (column < columns.stop)):
+            bias = [kl.select(splits == 1 or split == 0, vector, 0.0) for vector in weights(0)]
+            sums = [[kl.variable(vector) for vector in bias] for _ in range(pixels)]
+            for tap_y in kl.loop(first_tap, last_tap):
+                for taps, inside in _runs(inside_by_tap):
+                    for tap_x in kl.loop(taps.start, taps.stop):
+                        first = 1 + (tap_y * window.x.size + tap_x) * depth
+                        accumulate(sums, top + tap_y * window.y.dilation, tap_x, first, inside)
+            for pixel, vectors in enumerate(sums):
+                for k, total in enumerate(vectors):
+                    at = panel * tile.filters + k * tile.lanes
+                    place = split, group, image, out_y, out_x + pixel, at
+                    out.store(place, total.get(), remaining(filters, at, tile.filters))
+
+
+def _tile_shape(
+    start: int, pixels: int, out_width: int, width: int, slide: Slide
+) -> tuple[int, list[list[int]]]:
+    """How many pixels a tile has, and for each tap those whose input is not padding."""
+    lefts = [
+        at * slide.stride - slide.before for at in range(start, min(start + pixels, out_width))
+    ]
+    inside = [
+        [pixel for pixel, left in enumerate(lefts) if 0 <= left + tap * slide.dilation < width]
+        for tap in range(slide.size)
+    ]
+    return len(lefts), inside
+
+
+def _runs(items: Sequence[T]) -> Iterator[tuple[range, T]]:
+    """Each run of equal items, with its indices."""
+    start = 0
+    for item, run in groupby(items):
+        stop = start + len(list(run))
+        yield range(start, stop), item
+        start = stop
+
+
+class Pixel:
+    """An output pixel, numbered through the whole batch, and the input under its window."""
+
+    def __init__(self, number: kl.Value, out: kl.Buffer, x: kl.Buffer, window: Window) -> None:
+        _, _, batch, height, width, _ = extents(out)
+        self.exists = number < batch * height * width
+        number = kl.minimum(number, batch * height * width - 1)
+        self.place = number // (height * width), number // width % height, number % width
+        self._x, self._window = x, window
+
+    def under(self, tap: kl.Index) -> tuple[tuple[kl.Value, ...], kl.Value | bool]:
+        """The place that a tap reads, moved into the input, and whether it was there already."""
+        image, *position = self.place
+        offsets = tap // self._window.x.size, tap % self._window.x.size
+        place: list[kl.Value] = [image]
+        inside: kl.Value | bool = True
+        axes = zip(position, offsets, self._window, self._x.shape[2:4], strict=True)
+        for at, offset, slide, extent in axes:
+            wanted = at * slide.stride + offset * slide.dilation - slide.before
+            place.append(kl.clamp(wanted, 0, extent - 1) if slide.before or slide.after else wanted)
+            if slide.before or slide.after:
+                inside = (place[-1] == wanted) & inside
+        return tuple(place), inside
+
+
+@kl.Kernel
+def product_in_registers(
+    out: Output, x: kl.Buffer, packed: kl.Buffer, window: Window, tile: Tile, step: int
+) -> None:
+    """For invocations in lockstep that share nothing. It reads `step` channels at a time."""
+    split, group, across, down = kl.position()
+    splits, *_, filters = extents(out.buffer)
+    depth, panel_width = extents(x)[-1], extents(packed)[-1]
+    first_filter = across * tile.filters
+    pixels = [Pixel(down * tile.pixels + k, out.buffer, x, window) for k in range(tile.pixels)]
+
+    def weights(row: kl.Index) -> list[kl.Value]:
+        panel, at = first_filter // panel_width, first_filter % panel_width & -tile.lanes
+        places = [(group, panel, row, at + k * tile.lanes) for k in range(tile.vectors)]
+        return [packed.load(place, tile.lanes) for place in places]
+
+    bias = [kl.select(splits == 1 or split == 0, vector, 0.0) for vector in weights(0)]
+    sums = [[kl.variable(vector) for vector in bias] for _ in pixels]
+    for tap in kl.loop(window.taps) if window.taps > 1 else [0]:
+        sources = [pixel.under(tap) for pixel in pixels]
+        for channel in kl.loop(*depth_range(split, splits, depth), step):
+            rows = [weights(1 + tap * depth + channel + k) for k in range(step)]
+            for vectors, (place, inside) in zip(sums, sources, strict=True):
+                values = kl.select(inside, x.load((group, *place, channel), step), 0.0)
+                for k, total in enumerate(vectors):
+                    partial = total.get()
+                    for value, row in zip(values, rows, strict=True):
+                        partial = kl.fma(value, row[k], partial)
+                    total.set(partial)
+    for pixel, vectors in zip(pixels, sums, strict=True):
+        with kl.when(pixel.exists):
+            for k, total in enumerate(vectors):
+                at = first_filter + k * tile.lanes
+                count = remaining(filters, at, tile.filters)
+                out.store((split, group, *pixel.place, at), total.get(), count)
+
+
+@kl.Kernel
+def sum_splits(out: Output, partial: kl.Buffer, lanes: int) -> None:
+    group, image, y, x, part = kl.position()
+    splits, *_, filters = extents(partial)
+    place, count = (group, image, y, x, part * lanes), remaining(filters, part * lanes, lanes)
+    total = kl.variable(0.0, kl.f32.with_lanes(lanes))
+    for split in kl.loop(splits):
+        total += partial.load((split, *place), lanes, count=count)
+    out.store((0, *place), total.get(), count)
