@@ -1,0 +1,1 @@
+"""Regions, allocation and queues. These need no kernel compiler."""

@@ -1,0 +1,1 @@
+"""Each operator against a NumPy rendering of its definition."""

@@ -1,0 +1,68 @@
+"""Fixtures that run a test on each backend found.
+
+`--backend NAME` narrows the backends. `DEVMEM_REQUIRE=cpu,vulkan` fails the run when one of those
+is missing, so that a lost driver cannot pass as a shorter run.
+"""
+
+import functools
+import os
+
+import pytest
+
+import devmem
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="use only this backend for the `device` fixture (repeatable)",
+    )
+    parser.addoption(
+        "--seeded-weights",
+        action="store_true",
+        help="give the networks seeded random weights instead of downloading the real ones",
+    )
+
+
+@functools.cache
+def backends_found():
+    return list(dict.fromkeys(device.backend for device in devmem.devices()))
+
+
+def pytest_sessionstart(session):
+    required = os.environ.get("DEVMEM_REQUIRE", "").replace(",", " ").split()
+    problems = []
+    for backend in dict.fromkeys(required + session.config.getoption("backend")):
+        try:
+            devmem.device(backend)
+        except devmem.Error as error:
+            problems.append(f"The required backend {backend!r} is missing. {error}")
+    if problems:
+        raise pytest.UsageError(*problems)
+
+
+def pytest_report_header(config):
+    if chosen := config.getoption("backend"):
+        return f"backends: {', '.join(chosen)}"
+    missing = [f"not tested: {name}: {remedy}" for name, remedy in devmem.unavailable().items()]
+    return [f"backends: {', '.join(backends_found())}", *missing]
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        backends = metafunc.config.getoption("backend") or backends_found()
+        metafunc.parametrize("device", backends, indirect=True, scope="function")
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    return devmem.device("cpu")
+
+
+@pytest.fixture
+def device(request):
+    """The first device of each backend."""
+    return devmem.device(request.param)
