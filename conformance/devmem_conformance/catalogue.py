@@ -38,6 +38,15 @@ class Case:
     arguments: Mapping[str, Any]
     quick: bool
 
+    @property
+    def area(self) -> str:
+        return "/".join(self.id.split("/")[:2])
+
+    def matches(self, pattern: str) -> bool:
+        """Whether `pattern` is this case's id, or its level, area or function."""
+        pattern = pattern.rstrip("/")
+        return self.id == pattern or self.id.startswith((f"{pattern}/", f"{pattern}["))
+
     def run(self, device: Device, seed: int = 0) -> None:
         arguments = dict(self.arguments)
         if "rng" in inspect.signature(self.function).parameters:
