@@ -25,7 +25,7 @@ from devmem_shaders.dialects.renderer import Source
 from devmem_shaders.ir import Memory
 from devmem_shaders.llvm import render_llvm
 from devmem_shaders.module import MAX_WORDS, Module
-from devmem_shaders.targets import Target
+from devmem_shaders.targets import Target, mesa_software_target
 from devmem_shaders.types import Type
 
 __all__ = [
@@ -52,5 +52,6 @@ __all__ = [
     "Type",
     "Unsupported",
     "cached_builds",
+    "mesa_software_target",
     "render_llvm",
 ]

@@ -1,6 +1,8 @@
 """What kernels and operators may know about a device."""
 
-from dataclasses import dataclass
+import os
+import sys
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -36,3 +38,14 @@ class Target:
     def lanes(self, itemsize: int = 4) -> int:
         """How many elements of this size to handle at once."""
         return self.vector_bytes // itemsize if self.serial else 4
+
+
+def mesa_software_target(reported: Target) -> Target:
+    """What lavapipe and llvmpipe really are, given the limits that they report."""
+    return replace(
+        reported,
+        lockstep=8,
+        units=len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1,
+        loop_budget=65_000,  # they end all loops, silently, after 65,535 iterations in all
+        emulated=True,
+    )

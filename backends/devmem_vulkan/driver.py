@@ -1,0 +1,113 @@
+"""An open Vulkan device. Its logical queues share one VkQueue, so they are always in order."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import cached_property, partial
+
+import vulkan as vk
+from vulkan import ffi
+
+from devmem.vendor import Adapter, Bytes, DeviceLost, Dispatch, Driver, Module
+from devmem_vulkan.adapters import IMPORT_EXTENSION, Hardware, physical_devices
+from devmem_vulkan.api import NULL, Api, fetch
+from devmem_vulkan.commands import Commands
+from devmem_vulkan.instance import instance
+from devmem_vulkan.memory import Block, Heaps
+from devmem_vulkan.pipelines import Kernel, Pipelines
+from devmem_vulkan.staging import Staging
+from devmem_vulkan.stream import Stream
+
+
+class VulkanDriver(Driver[Block, Kernel, int]):
+    def __init__(self, adapter: Adapter) -> None:
+        hardware: Hardware = adapter.handle
+        self._api = api = _create_device(hardware, adapter.limits.import_alignment is not None)
+        self._heaps = Heaps(api, hardware.memory_types, hardware.max_allocations)
+        self._pipelines = Pipelines(api)
+        self._commands = partial(Commands, api, hardware.queue_family, adapter.target.bindings)
+        self._stream = Stream(api, hardware.queue_family, partial(self._commands, replayed=False))
+        self._recordings: set[Commands] = set()
+
+    @cached_property
+    def _staging(self) -> Staging:
+        return Staging(self._api, self._heaps, self._stream)
+
+    def allocate(self, nbytes: int, alignment: int) -> Block:
+        return self._heaps.storage(nbytes)
+
+    def import_memory(self, memory: Bytes) -> Block:
+        return self._heaps.wrap(memory)
+
+    def free(self, block: Block) -> None:
+        self._heaps.free(block)
+
+    def host_view(self, block: Block) -> Bytes | None:
+        return block.host
+
+    def write(self, queue: int, block: Block, offset: int, data: Bytes) -> None:
+        if block.host is None:
+            self._staging.write(block, offset, data)
+        else:
+            self.wait(self.signal(queue))
+            block.host[offset : offset + data.size] = data
+
+    def read(self, queue: int, block: Block, offset: int, out: Bytes) -> None:
+        if block.host is None:
+            self._staging.read(block, offset, out)
+        else:
+            self.wait(self.signal(queue))
+            out[:] = block.host[offset : offset + out.size]
+
+    def copy(self, queue: int, target: Block, to: int, source: Block, at: int, size: int) -> None:
+        self._stream.commands().copy(target, to, source, at, size)
+
+    def build(self, modules: Sequence[Module]) -> list[Kernel]:
+        return self._pipelines.build(modules)
+
+    def launch(self, queue: int, dispatches: Sequence[Dispatch]) -> None:
+        self._stream.commands().launch(dispatches)
+
+    def record(self, dispatches: Sequence[Dispatch]) -> Commands:
+        recording = self._commands(replayed=True)
+        with ExitStack() as undo:
+            undo.callback(recording.close)
+            recording.begin()
+            recording.launch(dispatches)
+            recording.end()
+            undo.pop_all()
+        self._recordings.add(recording)
+        return recording
+
+    def replay(self, queue: int, recording: Commands) -> None:
+        self._stream.submit(recording)
+
+    def discard(self, recording: Commands) -> None:
+        self._recordings.remove(recording)
+        recording.close()
+
+    def signal(self, queue: int) -> int:
+        return self._stream.submit()
+
+    def order(self, queue: int, token: int) -> None:
+        """The barrier that starts each call already does it."""
+
+    def wait(self, token: int) -> None:
+        self._stream.wait(token)
+
+    def poll(self, token: int) -> bool:
+        return self._stream.poll(token)
+
+    def close(self) -> None:
+        with suppress(DeviceLost):  # even a lost device's objects are in use until this returns
+            self._api.DeviceWaitIdle(self._api.handle)
+        for part in (*self._recordings, self._stream, self._pipelines, self._heaps):
+            part.close()
+        self._api.DestroyDevice(self._api.handle, NULL)
+
+
+def _create_device(hardware: Hardware, importing: bool) -> Api:
+    queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=hardware.queue_family, pQueuePriorities=[1])
+    extensions = [IMPORT_EXTENSION] if importing else None
+    info = vk.VkDeviceCreateInfo(pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions)
+    physical = physical_devices()[hardware.number]
+    return Api(fetch(instance().CreateDevice, "VkDevice", physical, ffi.addressof(info), NULL))

@@ -1,0 +1,103 @@
+"""Kernels: compute pipelines, and the layouts that they share."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import vulkan as vk
+from vulkan import ffi
+
+from devmem.vendor import MAX_WORDS, Glsl, Module
+from devmem_vulkan.api import NULL, Api, Handle, fetch
+from devmem_vulkan.compiler import to_spirv
+
+STORAGE = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
+
+
+class Layout(NamedTuple):
+    """How kernels with a given number of buffers receive them."""
+
+    pipeline: Handle
+    descriptors: Handle
+    template: Handle
+    """Fills a descriptor set from an array of VkDescriptorBufferInfo."""
+    array: str
+    """The C type of that array."""
+
+
+class Kernel(NamedTuple):
+    pipeline: Handle
+    layout: Layout
+
+
+class Pipelines:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._layouts: dict[int, Layout] = {}
+        self._cleanup = ExitStack()
+
+    def build(self, modules: Sequence[Module]) -> list[Kernel]:
+        binaries = to_spirv([Glsl().render(module) for module in modules])
+        return [
+            self._kernel(binary, self._layout(max(len(module.buffers), 1)))
+            for module, binary in zip(modules, binaries, strict=True)
+        ]
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _kernel(self, spirv: bytes, layout: Layout) -> Kernel:
+        api = self._api
+        shader = api.create(
+            "ShaderModule", vk.VkShaderModuleCreateInfo(codeSize=len(spirv), pCode=spirv)
+        )
+        stage = vk.VkPipelineShaderStageCreateInfo(stage=COMPUTE, module=shader, pName="main")
+        info = vk.VkComputePipelineCreateInfo(stage=stage, layout=layout.pipeline)
+        try:
+            pipeline = fetch(
+                api.CreateComputePipelines,
+                "VkPipeline",
+                api.handle,
+                NULL,
+                1,
+                ffi.addressof(info),
+                NULL,
+            )
+        finally:
+            api.destroy("ShaderModule", shader)
+        self._cleanup.callback(api.destroy, "Pipeline", pipeline)
+        return Kernel(pipeline, layout)
+
+    def _layout(self, buffers: int) -> Layout:
+        if buffers not in self._layouts:
+            self._layouts[buffers] = self._new_layout(buffers)
+        return self._layouts[buffers]
+
+    def _new_layout(self, buffers: int) -> Layout:
+        one = {"descriptorType": STORAGE, "descriptorCount": 1}
+        bindings = [
+            vk.VkDescriptorSetLayoutBinding(binding=k, stageFlags=COMPUTE, **one)
+            for k in range(buffers)
+        ]
+        descriptors = self._create("DescriptorSetLayout", pBindings=bindings)
+        words = vk.VkPushConstantRange(stageFlags=COMPUTE, size=4 * MAX_WORDS)
+        pipeline = self._create(
+            "PipelineLayout", pSetLayouts=[descriptors], pPushConstantRanges=[words]
+        )
+        size = ffi.sizeof("VkDescriptorBufferInfo")
+        entries = [
+            vk.VkDescriptorUpdateTemplateEntry(dstBinding=k, offset=k * size, stride=size, **one)
+            for k in range(buffers)
+        ]
+        template = self._create(
+            "DescriptorUpdateTemplate",
+            pDescriptorUpdateEntries=entries,
+            descriptorSetLayout=descriptors,
+        )
+        return Layout(pipeline, descriptors, template, f"VkDescriptorBufferInfo[{buffers}]")
+
+    def _create(self, kind: str, **fields: Any) -> Handle:
+        handle = self._api.create(kind, getattr(vk, f"Vk{kind}CreateInfo")(**fields))
+        self._cleanup.callback(self._api.destroy, kind, handle)
+        return handle
