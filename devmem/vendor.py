@@ -21,6 +21,8 @@ from devmem.errors import (
 )
 from devmem_shaders.dialects.base import Dialect
 from devmem_shaders.dialects.glsl import Glsl
+from devmem_shaders.dialects.opencl import OpenCl
+from devmem_shaders.dialects.opencl_clang import OpenClClang
 from devmem_shaders.dialects.renderer import Source
 from devmem_shaders.ir import Memory
 from devmem_shaders.llvm import render_llvm
@@ -46,6 +48,8 @@ __all__ = [
     "Limits",
     "Memory",
     "Module",
+    "OpenCl",
+    "OpenClClang",
     "OutOfDeviceMemory",
     "Source",
     "Target",

@@ -3,7 +3,7 @@
 import math
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from devmem_shaders.dialects.renderer import Renderer, Source
@@ -73,8 +73,18 @@ class Dialect(ABC):
     A key may end in the kind of the result (".b", ".i", ".u", ".f") or in the space of the memory
     (".buffer", ".group"). Fields: the arguments by number, `type`, `unsigned`, `name`, `attr`
     and `memory`. "add.wrap", "sub.wrap", "mul.wrap" and "neg.wrap" serve languages in which signed
-    overflow is undefined.
+    overflow is undefined. "load.count" and "store.count" serve a `lower` that keeps counts.
     """
+
+    wrapping_in_c: ClassVar[Mapping[str, str]] = {
+        "add.wrap": "({type})(({unsigned}){0} + ({unsigned}){1})",
+        "sub.wrap": "({type})(({unsigned}){0} - ({unsigned}){1})",
+        "mul.wrap": "({type})(({unsigned}){0} * ({unsigned}){1})",
+        "neg.wrap": "({type})(-({unsigned}){0})",
+    }
+
+    functions: ClassVar[Mapping[str, str]] = {}
+    """The definitions, by name, of functions that templates call."""
 
     @abstractmethod
     def outline(self, source: Source) -> str:
@@ -107,6 +117,19 @@ class Dialect(ABC):
 
     def pack(self, lanes: list[str], type: Type) -> str:
         return f"{self.type(type)}({', '.join(lanes)})"
+
+    def shuffle(
+        self, sources: Sequence[tuple[str, Type]], picks: Sequence[tuple[int, int]], type: Type
+    ) -> str:
+        """A value made of lanes of others. A pick is a source's number and one of its lanes."""
+        lanes = []
+        for number, lane in picks:
+            name, source = sources[number]
+            lanes.append(self.lane(name, source, lane) if source.lanes > 1 else name)
+        return lanes[0] if len(lanes) == 1 else self.pack(lanes, type)
+
+    def called_functions(self, source: Source) -> list[str]:
+        return [text for name, text in self.functions.items() if f"{name}(" in source.body]
 
     def constant(self, number: float, type: Type) -> str:
         literal = self.literal(number, type.scalar)

@@ -46,7 +46,8 @@ class Renderer:
         for node in nodes:
             self._names[node] = f"v{len(self._lines)}"
             if node.op == "shuffle":
-                text = self._shuffle(node)
+                sources = [(self._name(arg), arg.type) for arg in node.args]
+                text = self._dialect.shuffle(sources, node.attr, node.type)
             else:
                 text = self._fill(self._key(node), node, *map(self._name, node.args))
             if node.type != VOID and node.op not in ("variable", "loop"):
@@ -57,6 +58,8 @@ class Renderer:
                 self._lines.append(indent + "}")
 
     def _key(self, node: Node) -> str:
+        if (node.op, len(node.args)) in (("load", 2), ("store", 3)):
+            return f"{node.op}.count"
         wrapping = f"{node.op}.wrap"
         may_wrap = node.type.kind == "i" and node not in self._no_overflow
         return wrapping if may_wrap and wrapping in self._dialect.templates else node.op
@@ -66,19 +69,9 @@ class Renderer:
             return self._dialect.constant(node.attr, node.type)
         return self._names[node]
 
-    def _shuffle(self, node: Node) -> str:
-        lanes = []
-        for number, lane in node.attr:
-            source = node.args[number]
-            name = self._name(source)
-            lanes.append(
-                self._dialect.lane(name, source.type, lane) if source.type.lanes > 1 else name
-            )
-        return lanes[0] if len(lanes) == 1 else self._dialect.pack(lanes, node.type)
-
     def _fill(self, key: str, node: Node, *args: str) -> str:
         dialect = self._dialect
-        type = node.args[-1].type if node.op == "store" else node.type
+        type = node.args[1].type if node.op == "store" else node.type
         memory = node.attr if isinstance(node.attr, Memory) and key != "let" else None
         template = dialect.template(key, type, memory, self._source)
         return template.format(

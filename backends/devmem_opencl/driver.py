@@ -1,0 +1,180 @@
+"""The OpenCL driver. Its queues are in order, so a dispatch always follows those before it."""
+
+from collections.abc import Sequence
+from struct import Struct
+from typing import NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from devmem.vendor import (
+    Adapter,
+    Bytes,
+    DeviceLost,
+    Dispatch,
+    Driver,
+    Module,
+    OpenCl,
+    OutOfDeviceMemory,
+)
+from devmem_opencl.compiler import Compiler
+from devmem_opencl.devices import is_pocl_on_cpu
+from devmem_opencl.errors import translated
+
+_PAGE = 4096
+
+
+class Block(NamedTuple):
+    buffer: cl.Buffer
+    host: Bytes | None
+    """Its memory, on a device that works in the host's."""
+
+
+class Kernel(NamedTuple):
+    program: cl.Program
+    shared: cl.Kernel
+    """Eager launches set its arguments each time. A recording has instances of its own."""
+    arguments: Struct
+    group_size: int
+
+
+Command = tuple[cl.Kernel, tuple[int], tuple[int]]
+"""A kernel whose arguments are set, its work-items in all, and those in a workgroup."""
+
+
+class OpenClDriver(Driver[Block, Kernel, cl.Event]):
+    @translated
+    def __init__(self, adapter: Adapter) -> None:
+        device = adapter.handle
+        self._context = cl.Context([device])
+        self._queues = [cl.CommandQueue(self._context) for _ in range(adapter.limits.queues)]
+        self._upkeep = cl.CommandQueue(self._context)  # so that allocating waits for no work
+        self._compiler = Compiler(self._context, device, adapter.target)
+        self._in_host_memory = is_pocl_on_cpu(device) and bool(adapter.limits.import_alignment)
+
+    @translated
+    def allocate(self, nbytes: int, alignment: int) -> Block:
+        if self._in_host_memory:
+            return self.import_memory(_host_memory(nbytes, max(alignment, _PAGE)))
+        buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
+        try:  # drivers reserve a buffer's memory at its first use
+            cl.enqueue_copy(self._upkeep, buffer, bytes(4), is_blocking=True)
+        except cl.Error:
+            buffer.release()
+            raise
+        return Block(buffer, None)
+
+    @translated
+    def import_memory(self, memory: Bytes) -> Block:
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+        return Block(cl.Buffer(self._context, flags, hostbuf=memory), memory)
+
+    @translated
+    def free(self, block: Block) -> None:
+        block.buffer.release()
+
+    def host_view(self, block: Block) -> Bytes | None:
+        return block.host
+
+    def address(self, block: Block) -> int | None:
+        return None if block.host is None else block.host.ctypes.data
+
+    @translated
+    def write(self, queue: int, block: Block, offset: int, data: Bytes) -> None:
+        if block.host is None:
+            cl.enqueue_copy(self._queues[queue], block.buffer, data, dst_offset=offset)
+        else:  # a command would wake another thread, only to wait for it
+            self._queues[queue].finish()
+            block.host[offset : offset + data.size] = data
+
+    @translated
+    def read(self, queue: int, block: Block, offset: int, out: Bytes) -> None:
+        if block.host is None:
+            cl.enqueue_copy(self._queues[queue], out, block.buffer, src_offset=offset)
+        else:
+            self._queues[queue].finish()
+            out[:] = block.host[offset : offset + out.size]
+
+    @translated
+    def copy(self, queue: int, target: Block, to: int, source: Block, at: int, size: int) -> None:
+        cl.enqueue_copy(
+            self._queues[queue],
+            target.buffer,
+            source.buffer,
+            byte_count=size,
+            src_offset=at,
+            dst_offset=to,
+        )
+
+    @translated
+    def build(self, modules: Sequence[Module]) -> list[Kernel]:
+        return [
+            Kernel(
+                program,
+                cl.Kernel(program, OpenCl.entry_point),
+                OpenCl.arguments(module),
+                module.grid.group_size,
+            )
+            for module, program in zip(modules, self._compiler.build(modules), strict=True)
+        ]
+
+    @translated
+    def launch(self, queue: int, dispatches: Sequence[Dispatch]) -> None:
+        for dispatch in dispatches:
+            command = _command(dispatch.kernel.shared, dispatch)
+            cl.enqueue_nd_range_kernel(self._queues[queue], *command)
+
+    @translated
+    def record(self, dispatches: Sequence[Dispatch]) -> list[Command]:
+        return [_command(cl.Kernel(d.kernel.program, OpenCl.entry_point), d) for d in dispatches]
+
+    @translated
+    def replay(self, queue: int, recording: list[Command]) -> None:
+        commands, enqueue = self._queues[queue], cl.enqueue_nd_range_kernel
+        for kernel, items, group in recording:
+            enqueue(commands, kernel, items, group)
+        commands.flush()
+
+    @translated
+    def signal(self, queue: int) -> cl.Event:
+        token = cl.enqueue_marker(self._queues[queue])
+        self._queues[queue].flush()
+        return token
+
+    @translated
+    def wait(self, token: cl.Event) -> None:
+        token.wait()
+
+    @translated
+    def poll(self, token: cl.Event) -> bool:
+        status = token.command_execution_status
+        if status < 0:
+            raise DeviceLost(f"A command failed with OpenCL status {status}.")
+        return bool(status == cl.command_execution_status.COMPLETE)
+
+    @translated
+    def order(self, queue: int, token: cl.Event) -> None:
+        cl.enqueue_barrier(self._queues[queue], wait_for=[token])
+
+    def close(self) -> None:
+        """pyopencl releases each object with its last reference."""
+        self._queues.clear()
+
+
+def _command(kernel: cl.Kernel, dispatch: Dispatch) -> Command:
+    (_, _, arguments, group_size), bindings, words, groups, _ = dispatch
+    offsets = []
+    for number, (block, offset, _) in enumerate(bindings):
+        kernel.set_arg(number, block.buffer)
+        offsets.append(offset)
+    kernel.set_arg(len(offsets), arguments.pack(*offsets, words))
+    return kernel, (groups * group_size,), (group_size,)
+
+
+def _host_memory(nbytes: int, alignment: int) -> Bytes:
+    try:
+        padded = np.empty(nbytes + alignment, np.uint8)
+    except MemoryError as error:
+        raise OutOfDeviceMemory(str(error)) from error
+    start = -padded.ctypes.data % alignment
+    return padded[start : start + nbytes]

@@ -1,0 +1,88 @@
+"""OpenCL C 1.2. A kernel takes its buffers whole, then one struct of byte offsets and words."""
+
+from struct import Struct
+
+from devmem_shaders.dialects.base import Dialect
+from devmem_shaders.dialects.renderer import Source
+from devmem_shaders.ir import Memory
+from devmem_shaders.module import Module
+from devmem_shaders.types import Type
+
+
+class OpenCl(Dialect):
+    types = {
+        "bool": "bool",
+        "i8": "char",
+        "u8": "uchar",
+        "i16": "short",
+        "u16": "ushort",
+        "i32": "int",
+        "u32": "uint",
+        "i64": "long",
+        "u64": "ulong",
+        "f32": "float",
+    }
+    templates = {
+        **Dialect.templates,
+        **Dialect.wrapping_in_c,
+        "cast": "({type}){0}",
+        "round": "rint({0})",
+        "bitcast": "as_{type}({0})",
+        "from_half": "from_half({0})",
+        "to_half": "to_half({0})",
+        "parameter": "launch.words[{attr}]",
+        "group": "get_group_id(0)",
+        "member": "get_local_id(0)",
+        "barrier": "barrier(CLK_LOCAL_MEM_FENCE);",
+        "atomic_add": "atomic_add({memory} + {0}, {1})",
+        "atomic_min": "atomic_min({memory} + {0}, {1})",
+        "atomic_max": "atomic_max({memory} + {0}, {1})",
+        "atomic_and": "atomic_and({memory} + {0}, {1})",
+        "atomic_or": "atomic_or({memory} + {0}, {1})",
+        "atomic_exchange": "atomic_xchg({memory} + {0}, {1})",
+        "atomic_compare_exchange": "atomic_cmpxchg({memory} + {0}, {1}, {2})",
+    }
+    functions = {
+        "from_half": "float from_half(ushort bits) { return vload_half(0, (half*)&bits); }",
+        "to_half": (
+            "ushort to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half*)&bits); "
+            "return bits; }"
+        ),
+    }
+    entry_point = "run"
+    """A kernel's own name might be one of the language's many built-in functions."""
+
+    @staticmethod
+    def arguments(module: Module) -> Struct:
+        """The layout of a kernel's last argument: each binding's offset, then the words."""
+        return Struct(f"={len(module.buffers)}Q{4 * _padded(module.function.parameters)}s")
+
+    def pack(self, lanes: list[str], type: Type) -> str:
+        return f"({self.type(type)})({', '.join(lanes)})"
+
+    def preamble(self, source: Source) -> list[str]:
+        return ["#pragma OPENCL FP_CONTRACT OFF", *self.called_functions(source)]
+
+    def outline(self, source: Source) -> str:
+        fields = [f"ulong offset{k};" for k in range(len(source.buffers))]
+        blocks = [f"global char* block{k}" for k in range(len(source.buffers))]
+        lines = [
+            *self.preamble(source),
+            f"typedef struct {{ {' '.join(fields)} int words[{_padded(source.words)}]; }} Launch;",
+            f"kernel __attribute__((reqd_work_group_size({source.group_size}, 1, 1)))",
+            f"void {self.entry_point}({', '.join([*blocks, 'Launch launch'])}) {{ // {source.name}",
+        ]
+        for k, (name, buffer) in enumerate(source.buffers.items()):
+            pointer = f"global {self.type(buffer.element)}*"
+            lines.append(f"  {pointer} {name} = ({pointer})(block{k} + launch.offset{k});")
+        for space, arrays in (("local", source.group_arrays), ("private", source.private_arrays)):
+            lines += [f"  {space} {self._array(name, array)};" for name, array in arrays.items()]
+        return "\n".join([*lines, source.body, "}", ""])
+
+    def _array(self, name: str, array: Memory) -> str:
+        return f"{self.type(array.element)} {name}[{array.size}]"
+
+
+def _padded(words: int) -> int:
+    """An array cannot be empty, and an even length leaves the struct without padding."""
+    return words + 2 & -2
