@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 from devmem import registry
 from devmem.device import Device
-from devmem.errors import DtypeError, InvalidArgument, ShapeError
+from devmem.errors import DtypeError, InvalidArgument, InvalidState, OutOfDeviceMemory, ShapeError
 from devmem.graph.configuration import Configuration, MemoryReport
 from devmem.graph.constants import Store
 from devmem.graph.context import active, require_device
@@ -37,7 +38,10 @@ class Program:
         examples: Sequence[Spec],
         manager: MemoryManager,
         names: Sequence[str] = (),
+        *,
+        tentative: bool = False,
     ) -> None:
+        """`tentative` examples are guesses: if their shapes do not fit, the first call decides."""
         self.device = manager.device
         self.manager = manager
         self.inputs = dict(zip(names or map(str, range(len(examples))), examples, strict=True))
@@ -46,11 +50,15 @@ class Program:
         self._store: Store = weakref.WeakValueDictionary()
         self._configurations: dict[tuple[Signature, ...], Configuration] = {}
         self._lock = threading.Lock()
-        self._current = self._configure(tuple((x.shape, x.dtype, True) for x in examples))
+        self._current: Configuration | None = None
+        with contextlib.suppress(*([InvalidArgument, OutOfDeviceMemory] if tentative else [])):
+            self._current = self._configure(tuple((x.shape, x.dtype, True) for x in examples))
 
     @property
     def memory(self) -> MemoryReport:
         """For the shapes of the latest call, or of the examples. Nothing is allocated to know it."""
+        if self._current is None:
+            raise InvalidState("The sizes are not known yet. Call the program, or give `shapes=`.")
         return self._current.memory
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:

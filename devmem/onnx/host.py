@@ -1,0 +1,85 @@
+"""What happens on the host: onnx checks each node, and evaluates arithmetic on shapes."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
+from onnx import TypeProto, helper, numpy_helper
+
+from devmem.errors import InvalidModel, ShapeError
+from devmem.onnx.model import Node, Opsets
+from devmem.onnx.rule import Value
+from devmem.onnx.tensors import Array
+
+_MOST_FOLDED = 4096
+"""Larger constants are computed by the device, once, and need no second copy on the host."""
+_MOST_IN_A_SHAPE = 64
+_FOLDED = frozenset(
+    """
+    Abs Add And Cast CastLike Ceil Clip Concat ConstantOfShape CumSum Div Equal Expand Flatten Floor
+    Gather GatherElements Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Neg Not Or Pow
+    Range Reciprocal ReduceMax ReduceMin ReduceProd ReduceSum Reshape Round ScatterElements Sign
+    Slice Split Sqrt Squeeze Sub Tile Transpose Unsqueeze Where Xor
+    """.split()  # noqa: SIM905
+)
+
+
+def type_of(value: Value | None) -> TypeProto:
+    if value is None:
+        return TypeProto()
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+
+
+def infer(node: Node, inputs: Mapping[str, Value], opsets: Opsets) -> list[TypeProto]:
+    """Refuse what the operator's schema forbids, so that rules need not. Gives the output types."""
+    if node.schema is None or node.bodies:
+        return []
+    types = {name: type_of(value) for name, value in inputs.items()}
+    data = {
+        name: numpy_helper.from_array(value)
+        for name, value in inputs.items()
+        if isinstance(value, np.ndarray) and value.size <= _MOST_IN_A_SHAPE
+    }
+    imports = [helper.make_opsetid(*opset) for opset in opsets.items()]
+    try:
+        found = onnx.shape_inference.infer_node_outputs(
+            node.schema, node.proto, types, data, opset_imports=imports
+        )
+    except onnx.checker.ValidationError as error:
+        raise InvalidModel(str(error)) from error
+    except (onnx.shape_inference.InferenceError, RuntimeError, ValueError, IndexError) as error:
+        shapes = ", ".join(f"{value.dtype}{list(value.shape)}" for value in inputs.values())
+        raise ShapeError(f"It cannot take {shapes}: {error}") from error
+    return list(found.values())
+
+
+def foldable(node: Node, inputs: Mapping[str, Value], results: Sequence[TypeProto]) -> bool:
+    # CastLike reads only the type of its second input.
+    read = [inputs[node.inputs[0]]] if node.name == "CastLike" else inputs.values()
+    return (
+        node.name in _FOLDED
+        and all(isinstance(value, np.ndarray) and value.size <= _MOST_FOLDED for value in read)
+        and all(_size(result) <= _MOST_FOLDED for result in results)
+    )
+
+
+def fold(node: Node, inputs: Mapping[str, Value], opsets: Opsets) -> list[Array]:
+    from onnx.reference import ReferenceEvaluator
+
+    arrays = {
+        name: value if isinstance(value, np.ndarray) else np.empty(0, value.dtype)
+        for name, value in inputs.items()
+    }
+    evaluator = ReferenceEvaluator(node.proto, opsets=dict(opsets))
+    try:
+        with np.errstate(all="ignore"):
+            return [np.asarray(result, order="C") for result in evaluator.run(None, arrays)]
+    except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise ShapeError(f"It cannot take these constants: {error.__cause__ or error}") from error
+
+
+def _size(result: TypeProto) -> float:
+    dims = result.tensor_type.shape.dim
+    known = result.tensor_type.HasField("shape") and all(dim.HasField("dim_value") for dim in dims)
+    return math.prod(dim.dim_value for dim in dims) if known else math.inf

@@ -1,0 +1,160 @@
+"""Traces a model: each node is folded, handed to its rule, or expanded into its function."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from onnx import FunctionProto
+
+from devmem.errors import Error, InvalidModel, LimitExceeded, Unsupported
+from devmem.graph.tracing import MAX_NODES
+from devmem.onnx import host, rules  # noqa: F401  (importing the rules registers them)
+from devmem.onnx.model import Body, Model, Node, Opsets, Reader, opsets_of
+from devmem.onnx.rule import Deferred, Value, on_host, rule_for
+
+_DEEPEST_CALL = 64
+
+
+def check_support(model: Model) -> None:
+    """Name all the operators and attributes that devmem lacks, at once."""
+    bodies = [model.graph, *(_function_body(each, ()) for each in model.functions.values())]
+    missing = {gap for body in bodies for node in body.walk() for gap in _gaps(model, node)}
+    if missing:
+        raise Unsupported(f"devmem does not implement: {', '.join(sorted(missing))}.")
+
+
+def _gaps(model: Model, node: Node) -> list[str]:
+    if node.name == "If" or (node.name, node.proto.overload) in model.functions:
+        return []
+    if rule := rule_for(node):
+        return [f"the attribute {name} of {node.name}" for name in rule.unknown_attributes(node)]
+    return [] if node.schema and node.schema.all_function_opset_versions else [node.name]
+
+
+def _function_body(function: FunctionProto, arguments: Any, outer: Opsets | None = None) -> Body:
+    reader = Reader({**(outer or {}), **opsets_of(function)}, None, arguments)
+    return reader.body(function.node, {}, function.input, function.output)
+
+
+class Interpreter:
+    """One trace of a model."""
+
+    def __init__(self, model: Model, expansions: dict[Hashable, Body]) -> None:
+        self._model = model
+        self._expansions = expansions
+        self._steps = self._depth = 0
+        self._sources: dict[int, tuple[Value, frozenset[str]]] = {}
+
+    def run(self, inputs: Mapping[str, Value]) -> list[Value]:
+        self._sources = {id(value): (value, frozenset([name])) for name, value in inputs.items()}
+        results = self._body(self._model.graph, inputs)
+        return [value.tensor() if isinstance(value, Deferred) else value for value in results]
+
+    def sources(self, value: Value | None) -> frozenset[str]:
+        """The model's inputs whose contents this value depends on."""
+        return self._sources.get(id(value), (None, frozenset[str]()))[1]
+
+    def _body(self, body: Body, outer: Any) -> list[Value]:
+        scope = ChainMap(dict[str, Any](body.constants), outer)
+        for node in body.nodes:
+            inputs = [scope.get(name) for name in node.inputs]
+            try:
+                results = self._node(node, inputs, scope, body.opsets)
+            except Error as error:
+                if self._depth < 3:
+                    error.args = (f"{node}: {error}",)
+                raise
+            sources = frozenset[str]().union(*map(self.sources, inputs))
+            for k, name in enumerate(node.outputs):
+                if name and (k >= len(results) or results[k] is None):
+                    raise Unsupported(f"{node}: devmem does not implement its output {k}.")
+                if name:
+                    scope[name] = results[k]
+                    if node.name not in ("Shape", "Size"):
+                        self._sources.setdefault(id(results[k]), (results[k], sources))
+        return [scope.get(name) for name in body.outputs]  # type: ignore[misc]
+
+    def _node(
+        self, node: Node, inputs: list[Any], scope: Mapping[str, Any], opsets: Opsets
+    ) -> Sequence[Any]:
+        self._steps += 1
+        if self._steps > MAX_NODES:
+            raise LimitExceeded(f"The model expands to more than {MAX_NODES:,} nodes.")
+        if node.name == "If":
+            return self._body(_branch(node, inputs), scope)
+        if (node.name, node.proto.overload) in self._model.functions:
+            return self._call(node, inputs, opsets)
+        # A function passes on the optional inputs that its caller left out.
+        node = _without_missing(node, inputs)
+        given = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
+        types = host.infer(node, given, opsets)
+        if host.foldable(node, given, types):
+            return host.fold(node, given, opsets)
+        if gaps := _gaps(self._model, node):
+            raise Unsupported(f"devmem does not implement: {', '.join(gaps)}.")
+        if rule := rule_for(node):
+            results = rule.apply(node, inputs)
+            return results if isinstance(results, tuple | list) else [results]
+        return self._call(node, inputs, opsets)
+
+    def _call(self, node: Node, inputs: list[Any], opsets: Opsets) -> list[Value]:
+        if self._depth >= _DEEPEST_CALL:
+            raise InvalidModel(f"Functions call each other more than {_DEEPEST_CALL} levels deep.")
+        types = tuple(host.type_of(value).SerializeToString() for value in inputs)
+        key = node.proto.SerializeToString(), types
+        if key not in self._expansions:
+            self._expansions[key] = self._expand(node, types, opsets)
+        body = self._expansions[key]
+        self._depth += 1
+        try:
+            return self._body(body, dict(zip(body.inputs, inputs, strict=False)))
+        finally:
+            self._depth -= 1
+
+    def _expand(self, node: Node, types: Sequence[bytes], opsets: Opsets) -> Body:
+        if function := self._model.functions.get((node.name, node.proto.overload)):
+            defaults = list(function.attribute_proto)
+        else:
+            schema: Any = node.schema
+            function = _standard_function(node, types, opsets[node.proto.domain])
+            defaults = [x.default_value for x in schema.attributes.values() if x.default_value.name]
+        return _function_body(function, [*defaults, *node.proto.attribute], opsets)
+
+
+def _standard_function(node: Node, types: Sequence[bytes], opset: int) -> FunctionProto:
+    schema: Any = node.schema
+    versions = sorted(schema.all_function_opset_versions)
+    version = max((each for each in versions if each <= opset), default=versions[0])
+    try:
+        if version in schema.function_opset_versions:
+            text = schema.get_function_with_opset_version(version)
+        else:
+            call = node.proto.SerializeToString()
+            text = schema.get_context_dependent_function_with_opset_version(version, call, types)
+    except (RuntimeError, ValueError) as error:
+        raise InvalidModel(str(error)) from error
+    function = FunctionProto.FromString(text)
+    if not function.node:
+        raise Unsupported("onnx has no definition of it for these inputs and attributes.")
+    return function
+
+
+def _branch(node: Node, inputs: Sequence[Any]) -> Body:
+    if len(inputs) != 1 or len(node.bodies) != 2 or on_host(inputs[0]).size != 1:
+        raise InvalidModel("It needs one condition and two branches.")
+    body = node.attributes.get("then_branch" if on_host(inputs[0]).item() else "else_branch")
+    if not isinstance(body, Body):
+        raise InvalidModel("It needs a then_branch and an else_branch.")
+    return body
+
+
+def _without_missing(node: Node, inputs: Sequence[Any]) -> Node:
+    names = tuple("" if x is None else name for name, x in zip(node.inputs, inputs, strict=True))
+    if names == node.inputs:
+        return node
+    proto = type(node.proto)()
+    proto.CopyFrom(node.proto)
+    proto.input[:] = names
+    return Node(proto, node.name, names, node.outputs, node.attributes, node.schema)

@@ -1,0 +1,105 @@
+"""`load`: a model as a `Program`."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from devmem.device import Device
+from devmem.errors import InvalidArgument, InvalidModel, LimitExceeded, ShapeError
+from devmem.graph.program import Program, manager_for
+from devmem.memory.manager import MemoryManager
+from devmem.onnx.interpreter import Interpreter, check_support
+from devmem.onnx.model import Body, Input, Model, Source, read
+from devmem.spec import Shape, Spec
+from devmem.tensor import Tensor
+
+_FIRST_SIDE = 224
+_FIRST_LENGTH = 128
+
+
+class ModelProgram(Program):
+    """A program that takes a model's inputs, by position or by name, and returns its outputs."""
+
+    def __init__(
+        self,
+        model: Model,
+        manager: MemoryManager,
+        shapes: Mapping[str, Sequence[int]],
+        **options: Any,
+    ) -> None:
+        if unknown := sorted(shapes.keys() - model.inputs.keys()):
+            raise InvalidArgument(
+                f"The model has no input {', '.join(unknown)}. It has {', '.join(model.inputs)}."
+            )
+        self.declared = model.inputs
+        """The dtype and shape of each input, with the names of its symbolic sizes."""
+        self.outputs = model.graph.outputs
+        """The names of the results. A model with one returns it bare, others return a tuple."""
+        examples = [_example(name, each, shapes.get(name)) for name, each in model.inputs.items()]
+        guessed = any(
+            name not in shapes and example.shape != declared.shape
+            for (name, declared), example in zip(model.inputs.items(), examples, strict=True)
+        )
+        function = _Forward(model)
+        super().__init__(
+            function, examples, manager, list(model.inputs), tentative=guessed, **options
+        )
+
+
+class _Forward:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._expansions: dict[Hashable, Body] = {}
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        inputs = dict(zip(self._model.inputs, tensors, strict=True))
+        for name, tensor in inputs.items():
+            check_input(name, self._model.inputs[name], tensor.shape)
+        results = Interpreter(self._model, self._expansions).run(inputs)
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+def load(
+    source: Source,
+    device: Device | str | None = None,
+    manager: MemoryManager | None = None,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    **options: Any,
+) -> ModelProgram:
+    """Read an ONNX file or `ModelProto`. Other options are those of `devmem.compile`.
+
+    Symbolic sizes follow each call's inputs. Until the first call, `memory` is that for `shapes`,
+    which maps input names to shapes, or else for one picture of 224x224 or one sequence of 128.
+    """
+    model = read(source)
+    check_support(model)
+    return ModelProgram(model, manager_for(device, manager), shapes or {}, **options)
+
+
+def check_input(name: str, declared: Input, shape: Shape) -> None:
+    wanted = shape if declared.shape is None else declared.shape
+    if len(wanted) != len(shape) or any(
+        isinstance(size, int) and size != given for size, given in zip(wanted, shape, strict=True)
+    ):
+        sizes = ", ".join(map(str, wanted))
+        raise ShapeError(f"Input {name} must have the shape ({sizes}), not {shape}.")
+
+
+def _example(name: str, declared: Input, shape: Sequence[int] | None) -> Spec:
+    if shape is not None:
+        example = Spec(shape, declared.dtype)
+        check_input(name, declared, example.shape)
+        return example
+    if declared.shape is None:
+        raise ShapeError(f"The model gives no rank for input {name}. Pass its shape in `shapes`.")
+    free = _FIRST_SIDE if len(declared.shape) == 4 else _FIRST_LENGTH
+    sizes = [
+        size if isinstance(size, int) else free if axis else 1
+        for axis, size in enumerate(declared.shape)
+    ]
+    try:
+        return Spec(sizes, declared.dtype)
+    except LimitExceeded as error:
+        raise InvalidModel(f"Input {name} has absurd dimensions. {error}") from None

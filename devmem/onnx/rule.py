@@ -1,0 +1,150 @@
+"""How an ONNX operator is defined in terms of devmem's.
+
+A rule is a function. It gets a node's inputs by position and its attributes by name, so one rule
+serves the opsets before and after an attribute became an input. An attribute that the rule does
+not name, itself or in an unpacked TypedDict, is refused.
+A parameter's annotation says in which form it takes an input.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeAlias, TypeVar, get_args
+
+import numpy as np
+
+from devmem.errors import InvalidModel, InvalidState, Unsupported
+from devmem.graph.context import active
+from devmem.onnx.model import Node
+from devmem.onnx.tensors import Array
+from devmem.tensor import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Deferred:
+    """A tensor whose computation waits, since some rules can do better than read it."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def tensor(self) -> Tensor:
+        raise NotImplementedError
+
+
+Value: TypeAlias = Tensor | Array | Deferred
+"""Arrays are constants: weights, and the results of shape arithmetic."""
+
+
+class NeedsValue(Unsupported):
+    """A shape or a parameter depends on data, which only the device has."""
+
+    def __init__(self, value: Value) -> None:
+        super().__init__(
+            "An input that decides a shape or a parameter is computed from the model's inputs. "
+            "It must be a constant, or follow from shapes."
+        )
+        self.value = value
+
+
+def on_device(value: Value) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, Deferred):
+        return value.tensor()
+    context = active()
+    if context is None:
+        raise InvalidState("Rules run only while a program is traced.")
+    if value.dtype == np.float64:
+        raise Unsupported("devmem's tensors cannot hold the element type double.")
+    return context.device.tensor(value)
+
+
+def on_host(value: Any) -> Array:
+    if isinstance(value, Tensor | Deferred):
+        raise NeedsValue(value)
+    return np.asarray(value)
+
+
+def _integers(value: Any) -> list[int]:
+    return [int(number) for number in on_host(value).flat]
+
+
+def _number(value: Any) -> Any:
+    if on_host(value).size != 1:
+        raise InvalidModel(f"Expected one number, but got the shape {on_host(value).shape}.")
+    return on_host(value).item()
+
+
+Data: TypeAlias = Annotated[Tensor, on_device]
+OptionalData: TypeAlias = Annotated[Tensor | None, on_device]
+Known: TypeAlias = Annotated[Array, on_host]
+OptionalKnown: TypeAlias = Annotated[Array | None, on_host]
+Ints: TypeAlias = Annotated[Sequence[int], _integers]
+OptionalInts: TypeAlias = Annotated[Sequence[int] | None, _integers]
+Int: TypeAlias = Annotated[int, _number]
+Float: TypeAlias = Annotated[float, _number]
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: Callable[..., Any]
+    signature: inspect.Signature
+    until: int | None
+
+    def unknown_attributes(self, node: Node) -> list[str]:
+        known = set(self.signature.parameters)
+        for parameter in self.signature.parameters.values():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                known |= get_args(parameter.annotation)[0].__annotations__.keys()
+        return [name for name in node.attributes if name not in known]
+
+    def apply(self, node: Node, inputs: Sequence[Value | None]) -> Any:
+        """A parameter named `outputs` is told which of the node's outputs are used."""
+        named = dict(node.attributes)
+        if "outputs" in self.signature.parameters:
+            named["outputs"] = [bool(name) for name in node.outputs]
+        try:
+            bound = self.signature.bind(*inputs, **named)
+        except TypeError as error:
+            raise InvalidModel(f"Its inputs and attributes do not fit: {error}.") from None
+        for name, value in bound.arguments.items():
+            parameter = self.signature.parameters[name]
+            (convert,) = getattr(parameter.annotation, "__metadata__", [lambda x: x])
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                bound.arguments[name] = [None if each is None else convert(each) for each in value]
+            elif value is not None:
+                bound.arguments[name] = convert(value)
+            elif parameter.default is not parameter.empty:
+                bound.arguments[name] = parameter.default
+        return self.function(*bound.args, **bound.kwargs)
+
+
+RULES: dict[str, list[Rule]] = {}
+
+
+def rule(*names: str, until: int | None = None) -> Callable[[F], F]:
+    """Define these operators. A rule `until` an opset comes before the one for later opsets."""
+
+    def register(function: F) -> F:
+        for name in names:
+            RULES.setdefault(name, []).append(Rule(function, inspect.signature(function), until))
+        return function
+
+    return register
+
+
+def rule_for(node: Node) -> Rule | None:
+    if node.schema is None and not node.proto.domain:
+        return None  # the model's opset is older than the operator
+    version = node.schema.since_version if node.schema else 1
+    return next(
+        (each for each in RULES.get(node.name, ()) if version <= (each.until or version)), None
+    )
+
+
+def require(condition: object, feature: str) -> None:
+    if not condition:
+        raise Unsupported(f"devmem does not implement {feature}.")
