@@ -56,7 +56,7 @@ class Program:
 
     @property
     def memory(self) -> MemoryReport:
-        """For the shapes of the latest call, or of the examples. Nothing is allocated to know it."""
+        """For the shapes of the latest call, or of the examples. Knowing it allocates nothing."""
         if self._current is None:
             raise InvalidState("The sizes are not known yet. Call the program, or give `shapes=`.")
         return self._current.memory
