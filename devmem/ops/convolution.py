@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from devmem.errors import ShapeError
 from devmem.graph.operator import empty, operator
-from devmem.ops import product
+from devmem.ops import product, winograd
 from devmem.ops.checks import FLOATS, TensorLike, check_shape, check_tensor, integers, one_of
 from devmem.ops.expression import Expression
 from devmem.ops.layout import CHANNELS_FIRST, CHANNELS_LAST, permuted, split
@@ -87,6 +87,9 @@ def correlate(
     out = empty(shape, epilogue.dtype)
     result = out if channels_last else permuted(out, CHANNELS_FIRST)
     views = [v if channels_last else permuted(v, CHANNELS_LAST) for v in epilogue.views(result)]
+    if method == "auto" and (size := winograd.tile_size(x, weights, out, window)):
+        winograd.convolve(views, epilogue, x, weights, bias, window, size)
+        return result
 
     def grouped(tensor: Tensor) -> Tensor:
         return permuted(split(tensor, 3, groups), (3, 0, 1, 2, 4))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import NamedTuple
 
 import devmem_shaders as kl
 from devmem.graph.operator import empty, launch, target
@@ -11,11 +12,21 @@ from devmem.tensor import Tensor
 from devmem_shaders.kernels import product as kernels
 from devmem_shaders.kernels.formula import Output
 from devmem_shaders.kernels.product import Tile
+from devmem_shaders.kernels.product_shared import ACROSS, product_in_groups
 from devmem_shaders.kernels.window import Window
 
 _LONGEST_SUM = 1 << 15
 """Longer sums are split: they would lose accuracy, and outrun a loop budget."""
 _CACHED_WEIGHT_BYTES = 512 << 10
+_MOST_SPLITS_FOR_SPEED = 32
+
+
+class _Plan(NamedTuple):
+    tile: Tile
+    panel_width: int
+    splits: int
+    members: int | None = None
+    """The size of a workgroup that shares its factors."""
 
 
 def multiply(
@@ -36,16 +47,16 @@ def multiply(
         return
     if window == Window():
         x, *views = _in_one_row([x, *views])
-    out, depth = views[0], x.shape[-1]
-    tile = _tile(out)
-    packed = _pack(filters, bias, tile.filters)
-    splits = _splits(depth, window.taps)
+    out = views[0]
+    plan = _plan(out, x.shape[-1], window.taps)
+    packed = _pack(filters, bias, plan.panel_width)
     final = epilogue.output([broadcast(each, (1, *out.shape)) for each in views], kl.fixed)
-    if splits == 1:
-        _launch(final, 1, out, x, packed, window, tile)
+    if plan.splits == 1:
+        _launch(final, out, x, packed, window, plan)
         return
-    partial = kl.fixed(empty((splits, *out.shape), "float32"))
-    _launch(Output(partial, 0, (None,)), splits, out, x, packed, window, tile)
+    # Pixel after pixel, as the result is, so that bands of rows are contiguous.
+    partial = kl.fixed(empty((plan.splits, *out.shape), "float32", (2, 3, 4, 0, 1, 5)))
+    _launch(Output(partial, 0, (None,)), out, x, packed, window, plan)
     lanes = target().lanes()
     launch(kernels.sum_splits, (*out.shape[:-1], -(-out.shape[-1] // lanes)), final, partial, lanes)
 
@@ -56,16 +67,38 @@ def _in_one_row(tensors: list[Tensor]) -> list[Tensor]:
     return tensors if any(row is None for row in rows) else [row for row in rows if row is not None]
 
 
-def _tile(out: Tensor) -> Tile:
-    machine, (_, batch, height, width, filters) = target(), out.shape
-    lanes = machine.lanes()
+def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
+    machine, (groups, batch, height, width, filters) = target(), out.shape
+    lanes, pixels = machine.lanes(), batch * height * width
+    needed = -(-depth * taps // _LONGEST_SUM)
     if machine.serial:
         vectors = min(2, -(-filters // lanes))
-        return Tile(
-            _even_share(width, min(14, (machine.registers - 2) // vectors - 1)), vectors, lanes
-        )
-    side = 16 if machine.emulated else 4
-    return Tile(_even_share(batch * height * width, side), min(side // 4, -(-filters // 4)), lanes)
+        most = min(14, (machine.registers - 2) // vectors - 1)
+        tile = Tile(_even_share(width, most), vectors, lanes)
+        return _Plan(tile, tile.filters, _splits(depth, needed))
+    if machine.emulated:  # a load costs as much as dozens of multiplications, and a spill little
+        tile = Tile(_even_share(pixels, 16), min(8, -(-filters // lanes)), lanes)
+        return _Plan(tile, tile.filters, _splits(depth, needed))
+
+    def busy(workers: int, wanted: int, terms: int) -> int:
+        """Splits that keep the device busy, as long as each has enough terms to sum."""
+        return max(needed, min(wanted // workers, terms // 64, _MOST_SPLITS_FOR_SPEED))
+
+    if pixels < 8 or filters < 16 or depth == 0:
+        tile, width = Tile(min(pixels, 4), 1, lanes), -(-min(filters, 128) // lanes) * lanes
+        invocations = groups * -(-pixels // tile.pixels) * -(-filters // lanes)
+        return _Plan(tile, width, _splits(depth, busy(invocations, 256 * machine.units, depth)))
+    members = 256 if machine.group_size >= 256 else 128
+
+    def workgroups(tile: Tile) -> int:
+        down = -(-pixels // (members // ACROSS * tile.pixels))
+        return groups * down * -(-filters // (ACROSS * tile.filters))
+
+    tiles = [Tile(8, 2, lanes), Tile(8, 1, lanes)] if machine.group_memory >= 20 << 10 else []
+    large = (t for t in tiles if workgroups(t) >= machine.units and filters > 32 * t.vectors)
+    tile = next(large, Tile(4, 1, lanes))
+    splits = _splits(depth * taps, busy(workgroups(tile), 2 * machine.units, depth * taps))
+    return _Plan(tile, ACROSS * tile.filters, splits, members)
 
 
 def _even_share(total: int, most: int) -> int:
@@ -73,9 +106,9 @@ def _even_share(total: int, most: int) -> int:
     return -(-total // -(-total // most))
 
 
-def _splits(depth: int, taps: int) -> int:
-    wanted = max(1, -(-depth * taps // _LONGEST_SUM))
-    return max(1, -(-depth // max(1, kernels.split_depth(depth, wanted))))
+def _splits(terms: int, wanted: int) -> int:
+    """About so many splits, none of them empty."""
+    return -(-terms // kernels.split_depth(terms, wanted)) if wanted > 1 and terms else 1
 
 
 def _pack(filters: Tensor, bias: Tensor | None, width: int) -> Tensor:
@@ -90,18 +123,21 @@ def _pack(filters: Tensor, bias: Tensor | None, width: int) -> Tensor:
 
 
 def _launch(
-    output: Output, splits: int, out: Tensor, x: Tensor, packed: Tensor, window: Window, tile: Tile
+    output: Output, out: Tensor, x: Tensor, packed: Tensor, window: Window, plan: _Plan
 ) -> None:
     groups, batch, height, width, filters = out.shape
+    tile, pixels, panels = plan.tile, batch * height * width, packed.shape[1]
     operands = output, kl.fixed(x), kl.fixed(packed), window, tile
-    across = -(-filters // tile.filters)
-    if target().serial:
+    grid: tuple[int, ...]
+    if plan.members:
+        grid = plan.splits, groups, -(-pixels // (plan.members // ACROSS * tile.pixels)), panels
+        launch(product_in_groups, grid, *operands, plan.members, group=plan.members)
+    elif target().serial:
         # Whichever of the weights and the input stays in the cache is the one read repeatedly.
         panels_first = packed.nbytes // groups > _CACHED_WEIGHT_BYTES
         tiles = batch * height, -(-width // tile.pixels)
-        grid = (across, *tiles) if panels_first else (*tiles, across)
-        launch(kernels.product_by_rows, (splits, groups, *grid), *operands, panels_first)
+        grid = (panels, *tiles) if panels_first else (*tiles, panels)
+        launch(kernels.product_by_rows, (plan.splits, groups, *grid), *operands, panels_first)
     else:
-        step = 4 if x.shape[-1] % 4 == 0 else 1
-        down = -(-batch * height * width // tile.pixels)
-        launch(kernels.product_in_registers, (splits, groups, across, down), *operands, step)
+        grid = plan.splits, groups, -(-pixels // tile.pixels), -(-filters // tile.filters)
+        launch(kernels.product_in_registers, grid, *operands, 1 if x.shape[-1] % 4 else 4)

@@ -181,7 +181,7 @@ def product_in_registers(
     out: Output, x: kl.Buffer, packed: kl.Buffer, window: Window, tile: Tile, step: int
 ) -> None:
     """For invocations in lockstep that share nothing. It reads `step` channels at a time."""
-    split, group, across, down = kl.position()
+    split, group, down, across = kl.position()
     splits, *_, filters = extents(out.buffer)
     depth, panel_width = extents(x)[-1], extents(packed)[-1]
     first_filter = across * tile.filters
