@@ -34,7 +34,7 @@ class GridMapping:
         """Which of its tensors it uses."""
         self.explicit = function.group_size is not None
         self.serial = target.serial and not self.explicit
-        automatic = _EMULATED_GROUP_SIZE if target.emulated else min(_GROUP_SIZE, target.group_size)
+        automatic = min(_EMULATED_GROUP_SIZE if target.emulated else _GROUP_SIZE, target.group_size)
         self.group_size = function.group_size or (1 if self.serial else automatic)
 
     def groups(self, box: Sequence[range], statements: int) -> int:
@@ -71,7 +71,8 @@ class MapGrid(Rewriter):
         elif self._mapping.serial:
             self._visit_in_turn(group, extents)
         else:
-            place = _unravel(group * self._mapping.group_size + emit("member", i32), extents)
+            size = self._mapping.group_size
+            place = _unravel(group * size + emit("member", i32) if size > 1 else group, extents)
             with when(place[0] < extents[0]):
                 self._visit(place)
 
