@@ -25,6 +25,8 @@ def saved(tmp_path):
     [
         CLEAN,
         CLEAN.rstrip(),
+        CLEAN + "Total,2,8,1052672\n",
+        CLEAN + "Total,,,1052672\n",
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r"),
         CLEAN.encode("cp1252"),
@@ -82,6 +84,15 @@ def test_all_columns_are_read_and_written(saved, tmp_path):
 
     assert read_csv(saved(content)) == buffers
     assert (tmp_path / "out.csv").read_text() == content
+
+
+def test_a_buffer_may_be_called_total(saved):
+    assert read_csv(saved(CLEAN + "total,0,1,4\n"))[-1] == Buffer(0, 1, 4, name="total")
+
+
+def test_valid_utf8_is_never_taken_for_another_encoding(saved):
+    content = "id,lower,upper,size,hint\nconv a,0,10,8192,\N{MINUS SIGN}1\n"
+    assert read_csv(saved(content)) == [Buffer(0, 10, 8192, name="conv a")]
 
 
 def test_an_end_column_makes_gaps_inclusive_too(saved):

@@ -77,6 +77,7 @@ class Path(NamedTuple):
         trail_cell, trail_value: The cells that were overwritten, and what they held.
         piece, mark: For each choice, what it is about and how long the trail was before it.
         blame_lower, blame_upper: The sections in which its first branch failed; empty until then.
+            After `EXHAUSTED`, the first entries hold the sections of the whole failure.
         counters: The number of choices, the trail's length, and the failures still allowed.
     """
 
@@ -281,6 +282,7 @@ def _backtrack(task: Task, path: Path, sections: int, lower: int, upper: int) ->
                 return True
             lower, upper = min(lower, path.blame_lower[depth]), max(upper, path.blame_upper[depth])
         counters[_DEPTH] = depth
+    path.blame_lower[0], path.blame_upper[0] = lower, upper
     return False
 
 

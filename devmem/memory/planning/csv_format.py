@@ -22,6 +22,7 @@ _MAX_TITLE_LINES = 100
 _GAP = re.compile(r"(-?\d{1,19})-(-?\d{1,19})(?:@(\d{1,19}):(\d{1,19}))?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,'\u2019\s])\d{3}(\1\d{3})*(?!\1)([.,]\d+)?")
 _NUMBER = re.compile(r"([+-]?\d{1,40})(?:[.,](\d{0,40}))?(?:[eE]\+?(\d{1,3}))?")
+_TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 _FORMULA = re.compile(r"'*\s*[=+\-@](?!\d+$)")
 """An id that a spreadsheet would run is written after an apostrophe, and read without it."""
 
@@ -34,13 +35,14 @@ def read_csv(path: str | os.PathLike[str]) -> list[Buffer]:
     """
     import charset_normalizer
 
-    text = charset_normalizer.from_bytes(
+    readings = charset_normalizer.from_bytes(
         Path(path).read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100
-    ).best()
+    )
+    text = max(readings, key=lambda match: "utf_8" in match.could_be_from_charset, default=None)
     if text is None or "\0" in str(text):
         raise InvalidArgument(f"{path} is not a text file. Save it as CSV in UTF-8.")
     try:
-        return list(_Table(io.StringIO(str(text), newline="").readlines()).buffers())
+        return _Table(io.StringIO(str(text), newline="").readlines()).buffers()
     except InvalidArgument as error:
         raise InvalidArgument(f"{path}, {error}") from None
 
@@ -83,12 +85,22 @@ class _Table:
                 if grouped and (grouped[2] or grouped[3]):
                     self._thousands.add(grouped[1])
 
-    def buffers(self) -> Iterator[Buffer]:
+    def buffers(self) -> list[Buffer]:
+        buffers: list[Buffer] = []
         for line, row in self._rows:
             try:
-                yield self._buffer(row)
+                if line != self._rows[-1][0] or not self._adds_up(row, buffers):
+                    buffers.append(self._buffer(row))
             except InvalidArgument as error:
                 raise InvalidArgument(f"line {line}: {error}") from None
+        return buffers
+
+    def _adds_up(self, row: list[str], buffers: list[Buffer]) -> bool:
+        """Whether this is a spreadsheet's row of totals."""
+        size = self._cells(row).get("size")
+        if size is None or len(buffers) < 2 or not any(map(_TOTAL.fullmatch, row)):
+            return False
+        return self._integer("size", size) == sum(buffer.size for buffer in buffers)
 
     def _cells(self, row: list[str]) -> dict[str, str]:
         return {name: row[at] for name, at in self._positions.items() if at < len(row) and row[at]}

@@ -64,6 +64,14 @@ class Problem:
         pieces[:, 0] = owner
         return Problem(self._buffers[members], pieces)
 
+    def during(self, lower: int, upper: int) -> "Problem":
+        """The easier problem in which only the sections `[lower, upper)` count."""
+        clipped = np.clip([self.lower, self.upper], lower, upper)
+        pieces = np.column_stack([self.owner, *clipped, self.start, self.stop])
+        pieces = pieces[clipped[0] < clipped[1]]
+        members, pieces[:, 0] = np.unique(pieces[:, 0], return_inverse=True)
+        return Problem(self._buffers[members], pieces)
+
     @cached_property
     def lifetimes(self) -> tuple[Array, Array]:
         """Each buffer's first section, and the one after its last."""

@@ -1,7 +1,7 @@
 """Runs `branch.descend` again and again, each time with other priorities and more patience."""
 
 from collections.abc import Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,12 @@ class Infeasible(Exception):
     """The search has proved that no plan is within the capacity."""
 
 
+class _Result(NamedTuple):
+    outcome: int
+    offsets: Array
+    blame: tuple[int, int]
+
+
 class Search:
     """A repeatable series of attempts on one problem.
 
@@ -26,9 +32,9 @@ class Search:
         node_work: The cost of one node, in visits to a piece or to a section of one.
     """
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, seed: int = 0) -> None:
         self._problem = problem
-        self._random = np.random.default_rng(0)
+        self._random = np.random.default_rng(seed)
         self._cover = int((problem.upper - problem.lower).sum())
         self.node_work = self._cover + 20 * len(problem.owner)
         # Pieces that leave out a buffer's first byte can interlock, so that neither buffer is
@@ -50,16 +56,19 @@ class Search:
             Infeasible: There is no such plan.
         """
         failures = _FAILURES_PER_UNIT * _luby(number)
-        outcome, offsets = yield from self._descend(capacity, failures, backjump=True)
-        if outcome == branch.EXHAUSTED:
-            outcome, offsets = yield from self._descend(capacity, 10 * failures, backjump=False)
-            if outcome == branch.EXHAUSTED and self._complete:
-                raise Infeasible
-        return offsets if outcome == branch.SOLVED else None
+        result = yield from self._descend(capacity, failures, backjump=True)
+        if result.outcome == branch.EXHAUSTED:
+            # That proves nothing, but it shows where a proof is likely to be short.
+            suspect = Search(self._problem.during(*result.blame), seed=number)
+            for search in (suspect, self):
+                result = yield from search._descend(capacity, 10 * failures, backjump=False)
+                if result.outcome == branch.EXHAUSTED and search._complete:
+                    raise Infeasible
+        return result.offsets if result.outcome == branch.SOLVED else None
 
     def _descend(
         self, capacity: int, failures: int, *, backjump: bool
-    ) -> Generator[int, None, tuple[int, Array]]:
+    ) -> Generator[int, None, _Result]:
         problem = self._problem
         count, pieces, sections = len(problem), len(problem.owner), problem.sections
         cells = np.concatenate([np.zeros(sections, np.int64), np.full(2 * count, -1)])
@@ -74,7 +83,8 @@ class Search:
         while outcome == branch.PAUSED:
             outcome, visited = compiled(branch.descend)(*state, steps)
             yield (visited + 1) * self.node_work
-        return outcome, cells[sections : sections + count]
+        blame = state[2].blame_lower[0], state[2].blame_upper[0]
+        return _Result(outcome, cells[sections : sections + count], blame)
 
     def _task(self, capacity: int, backjump: bool) -> branch.Task:
         problem, random = self._problem, self._random
