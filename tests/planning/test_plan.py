@@ -68,8 +68,9 @@ def test_a_search_that_is_cut_short_keeps_a_valid_plan():
 
 
 def test_the_heuristic_gives_the_same_plan_on_every_machine():
+    # The digest changes with the heuristic, and must not change with anything else.
     offsets = plan(refilled_pool(100, 0), time_limit=0).offsets
-    assert hashlib.sha256(repr(offsets).encode()).hexdigest()[:12] == "6a3dc025f923"
+    assert hashlib.sha256(repr(offsets).encode()).hexdigest()[:12] == "302243e3e84c"
 
 
 def test_interpreted_and_compiled_passes_agree_and_are_valid():

@@ -1,9 +1,9 @@
-"""The heuristic: skyline passes, each promoting the buffers around the last one's peaks."""
+"""The heuristic: skyline passes, each promoting the buffers around an earlier one's peaks."""
 
 import itertools
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +12,17 @@ from devmem.memory.planning import skyline
 from devmem.memory.planning.native import compiled
 from devmem.memory.planning.problem import FREE, Array, Problem
 
-_FIRST_ROUND_PASSES = 4
-_PROMOTION = 2.0
-"""A promotion multiplies a priority by up to one more than this."""
+_PROMOTIONS = (2.0, 0.5, 8.0, 0.1, 32.0)
+"""A promotion multiplies a priority by up to one more than one of these."""
+
+_PATIENCE = 30
+"""After this many passes without a smaller plan, promotion starts over."""
+
+
+class _Trial(NamedTuple):
+    size: int
+    offsets: Array
+    priority: NDArray[np.float64]
 
 
 def greedy_plans(problem: Problem, goal: int, *, native: bool) -> Iterator[Array]:
@@ -25,20 +33,38 @@ def greedy_plans(problem: Problem, goal: int, *, native: bool) -> Iterator[Array
     place = _Pass(problem, native)
     lower, upper = problem.lifetimes
     length, size = (upper - lower).astype(np.float64), problem.size.astype(np.float64)
+    starts = []
+    for priority in (length * size, length, size):
+        offsets = place(priority)
+        yield offsets
+        starts.append(_Trial(problem.pool_size(offsets), offsets, priority))
+
     # NumPy does not promise the same random numbers in every version.
     noise = random.Random(0)
-    for round_number in itertools.count():
-        for first_priority in (length * size, length, size):
-            priority = first_priority.copy()
-            for _ in range(_FIRST_ROUND_PASSES << min(round_number, 4)):
-                offsets = place(priority)
-                yield offsets
-                tops = offsets + problem.size
-                too_high = tops > (goal + tops.max()) // 2
-                crowded = np.cumsum(problem.load(too_high[problem.owner].astype(np.int64)) > 0)
-                crowded = np.concatenate([[0], crowded])
-                luck = np.frombuffer(noise.randbytes(2 * len(problem)), "<u2") / 2**16
-                priority *= 1 + _PROMOTION * luck * (crowded[upper] > crowded[lower])
+    while True:
+        trials, promotions, stale = starts.copy(), itertools.cycle(_PROMOTIONS), 0
+        while stale < _PATIENCE:
+            trials.sort(key=lambda trial: trial.size)
+            turn = int(len(trials) * noise.random() * noise.random())
+            parent = trials[turn]
+            luck = np.frombuffer(noise.randbytes(2 * len(problem)), "<u2") / 2**16
+            luck *= _alive_above(problem, parent.offsets, (goal + parent.size) // 2)
+            priority = parent.priority * (1 + next(promotions) * luck)
+            offsets = place(priority)
+            yield offsets
+            child = _Trial(problem.pool_size(offsets), offsets, priority / priority.max())
+            stale = 0 if child.size < trials[0].size else stale + 1
+            if child.size <= parent.size:
+                trials[turn] = child
+
+
+def _alive_above(problem: Problem, offsets: Array, level: int) -> NDArray[np.bool_]:
+    """Which buffers are alive at some time when the plan reaches above `level`."""
+    too_high = offsets + problem.size > level
+    crowded = problem.load(too_high[problem.owner].astype(np.int64)) > 0
+    crowded_before = np.concatenate([[0], crowded.cumsum()])
+    lower, upper = problem.lifetimes
+    return crowded_before[upper] > crowded_before[lower]
 
 
 class _Pass:
@@ -72,7 +98,7 @@ class _Pass:
             placed,
             skyline.Skyline(*map(convert, np.zeros((3, problem.sections + 1), np.int64))),
         )
-        offsets = problem.fixed.copy()
+        offsets: Array = problem.fixed.copy()
         offsets[buffers] = placed
         return offsets
 

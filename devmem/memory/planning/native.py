@@ -20,5 +20,5 @@ def compiled(loop: Callable[..., Any]) -> Callable[..., Any]:
 
     for name, helper in loop.__globals__.items():
         if name.startswith("_") and inspect.isfunction(helper):
-            numba.extending.register_jitable(helper)  # type: ignore[no-untyped-call]
+            numba.extending.register_jitable(helper)
     return numba.njit(cache=True, nogil=True)(loop)

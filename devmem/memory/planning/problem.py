@@ -92,7 +92,8 @@ class Problem:
     @cached_property
     def padded(self) -> Array:
         """Each piece's bytes, with the padding that no other piece can use."""
-        return -((self.start - self.stop) // self.grain) * self.grain
+        extent = self.stop - self.start
+        return np.asarray(extent + -extent % self.grain)
 
     def load(self, weights: Array) -> Array:
         """For each section, the sum of `weights` over its pieces."""
