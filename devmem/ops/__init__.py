@@ -3,19 +3,26 @@
 from devmem.ops.convolution import conv2d
 from devmem.ops.elementwise import add, cast, divide, multiply, relu, sqrt, subtract
 from devmem.ops.linear import fully_connected, gemm
-from devmem.ops.normalization import batch_norm
+from devmem.ops.normalization import batch_norm, log_softmax, softmax
+from devmem.ops.pooling import average_pool, global_average_pool, global_max_pool, max_pool
 from devmem.ops.views import transpose
 
 __all__ = [
     "add",
+    "average_pool",
     "batch_norm",
     "cast",
     "conv2d",
     "divide",
     "fully_connected",
     "gemm",
+    "global_average_pool",
+    "global_max_pool",
+    "log_softmax",
+    "max_pool",
     "multiply",
     "relu",
+    "softmax",
     "sqrt",
     "subtract",
     "transpose",

@@ -9,10 +9,13 @@ from numpy.typing import NDArray
 
 from devmem.errors import DtypeError, InvalidArgument, ShapeError
 from devmem.tensor import Tensor
+from devmem_shaders.kernels.window import Slide
 
 T = TypeVar("T")
 TensorLike: TypeAlias = Tensor | NDArray[Any]
 FLOATS = ("float16", "float32")
+INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+NUMBERS = (*FLOATS, *INTEGERS)
 
 
 def check_tensor(
@@ -55,6 +58,21 @@ def integers(what: str, value: Any, count: int, *, least: int) -> tuple[int, ...
     return numbers
 
 
+def slides_of(
+    name: str, rank: int, size: Any, strides: Any, pads: Any, dilations: Any
+) -> tuple[Slide, ...]:
+    """How a window moves along `rank` axes. `pads` are those before each, then those after."""
+    padding = integers(f"{name}: pads", pads, 2 * rank, least=0)
+    return tuple(map(
+        Slide,
+        integers(f"{name}: the window's size", size, rank, least=1),
+        integers(f"{name}: strides", strides, rank, least=1),
+        padding[:rank],
+        padding[rank:],
+        integers(f"{name}: dilations", dilations, rank, least=1),
+    ))  # fmt: skip
+
+
 def real(what: str, value: Any) -> float:
     if not isinstance(value, int | float | np.integer | np.floating):
         raise DtypeError(f"{what} must be a number, not {value!r}.")
@@ -65,6 +83,16 @@ def axis_of(what: str, axis: Any, rank: int) -> int:
     if not isinstance(axis, int | np.integer) or not -rank <= axis < rank:
         raise InvalidArgument(f"{what}: a tensor of rank {rank} has no axis {axis!r}.")
     return int(axis) % rank
+
+
+def axes_of(what: str, axes: Any, rank: int) -> tuple[int, ...]:
+    """One axis, several different ones, or None for all."""
+    if axes is None:
+        return tuple(range(rank))
+    found = tuple(axis_of(what, axis, rank) for axis in (axes if np.iterable(axes) else [axes]))
+    if len(set(found)) != len(found):
+        raise InvalidArgument(f"{what}: {axes} names an axis twice.")
+    return found
 
 
 def _either(choices: Collection[Any]) -> str:

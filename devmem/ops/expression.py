@@ -9,7 +9,8 @@ import devmem_shaders as kl
 from devmem.ops.layout import broadcast
 from devmem.spec import Dtype
 from devmem.tensor import Tensor
-from devmem_shaders.kernels.formula import Apply, Formula, Output
+from devmem_shaders.kernels.formula import Apply, Formula, Output, Source
+from devmem_shaders.module import MAX_WORDS
 
 
 class Expression(NamedTuple):
@@ -35,6 +36,16 @@ class Expression(NamedTuple):
     def terms(self) -> int:
         return _terms(self.formula)
 
+    @property
+    def numbers(self) -> int:
+        return sum(isinstance(operand, int | float) for operand in self.operands)
+
+    def then(self, function: Callable[..., kl.Value] | str | kl.Type, *more: Any) -> Expression:
+        """function(self, *more). The further arguments are f32 numbers, or tensors."""
+        leaves = range(len(self.operands), len(self.operands) + len(more))
+        formula = Apply(function, (self.formula, *leaves))
+        return Expression(formula, (*self.operands, *more), self.dtype)
+
     def inline(self, value: Tensor | None, inner: Expression) -> Expression:
         """Compute the operand `value` by `inner` instead of reading it."""
         operands: list[Any] = []
@@ -58,10 +69,25 @@ class Expression(NamedTuple):
         self, views: Sequence[Tensor], wrap: Callable[[Tensor], Any] = lambda x: x
     ) -> Output:
         """The argument for a kernel, from `views` rearranged alike as that kernel wants them."""
-        out, *rest = map(wrap, views)
-        tensors = iter(rest)
+        return Output(wrap(views[0]), *self.source(views[1:], wrap))
+
+    def source(
+        self, views: Sequence[Tensor], wrap: Callable[[Tensor], Any] = lambda x: x
+    ) -> Source:
+        """The argument for a kernel that reads the expression, from a view of each tensor."""
+        tensors = map(wrap, views)
         operands = [next(tensors) if isinstance(x, Tensor) else _scalar(x) for x in self.operands]
-        return Output(out, self.formula, tuple(operands))
+        return Source(self.formula, tuple(operands))
+
+
+def passing(views: Sequence[Tensor], rank: int, numbers: int = 0) -> Callable[[Tensor], Any]:
+    """How to pass tensors to a kernel: with run-time strides, unless those take too many words.
+
+    `rank` is the grid's, and `numbers` counts the kernel's other run-time arguments.
+    """
+    strides = sum(stride not in (0, 1) for view in views for stride in view.strides)
+    words = strides + len(views) + 2 * rank + 1 + numbers
+    return (lambda x: x) if words <= MAX_WORDS else kl.fixed
 
 
 def _scalar(number: float | None) -> Any:

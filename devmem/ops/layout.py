@@ -25,6 +25,20 @@ def narrowed(x: Tensor, axis: int, part: range) -> Tensor:
     return view(x, shape, strides, part.start * x.strides[axis] if part else 0)
 
 
+def picked(x: Tensor, axis: int, index: int) -> Tensor:
+    """One index of an axis, which disappears."""
+    return view(x, without(x.shape, [axis]), without(x.strides, [axis]), index * x.strides[axis])
+
+
+def expanded(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """With new axes of extent 1, at these places of the result."""
+    shape, strides = list(x.shape), list(x.strides)
+    for axis in sorted(axes):
+        shape.insert(axis, 1)
+        strides.insert(axis, 0)
+    return view(x, shape, strides)
+
+
 def broadcast(x: Tensor, shape: Shape) -> Tensor:
     missing = len(shape) - x.ndim
     if missing < 0 or any(n not in (1, m) for n, m in zip(x.shape, shape[missing:], strict=True)):
@@ -77,3 +91,17 @@ def merged(tensors: Sequence[Tensor]) -> list[Tensor]:
 def memory_order(x: Tensor) -> list[int]:
     """The axes from slowest to fastest."""
     return sorted(range(x.ndim), key=lambda axis: (x.shape[axis] != 1, -abs(x.strides[axis])))
+
+
+def without(shape: Shape, axes: Sequence[int], *, keepdims: bool = False) -> Shape:
+    """The shape that is left when `axes` are reduced."""
+    return tuple(1 if k in axes else n for k, n in enumerate(shape) if keepdims or k not in axes)
+
+
+def resized(shape: Shape, axis: int, extent: int) -> Shape:
+    return (*shape[:axis], extent, *shape[axis + 1 :])
+
+
+def vector_lanes(extent: int, most: int) -> int:
+    """The smallest power of two that covers `extent`, or `most`."""
+    return min(most, 1 << max(extent - 1, 0).bit_length())

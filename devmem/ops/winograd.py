@@ -10,8 +10,8 @@ from devmem.ops import product
 from devmem.ops.expression import Expression
 from devmem.ops.layout import narrowed, permuted, split, view
 from devmem.tensor import Tensor
-from devmem_shaders.kernels.winograd import winograd_filters, winograd_input, winograd_output
 from devmem_shaders.kernels.window import Window
+from devmem_shaders.kernels.winograd import winograd_filters, winograd_input, winograd_output
 
 _FEWEST_CHANNELS = 32
 """With fewer, the transforms cost more than they save."""

@@ -12,6 +12,7 @@ from devmem_shaders.math import (
     fma,
     fold_lanes,
     isnan,
+    lane_numbers,
     log,
     maximum,
     minimum,
@@ -39,7 +40,8 @@ __all__ = [
     "Buffer", "Float", "Index", "Int", "Kernel", "Number", "Target", "Type", "Value", "Variable",
     "barrier", "boolean", "break_if", "ceil", "ceil_divide", "clamp", "constant", "convert", "exp",
     "f16", "f32", "fixed", "floor", "fma", "fold_lanes", "group_array", "i8", "i16", "i32", "i64",
-    "index", "isnan", "join", "log", "loop", "maximum", "member", "minimum", "polynomial",
+    "index", "isnan", "join", "lane_numbers", "log", "loop", "maximum", "member", "minimum",
+    "polynomial",
     "position", "private_array", "round", "runtime", "saturate", "select", "shuffle", "sqrt",
     "target", "u8", "u16", "u32", "u64", "variable", "when",
 ]  # fmt: skip

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import overload
 
 from devmem_shaders.types import Type, f32, i32
-from devmem_shaders.values import Index, Number, Value, apply, select
+from devmem_shaders.values import Index, Number, Value, apply, constant, join, select
 
 # ln 2 in two parts. The first has few bits, so its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
@@ -106,6 +106,11 @@ def log(x: Value) -> Value:
     result = fma(n, _LN2_HIGH, fma(n, _LN2_LOW, series))
     result = select(x > 0.0, result, select(x == 0.0, -math.inf, math.nan))
     return select(x == math.inf, x, result)
+
+
+def lane_numbers(lanes: int) -> Value:
+    """The i32 vector 0, 1, 2, ..."""
+    return join([constant(lane, i32) for lane in range(lanes)])
 
 
 def fold_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import devmem_shaders as kl
 
@@ -19,13 +19,35 @@ FUNCTIONS: dict[str, Callable[..., kl.Value]] = {
 
 
 class Apply(NamedTuple):
-    function: str | kl.Type
-    """A name in `FUNCTIONS`, or the type to cast to."""
+    function: Callable[..., kl.Value] | str | kl.Type
+    """A function of traced values, a name in `FUNCTIONS`, or the type to cast to."""
     arguments: tuple[Formula, ...]
 
 
 Formula: TypeAlias = Apply | int
 """A number stands for that operand."""
+
+
+class Source(NamedTuple):
+    """What a kernel reads, computed by a formula as it is loaded."""
+
+    formula: Formula
+    operands: tuple[kl.Buffer | kl.Number | None, ...]
+
+    def load(
+        self,
+        place: tuple[kl.Index, ...],
+        lanes: int,
+        count: kl.Index | None = None,
+        result: kl.Value | None = None,
+    ) -> kl.Value:
+        values = [
+            operand.load(place, lanes, count=count)
+            if isinstance(operand, kl.Buffer)
+            else result if operand is None else operand
+            for operand in self.operands
+        ]  # fmt: skip
+        return evaluate(self.formula, values, lanes)
 
 
 class Output(NamedTuple):
@@ -39,23 +61,20 @@ class Output(NamedTuple):
     def store(
         self, place: tuple[kl.Index, ...], result: kl.Value, count: kl.Index | None = None
     ) -> None:
-        values = [
-            operand.load(place, result.lanes, count=count)
-            if isinstance(operand, kl.Buffer)
-            else result if operand is None else operand
-            for operand in self.operands
-        ]  # fmt: skip
-        value = _evaluate(self.formula, values)
-        type = self.buffer.value_type.with_lanes(result.lanes)
-        self.buffer.store(place, kl.convert(value, type), count=count)
+        value = Source(self.formula, self.operands).load(place, result.lanes, count, result)
+        self.buffer.store(place, value, count=count)
 
 
-def _evaluate(formula: Formula, values: list[kl.Number]) -> kl.Number:
+def evaluate(formula: Formula, values: Sequence[Any], lanes: int) -> kl.Value:
+    """A constant among the values must be under a cast, which gives it a type."""
     if isinstance(formula, int):
-        return values[formula]
-    arguments = [_evaluate(argument, values) for argument in formula.arguments]
-    if isinstance(formula.function, str):
-        return FUNCTIONS[formula.function](*arguments)
-    (value,) = arguments
-    traced = value if isinstance(value, kl.Value) else kl.constant(value, formula.function)
-    return traced.cast(formula.function)
+        value: kl.Value = values[formula]
+        return kl.convert(value, value.type.with_lanes(lanes))
+    function, arguments = formula
+    if isinstance(function, kl.Type):
+        (source,) = arguments
+        if isinstance(source, int) and not isinstance(values[source], kl.Value):
+            return kl.constant(values[source], function.with_lanes(lanes))
+        return evaluate(source, values, lanes).cast(function)
+    function = FUNCTIONS[function] if isinstance(function, str) else function
+    return function(*[evaluate(argument, values, lanes) for argument in arguments])

@@ -1,6 +1,10 @@
 """The geometry of a sliding window."""
 
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 
 class Slide(NamedTuple):
@@ -20,6 +24,13 @@ class Slide(NamedTuple):
     def outputs(self, extent: int) -> int:
         return (extent + self.before + self.after - self.span) // self.stride + 1
 
+    def inside(self, tap: int, extent: int, first: int, count: int) -> range:
+        """Which of `count` outputs from `first` on read the input at this tap, not its padding."""
+        start = first * self.stride + tap * self.dilation - self.before
+        return range(
+            max(-(start // self.stride), 0), min(-((start - extent) // self.stride), count)
+        )
+
 
 class Window(NamedTuple):
     y: Slide = Slide()
@@ -28,3 +39,12 @@ class Window(NamedTuple):
     @property
     def taps(self) -> int:
         return self.y.size * self.x.size
+
+
+def runs(items: Sequence[T]) -> Iterator[tuple[range, T]]:
+    """Each run of equal items, with its indices."""
+    start = 0
+    for item, run in groupby(items):
+        stop = start + len(list(run))
+        yield range(start, stop), item
+        start = stop

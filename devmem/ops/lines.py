@@ -1,0 +1,213 @@
+"""Schedules work on lines: reductions, and what needs a line's statistics."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from devmem.graph.operator import empty, launch, target
+from devmem.ops.elementwise import assign
+from devmem.ops.expression import Expression, passing
+from devmem.ops.layout import (
+    broadcast,
+    memory_order,
+    merged,
+    resized,
+    vector_lanes,
+    view,
+    without,
+)
+from devmem.spec import Dtype, Shape
+from devmem.tensor import Tensor
+from devmem_shaders.kernels.lines import (
+    Crew,
+    Normalization,
+    Reduction,
+    normalize_lines,
+    reduce_lines,
+)
+
+_MOST_STEPS = 512
+"""Terms that one lane sums in turn. More would lose accuracy, and outrun a loop budget."""
+_FEWEST_STEPS = 16
+_GROUP_SIZE = 128
+
+
+class Lines:
+    """Tensors of one shape, rearranged for the kernels of `kernels.lines`.
+
+    The lines run along `axes`, which must merge into one. The first tensor decides the order.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], axes: Sequence[int]) -> None:
+        order = memory_order(tensors[0])
+        kept = _merged_part(tensors, [axis for axis in order if axis not in axes])
+        runs = _merged_part(tensors, [axis for axis in order if axis in axes])
+        (self.length,), (*self.outer, self.count) = runs[0].shape, kept[0].shape
+        step, between = abs(runs[0].strides[0]), abs(kept[0].strides[-1])
+        along = self.count == 1 or 0 < step < between
+        self.crew = self._crew(along)
+        self.views = []
+        for lines, run in zip(kept, runs, strict=True):
+            at = lines.ndim - (not along)
+            shape = (*lines.shape[:at], self.length, *lines.shape[at:])
+            strides = (*lines.strides[:at], *run.strides, *lines.strides[at:])
+            self.views.append(view(lines, shape, strides))
+
+    @property
+    def blocks(self) -> int:
+        """The extent of the grid's last axis."""
+        return -(-self.count // (self.crew.lines * self.crew.crews))
+
+    @property
+    def span(self) -> int:
+        """How much of a line one crew should reduce, so that the whole device has work."""
+        crew = self.crew
+        invocations = prod(self.outer) * self.blocks * (crew.group or 1)
+        steps = -(-self.length // crew.stride)
+        wanted = steps * invocations // _enough_invocations()
+        fewest = _MOST_STEPS if target().serial else _FEWEST_STEPS
+        return crew.stride * min(max(wanted & -4, fewest), _MOST_STEPS)
+
+    def _crew(self, along: bool) -> Crew:
+        machine = target()
+        extent, lanes = self.length if along else self.count, machine.lanes()
+        if machine.serial:  # several registers at once hide the latency of a sum
+            lanes *= next((k for k in (4, 2) if extent >= k * lanes * (2 if along else 1)), 1)
+        lanes = vector_lanes(extent, lanes)
+        alone = Crew(along, lanes, extent % lanes != 0)
+        if machine.serial or machine.emulated:
+            return alone
+        size = min(_GROUP_SIZE, machine.group_size) if machine.group_size > 1 else _GROUP_SIZE
+        members = vector_lanes(-(-self.length // alone.stride) // 4, size)
+        if not along:
+            blocks = -(-self.count // lanes)
+            crowded = prod(self.outer) * blocks >= _enough_invocations()
+            members = 1 if crowded else min(members, size // vector_lanes(blocks, 8))
+        return alone._replace(members=members, crews=size // members) if members > 1 else alone
+
+
+def _enough_invocations() -> int:
+    machine = target()
+    return machine.units * (1 if machine.serial else 64 if machine.emulated else 512)
+
+
+def _merged_part(tensors: Sequence[Tensor], axes: Sequence[int]) -> list[Tensor]:
+    return merged(
+        [view(x, [x.shape[k] for k in axes], [x.strides[k] for k in axes]) for x in tensors]
+    )
+
+
+def innermost_run(tensors: Sequence[Tensor], axes: Sequence[int]) -> list[int]:
+    """The fastest of `axes` that merge into one."""
+    run = [axis for axis in memory_order(tensors[0]) if axis in axes]
+    while _merged_part(tensors, run)[0].ndim > 1:
+        del run[0]
+    return run
+
+
+def sum_dtype(dtype: Dtype) -> Any:
+    return "float32" if dtype.kind == "f" else dtype
+
+
+def reduce_into(
+    views: Sequence[Tensor],
+    epilogue: Expression,
+    x: Expression,
+    shape: Shape,
+    axes: Sequence[int],
+    reduction: Reduction,
+) -> None:
+    """Inside an operator: reduce `axes` of x, which has this shape, and store through the epilogue.
+
+    `views` are the epilogue's, with extent 1 on those axes.
+    """
+    if views[0].size == 0:
+        return
+    sources = [broadcast(tensor, shape) for tensor in x.tensors]
+    run = innermost_run(sources, axes)
+    lines = (
+        Lines([*sources, *(broadcast(each, shape) for each in views)], run)
+        if (len(run) == len(axes))
+        else None
+    )
+    if lines and lines.length <= lines.span and len(lines.views) <= target().bindings:
+        _launch_reduction(lines, lines.views[len(sources) :], epilogue, x, reduction, lines.span)
+        return
+    span = Lines(sources, run).span
+    partial = reduce_parts(x, shape, run, reduction, span)
+    reduce_into(views, epilogue, Expression.of(partial), partial.shape, axes, reduction)
+
+
+def reduce_parts(
+    x: Expression, shape: Shape, run: Sequence[int], reduction: Reduction, span: int
+) -> Tensor:
+    """Reduce each `span` elements of a run of axes. The results lie along its last axis."""
+    sources = [broadcast(tensor, shape) for tensor in x.tensors]
+    axis, parts = run[-1], max(1, -(-prod(shape[k] for k in run) // span))
+    partial_shape = resized(without(shape, run, keepdims=True), axis, parts)
+    partial = empty(partial_shape, sum_dtype(x.dtype), memory_order(sources[0]))
+    # Stretched to x's shape, with the step between parts as the step between a line's elements.
+    strides, step = list(partial.strides), partial.strides[axis]
+    for k in reversed(run):
+        strides[k], step = step, step * shape[k]
+    lines = Lines([*sources, view(partial, shape, strides)], run)
+    _launch_reduction(lines, lines.views[-1:], Expression.result(partial.dtype), x, reduction, span)
+    return partial
+
+
+def _launch_reduction(
+    lines: Lines,
+    views: Sequence[Tensor],
+    epilogue: Expression,
+    x: Expression,
+    reduction: Reduction,
+    span: int,
+) -> None:
+    parts = max(1, -(-lines.length // span))
+    at = views[0].ndim - 1 - (not lines.crew.along)
+    views = [view(each, resized(each.shape, at, parts), each.strides) for each in views]
+    grid = (*lines.outer, parts, lines.blocks)
+    wrap = passing(lines.views, len(grid), 3 + x.numbers + epilogue.numbers)
+    operands = epilogue.output(views, wrap), x.source(lines.views, wrap)
+    sizes = lines.count, lines.length, span
+    launch(reduce_lines, grid, *operands, reduction, lines.crew, *sizes, group=lines.crew.group)
+
+
+def normalize(
+    x: Tensor,
+    axes: Sequence[int],
+    normalization: Normalization,
+    parameter: float,
+    epilogue: Expression | None = None,
+) -> Tensor:
+    """Inside an operator: one launch if the lines are short, else one more for each statistic."""
+    epilogue = epilogue or Expression.result(x.dtype)
+    out = empty(x.shape, epilogue.dtype, memory_order(x))
+    if out.size == 0:
+        return out
+    tensors = [x, *epilogue.views(out)]
+    if len(innermost_run(tensors, axes)) == len(axes):
+        lines = Lines(tensors, axes)
+        if lines.length <= lines.crew.stride * _MOST_STEPS:
+            grid = (*lines.outer, lines.blocks)
+            wrap = passing(lines.views, len(grid), 3 + epilogue.numbers)
+            operands = epilogue.output(lines.views[1:], wrap), wrap(lines.views[0])
+            sizes = lines.count, lines.length, parameter
+            crew = lines.crew
+            launch(normalize_lines, grid, *operands, normalization, crew, *sizes, group=crew.group)
+            return out
+    known: list[Tensor | float] = [float(prod(x.shape[axis] for axis in axes)), parameter]
+    for reduction, term in normalization.statistics:
+        statistic = empty(without(x.shape, axes, keepdims=True), "float32", memory_order(x))
+        terms = Expression.of(x).then(term, *known)
+        reduce_into(
+            [statistic], Expression.result(statistic.dtype), terms, x.shape, axes, reduction
+        )
+        known.append(statistic)
+    normalized = Expression.of(x).then(normalization.finish, *known)
+    if len(epilogue.tensors) + len(normalized.tensors) >= target().bindings:
+        plain = empty(x.shape, "float32", memory_order(x))
+        assign(plain, normalized)
+        normalized = Expression.of(plain)
+    assign(out, epilogue.inline(None, normalized))
+    return out

@@ -1,0 +1,62 @@
+"""Schedules the windows that keep channels apart: pooling and depthwise convolution."""
+
+from collections.abc import Callable, Sequence
+
+import devmem_shaders as kl
+from devmem.errors import LimitExceeded
+from devmem.graph.operator import launch, target
+from devmem.ops.expression import Expression
+from devmem.ops.layout import CHANNELS_FIRST, permuted, vector_lanes
+from devmem.tensor import Tensor
+from devmem_shaders.kernels.slide import Filters, Patch, Pooling, slide_masked, slide_unrolled
+from devmem_shaders.kernels.window import Window
+
+MOST_TAPS = 1 << 14
+"""The same on every device, and within the smallest loop budget."""
+_WIDEST_UNROLLED = 16
+_WIDEST_UNROLLED_IN_LOCKSTEP = 5
+
+
+def prefers_planes(x: Tensor) -> bool:
+    """Whether x, as (..., width, channels), is best read along its rows."""
+    return x.strides[-2] == 1 and x.strides[-1] != 1
+
+
+def slide(
+    views: Sequence[Tensor],
+    epilogue: Expression,
+    x: Tensor,
+    window: Window,
+    fold: Callable[[Patch], Pooling | Filters],
+    planar: bool,
+) -> None:
+    """Inside an operator: fold each window of x, and store through the epilogue.
+
+    `x` and the epilogue's `views` are (batch, height, width, channels), with any strides.
+    """
+    if window.taps > MOST_TAPS:
+        raise LimitExceeded(f"A window has at most {MOST_TAPS:,} taps, not {window.taps:,}.")
+    if views[0].size == 0:
+        return
+    machine, (batch, height, width, channels) = target(), views[0].shape
+    unrolled = machine.serial and window.x.size <= _WIDEST_UNROLLED
+    unrolled &= not planar or window.x.stride <= 4
+    if planar:
+        lanes = vector_lanes(width, machine.lanes()) if unrolled else 1
+        patch = Patch(_even_share(-(-width // lanes), 4 if machine.serial else 1), lanes, planar)
+    else:
+        most = machine.registers // 4 if machine.serial else 4 if machine.emulated else 2
+        patch = Patch(_even_share(width, most), vector_lanes(channels, machine.lanes()))
+    grid = [batch, height, -(-width // patch.pixels), -(-channels // patch.channels)]
+    if planar:
+        grid = [grid[axis] for axis in CHANNELS_FIRST]
+        x, *views = (permuted(tensor, CHANNELS_FIRST) for tensor in (x, *views))
+    arguments = epilogue.output(views, kl.fixed), kl.fixed(x), fold(patch), window, patch
+    if unrolled:
+        launch(slide_unrolled, grid, *arguments)
+    else:
+        launch(slide_masked, grid, *arguments, window.x.size <= _WIDEST_UNROLLED_IN_LOCKSTEP)
+
+
+def _even_share(total: int, most: int) -> int:
+    return -(-total // -(-total // most))

@@ -1,0 +1,191 @@
+"""Kernels that work on lines: the elements of a tensor that differ only in one index.
+
+Vectors run along the lines, in tensors of shape (..., lines, length), or else across neighbouring
+lines, in tensors of shape (..., length, lines).
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
+
+import devmem_shaders as kl
+from devmem_shaders.kernels.formula import Output, Source
+
+Place: TypeAlias = tuple[kl.Index, ...]
+
+
+class Reduction(NamedTuple):
+    combine: Callable[[kl.Value, kl.Value], kl.Value]
+    neutral: float
+
+    def start(self, type: kl.Type) -> kl.Value:
+        """The neutral element. An integer type's ends stand in for the infinities."""
+        neutral = self.neutral
+        if type.is_integer:
+            neutral = min(max(neutral, type.lowest), type.highest)
+        return kl.constant(neutral, type)
+
+
+SUM = Reduction(operator.add, 0)
+PRODUCT = Reduction(operator.mul, 1)
+MAXIMUM = Reduction(kl.maximum, -math.inf)
+MINIMUM = Reduction(kl.minimum, math.inf)
+
+
+class Crew(NamedTuple):
+    """How invocations share the lines."""
+
+    along: bool
+    lanes: int
+    ragged: bool
+    """Whether the last vector is partly empty."""
+    members: int = 1
+    """Invocations that work on the same lines. More than one need a workgroup."""
+    crews: int = 1
+    """How many such crews a workgroup has."""
+
+    @property
+    def lines(self) -> int:
+        return 1 if self.along else self.lanes
+
+    @property
+    def stride(self) -> int:
+        """Elements of a line that the crew covers in one step."""
+        return self.members * (self.lanes if self.along else 1)
+
+    @property
+    def group(self) -> int | None:
+        return self.members * self.crews if self.members > 1 else None
+
+
+class Walk:
+    """One invocation's share of `length` elements of its crew's lines, from `start` on."""
+
+    def __init__(
+        self, crew: Crew, position: Place, lines: kl.Index, start: kl.Index, length: kl.Index
+    ) -> None:
+        *self._outer, number = position
+        self._crew, self._start, self._length = crew, start, length
+        self._turn: kl.Index = 0
+        self._exists: kl.Value | bool = True
+        if crew.members > 1:
+            # Neighbours in a workgroup read neighbouring memory.
+            self._spacing = 1 if crew.along else crew.crews
+            self._turn = kl.member() // self._spacing % crew.members
+            own = kl.member() // crew.members if crew.along else kl.member() % crew.crews
+            wanted = number * crew.crews + own
+            # Spare crews repeat the last one's work, since all must reach the barriers.
+            number = kl.minimum(wanted, (lines - 1) // crew.lines)
+            self._exists = number == wanted
+        self._line = number * crew.lines
+        self._count = lines - self._line if crew.ragged and not crew.along else None
+
+    def place(self, index: kl.Index) -> Place:
+        last = (self._line, index) if self._crew.along else (index, self._line)
+        return *self._outer, *last
+
+    def steps(self) -> Iterator[tuple[Place, kl.Index | None]]:
+        """The place and the count of each of this invocation's vectors."""
+        crew = self._crew
+        width = crew.lanes if crew.along else 1
+        whole = self._length & -width
+        for at in kl.loop(self._turn * width, whole, crew.stride):
+            yield self.place(self._start + at), self._count
+        if crew.along and crew.ragged:
+            with kl.when((self._turn == 0) & (whole < self._length)):
+                yield self.place(self._start + whole), self._length - whole
+
+    def reduce(
+        self, reduction: Reduction, term: Callable[[Place, kl.Index | None], kl.Value]
+    ) -> kl.Value:
+        """Combine the terms of each line. Every member gets the result."""
+        crew = self._crew
+        type = term(self.place(self._start), 0).type  # this load is unused, so it is dropped
+        total = kl.variable(reduction.start(type))
+        for place, count in self.steps():
+            value = term(place, count)
+            if crew.along and count is not None:
+                value = kl.select(kl.lane_numbers(crew.lanes) < count, value, reduction.start(type))
+            total.set(reduction.combine(total.get(), value))
+        own = kl.fold_lanes(reduction.combine, total.get()) if crew.along else total.get()
+        return self._share(reduction, own) if crew.members > 1 else own
+
+    def store_result(self, out: Output, index: kl.Index, result: kl.Value) -> None:
+        with kl.when(self._exists & (self._turn == 0)):
+            out.store(self.place(index), result, self._count)
+
+    def store_each(self, out: Output, value: Callable[[Place, kl.Index | None], kl.Value]) -> None:
+        with kl.when(self._exists):
+            for place, count in self.steps():
+                out.store(place, value(place, count), count)
+
+    def _share(self, reduction: Reduction, own: kl.Value) -> kl.Value:
+        """A tree in workgroup memory that joins up to four members at each level."""
+        crew, member = self._crew, kl.member()
+        shared = kl.group_array(own.type.scalar, crew.members * crew.crews, own.lanes)
+        shared.store((member, 0), own)
+        active = crew.members
+        while active > 1:
+            kl.barrier()
+            joined = min(active, 4)
+            active //= joined
+            with kl.when(self._turn < active):
+                rows = [member + k * active * self._spacing for k in range(joined)]
+                parts = [shared.load((row, 0), own.lanes) for row in rows]
+                shared.store((member, 0), functools.reduce(reduction.combine, parts))
+        kl.barrier()
+        return shared.load((member - self._turn * self._spacing, 0), own.lanes)
+
+
+@kl.Kernel
+def reduce_lines(
+    out: Output,
+    x: Source,
+    reduction: Reduction,
+    crew: Crew,
+    lines: kl.Int,
+    length: kl.Int,
+    span: kl.Int,
+) -> None:
+    """Element k of a line of `out` combines elements from k * span to (k + 1) * span of x's."""
+    *outer, part, number = kl.position()
+    start = part * (span & -4)  # tells the compiler that it is a multiple of four
+    walk = Walk(crew, (*outer, number), lines, start, kl.minimum(span, length - start))
+    total = walk.reduce(reduction, lambda place, count: x.load(place, crew.lanes, count))
+    walk.store_result(out, part, total)
+
+
+class Statistic(NamedTuple):
+    reduction: Reduction
+    term: Callable[..., kl.Value]
+    """Of an element, the line's length, the parameter and the statistics before this one."""
+
+
+class Normalization(NamedTuple):
+    statistics: tuple[Statistic, ...]
+    finish: Callable[..., kl.Value]
+    """Of an element, the line's length, the parameter and all the statistics."""
+
+
+@kl.Kernel
+def normalize_lines(
+    out: Output,
+    x: kl.Buffer,
+    normalization: Normalization,
+    crew: Crew,
+    lines: kl.Int,
+    length: kl.Int,
+    parameter: kl.Float,
+) -> None:
+    """Find each line's statistics and apply them, while the line is still in the cache."""
+    walk = Walk(crew, kl.position(), lines, 0, length)
+    known = [length.cast(kl.f32), parameter]
+
+    def of_elements(function: Callable[..., kl.Value]) -> Callable[..., kl.Value]:
+        return lambda place, count: function(x.load(place, crew.lanes, count=count), *known)
+
+    for reduction, term in normalization.statistics:
+        known.append(walk.reduce(reduction, of_elements(term)))
+    walk.store_each(out, of_elements(normalization.finish))

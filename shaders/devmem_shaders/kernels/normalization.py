@@ -1,0 +1,42 @@
+"""The normalisations, as statistics of a line and a formula that applies them."""
+
+import math
+
+import devmem_shaders as kl
+from devmem_shaders import Value
+from devmem_shaders.kernels.lines import SUM, Normalization, Reduction, Statistic
+
+# Cheaper than `maximum`. It may miss a NaN, which reaches the sum that follows anyway.
+_PEAK = Statistic(Reduction(lambda a, b: kl.select(a > b, a, b), -math.inf), lambda x, *_: x)
+_EXPONENTIALS = Statistic(SUM, lambda x, n, beta, peak: kl.exp((x - peak) * beta))
+
+SOFTMAX = Normalization(
+    (_PEAK, _EXPONENTIALS),
+    lambda x, n, beta, peak, total: kl.exp((x - peak) * beta) * (1.0 / total),
+)
+LOG_SOFTMAX = Normalization(
+    (_PEAK, _EXPONENTIALS), lambda x, n, beta, peak, total: (x - peak) * beta - kl.log(total)
+)
+
+
+def _squared_deviation(x: Value, n: Value, epsilon: Value, total: Value) -> Value:
+    return (x - total / n) * (x - total / n)
+
+
+def _standardized(x: Value, n: Value, epsilon: Value, total: Value, squares: Value) -> Value:
+    return (x - total / n) * (1.0 / kl.sqrt(squares / n + epsilon))
+
+
+def _unit_length(x: Value, n: Value, epsilon: Value, squares: Value) -> Value:
+    norm = kl.sqrt(kl.maximum(squares, epsilon))
+    return x * kl.select(norm == 0.0, 0.0, 1.0 / norm)
+
+
+_SQUARES = Statistic(SUM, lambda x, *_: x * x)
+STANDARD = Normalization(
+    (Statistic(SUM, lambda x, *_: x), Statistic(SUM, _squared_deviation)), _standardized
+)
+ROOT_MEAN_SQUARE = Normalization(
+    (_SQUARES,), lambda x, n, epsilon, squares: x * (1.0 / kl.sqrt(squares / n + epsilon))
+)
+UNIT_LENGTH = Normalization((_SQUARES,), _unit_length)

@@ -1,0 +1,224 @@
+"""Windows that keep channels apart: pooling, and convolutions with one or few channels a group.
+
+`x` and `out` are (batch, height, width, channels), and vectors run along the channels. In a planar
+tile they are (batch, channels, height, width), and vectors run along the rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
+
+import devmem_shaders as kl
+from devmem_shaders.kernels.formula import Output
+from devmem_shaders.kernels.lines import MAXIMUM, SUM
+from devmem_shaders.kernels.product import extents, remaining
+from devmem_shaders.kernels.window import Slide, Window, runs
+
+
+class Patch(NamedTuple):
+    """What one invocation computes: this many vectors, side by side in a row of the output."""
+
+    vectors: int
+    lanes: int
+    planar: bool = False
+
+    @property
+    def pixels(self) -> int:
+        return self.vectors * self.lanes if self.planar else self.vectors
+
+    @property
+    def channels(self) -> int:
+        return 1 if self.planar else self.lanes
+
+
+class Pooling(NamedTuple):
+    kind: Literal["max", "mean", "padded mean", "sum of squares"]
+    depth: int = 1
+    filters: int = 1
+
+    def start(self, type: kl.Type, block: kl.Value, patch: Patch) -> kl.Value:
+        return (MAXIMUM if self.kind == "max" else SUM).start(type)
+
+    def step(self, tap: kl.Index, block: kl.Value, patch: Patch) -> Step:
+        if self.kind == "sum of squares":
+            return lambda total, value: kl.fma(value, value, total)
+        return (MAXIMUM if self.kind == "max" else SUM).combine
+
+    def finish(
+        self, total: kl.Value, at: Iterable[kl.Value], window: Window, size: Iterable[int]
+    ) -> kl.Value:
+        if self.kind not in ("mean", "padded mean"):
+            return total
+        taps = kl.constant(1, kl.i32)
+        for position, slide, extent in zip(at, window, size, strict=True):
+            if self.kind == "padded mean":
+                slide, extent = slide._replace(before=0), slide.before + extent + slide.after
+            first, last = _taps_inside(position, slide, extent)
+            taps = taps * kl.maximum(last - first, 0)
+        return total / taps.cast(kl.f32)
+
+
+class Filters(NamedTuple):
+    packed: kl.Buffer
+    """(1, patches, 1 + taps * depth, channels of a patch): the bias, then the weights."""
+    depth: int
+    """Input channels in a group."""
+    filters: int
+    """Output channels in a group. They divide the lanes, or the lanes divide them."""
+
+    def start(self, type: kl.Type, block: kl.Value, patch: Patch) -> kl.Value:
+        return kl.convert(self.packed.load((0, block, 0, 0), patch.channels), type)
+
+    def step(self, tap: kl.Index, block: kl.Value, patch: Patch) -> Step:
+        rows = [1 + tap * self.depth + k for k in range(self.depth)]
+        weights = [self.packed.load((0, block, row, 0), patch.channels) for row in rows]
+        spread = 1 if patch.planar else self.filters
+
+        def step(total: kl.Value, value: kl.Value) -> kl.Value:
+            for k, weight in enumerate(weights):
+                sources = [lane // spread * self.depth + k for lane in range(patch.lanes)]
+                total = kl.fma(value[sources], weight, total)
+            return total
+
+        return step
+
+    def finish(
+        self, total: kl.Value, at: Iterable[kl.Value], window: Window, size: Iterable[int]
+    ) -> kl.Value:
+        return total
+
+
+Step = Callable[[kl.Value, kl.Value], kl.Value]
+
+
+def _taps_inside(position: kl.Value, slide: Slide, extent: int) -> tuple[kl.Value, kl.Value]:
+    """The range of taps that an output reads from the input, not from its padding."""
+    start = position * slide.stride - slide.before
+    last = (extent - start + slide.dilation - 1) // slide.dilation
+    return kl.maximum(-(start // slide.dilation), 0), kl.minimum(last, slide.size)
+
+
+class _Tile:
+    """An invocation's place in the tensors."""
+
+    def __init__(
+        self, out: Output, x: kl.Buffer, fold: Pooling | Filters, window: Window, patch: Patch
+    ) -> None:
+        self._out, self._x, self._fold, self._window, self._patch = out, x, fold, window, patch
+        axes = (0, 2, 3, 1) if patch.planar else (0, 1, 2, 3)
+        self._image, self._y, self.column, self.block = (kl.position()[k] for k in axes)
+        _, self.height, self.width, self._inputs = (extents(x)[k] for k in axes)
+        _, _, self.out_width, self._outputs = (extents(out.buffer)[k] for k in axes)
+        self.type = x.value_type.with_lanes(patch.lanes)
+        self.first = self.column * patch.pixels
+        self.left = self.first * window.x.stride - window.x.before
+
+    def start(self, vectors: int) -> list[kl.Variable]:
+        first = self._fold.start(self.type, self.block, self._patch)
+        return [kl.variable(first) for _ in range(vectors)]
+
+    def rows(self) -> Iterable[tuple[kl.Value, kl.Value]]:
+        """The number of each row's first tap, and the row of the input."""
+        slide = self._window.y
+        for tap in kl.loop(*_taps_inside(self._y, slide, self.height)):
+            y = self._y * slide.stride - slide.before + tap * slide.dilation
+            yield tap * self._window.x.size, y
+
+    def pixel(self, y: kl.Value, column: kl.Value) -> kl.Value:
+        """The channels of one pixel that this tile's groups read."""
+        depth, filters = self._fold.depth, self._fold.filters
+        first = self.block * self._patch.channels // filters * depth
+        lanes = max(self._patch.channels // filters, 1) * depth
+        if self._patch.channels % filters == 0:
+            first = self.block * lanes
+        count = remaining(self._inputs, first, lanes)
+        return self._x.load(self._place(y, column, first), lanes, count=count)
+
+    def run(self, y: kl.Value, column: kl.Value, inside: range) -> kl.Value:
+        """The pixels of a planar row, a stride apart. Only lanes `inside` are read."""
+        lanes, stride = self._patch.lanes, self._window.x.stride
+        channel = self.block // self._fold.filters
+        count = (len(inside) - 1) * stride + 1
+        place = self._place(y, column + inside.start * stride, channel)
+        loaded = self._x.load(place, lanes * stride, count=count)
+        return loaded[[max(lane - inside.start, 0) * stride for lane in range(lanes)]]
+
+    def store(self, vector: int, total: kl.Value, pixels: int = 1) -> None:
+        patch = self._patch
+        at = self.first + vector * (patch.pixels // patch.vectors)
+        each = at + kl.lane_numbers(patch.lanes) if patch.planar else at
+        value = self._fold.finish(total, (self._y, each), self._window, (self.height, self.width))
+        channel = self.block * patch.channels
+        count = pixels if patch.planar else remaining(self._outputs, channel, patch.lanes)
+        self._out.store(self._place(self._y, at, channel), value, count)
+
+    def _place(self, y: kl.Value, column: kl.Value, channel: kl.Value) -> tuple[kl.Value, ...]:
+        image = self._image
+        return (image, channel, y, column) if self._patch.planar else (image, y, column, channel)
+
+
+@kl.Kernel
+def slide_unrolled(
+    out: Output, x: kl.Buffer, fold: Pooling | Filters, window: Window, patch: Patch
+) -> None:
+    """For scalar control flow and narrow windows. Tiles at a row's ends get code of their own."""
+    tile, slide = _Tile(out, x, fold, window, patch), window.x
+    width = patch.pixels // patch.vectors
+
+    def outline(start: int) -> list[tuple[int, list[range]]]:
+        """For each vector of a tile: its pixels, and for each tap those that read the input."""
+        firsts = range(start, min(start + patch.pixels, tile.out_width), width)
+        counts = [min(width, tile.out_width - first) for first in firsts]
+        return [
+            (count, [slide.inside(tap, tile.width, first, count) for tap in range(slide.size)])
+            for first, count in zip(firsts, counts, strict=True)
+        ]
+
+    for columns, vectors in runs([*map(outline, range(0, tile.out_width, patch.pixels))]):
+        with kl.when((tile.column >= columns.start) & (tile.column < columns.stop)):
+            totals = tile.start(len(vectors))
+            for first_tap, y in tile.rows():
+                steps = [fold.step(first_tap + k, tile.block, patch) for k in range(slide.size)]
+                loaded: dict[tuple[int, range], kl.Value] = {}
+                for k, (total, (count, taps)) in enumerate(zip(totals, vectors, strict=True)):
+                    for tap, inside in enumerate(taps):
+                        if not inside:
+                            continue
+                        shift = k * width * slide.stride + tap * slide.dilation
+                        if (shift, inside) not in loaded:
+                            at = y, tile.left + shift
+                            value = tile.run(*at, inside) if patch.planar else tile.pixel(*at)
+                            loaded[shift, inside] = value
+                        updated = steps[tap](total.get(), loaded[shift, inside])
+                        if len(inside) < count:
+                            lane = kl.lane_numbers(width)
+                            reads = (lane >= inside.start) & (lane < inside.stop)
+                            updated = kl.select(reads, updated, total)
+                        total.set(updated)
+            for k, (total, (count, _)) in enumerate(zip(totals, vectors, strict=True)):
+                tile.store(k, total.get(), count)
+
+
+@kl.Kernel
+def slide_masked(
+    out: Output, x: kl.Buffer, fold: Pooling | Filters, window: Window, patch: Patch, unroll: bool
+) -> None:
+    """For invocations in lockstep, and for wide windows. A planar tile has one lane."""
+    tile, slide = _Tile(out, x, fold, window, patch), window.x
+    totals = tile.start(patch.vectors)
+    for first_tap, y in tile.rows():
+        loaded: dict[int, kl.Value] = {}
+        for tap in range(slide.size) if unroll else kl.loop(slide.size):
+            step = fold.step(first_tap + tap, tile.block, patch)
+            for k, total in enumerate(totals):
+                shift = k * slide.stride + tap * slide.dilation
+                column = kl.clamp(tile.left + shift, 0, tile.width - 1)
+                key = shift if isinstance(shift, int) else k
+                if key not in loaded:
+                    loaded[key] = tile.pixel(y, column)
+                updated = step(total.get(), loaded[key])
+                total.set(kl.select(column == tile.left + shift, updated, total))
+    for k, total in enumerate(totals):
+        with kl.when(tile.out_width % patch.pixels == 0 or tile.first + k < tile.out_width):
+            tile.store(k, total.get())
