@@ -234,7 +234,7 @@ class _Renderer:
         self._lines.append(self._call("void", intrinsic, *args))
 
     def _on_prefetch(self, node: Node, index: Node) -> None:
-        read_soon = ("i32", "0"), ("i32", "3"), ("i32", "1")
+        read_soon = ("i32", "0"), ("i32", "2"), ("i32", "1")
         address = "ptr", self._address(node)
         self._lines.append(self._call("void", "prefetch.p0", address, *read_soon))
 

@@ -18,6 +18,7 @@ from devmem_shaders.kernels.formula import Output
 from devmem_shaders.kernels.window import Slide, Window
 
 T = TypeVar("T")
+_FEW_TILES = 32
 
 
 class Tile(NamedTuple):
@@ -88,6 +89,15 @@ def product_by_rows(
     first_tap = kl.maximum(kl.ceil_divide(-top, window.y.dilation), 0)
     last_tap = kl.minimum(kl.ceil_divide(height - top, window.y.dilation), window.y.size)
     out_x = column * tile.pixels
+    _, panels, terms, _ = extents(packed)
+    columns = -(-out_width // tile.pixels)
+    tiles, number = extents(x)[1] * out_height * columns, row * columns + column
+    # While the tiles reread one block of weights, each fetches its share of the next block.
+    ahead = -(-tile.filters // tiles) if tiles <= _FEW_TILES else 0
+    if panels_first:
+        next_block = (group * panels + panel + 1) * terms * tile.filters + number * terms * ahead
+    else:
+        next_block = ((group + 1) * tile.filters * panels + (number * panels + panel) * ahead) * terms
 
     def weights(row: kl.Index) -> list[kl.Value]:
         places = [(group, panel, row, k * tile.lanes) for k in range(tile.vectors)]
@@ -103,6 +113,8 @@ def product_by_rows(
         left = out_x * window.x.stride + tap_x * window.x.dilation - window.x.before
         for channel in kl.loop(*depth_range(split, splits, depth)):
             row = weights(first + channel)
+            if ahead:
+                packed.prefetch(next_block + (first + channel) * ahead)
             for pixel in inside:
                 value = x[group, image, y, left + pixel * window.x.stride, channel]
                 for total, weight in zip(sums[pixel], row, strict=True):
@@ -112,8 +124,8 @@ def product_by_rows(
         _tile_shape(at, tile.pixels, out_width, width, window.x)
         for at in range(0, out_width, tile.pixels)
     ]
-    for columns, (pixels, inside_by_tap) in _runs(shapes):
-        with kl.when((column >= columns.start) & (column < columns.stop)):
+    for run, (pixels, inside_by_tap) in _runs(shapes):
+        with kl.when((column >= run.start) & (column < run.stop)):
             bias = [kl.select(splits == 1 or split == 0, vector, 0.0) for vector in weights(0)]
             sums = [[kl.variable(vector) for vector in bias] for _ in range(pixels)]
             for tap_y in kl.loop(first_tap, last_tap):
