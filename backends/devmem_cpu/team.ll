@@ -6,8 +6,8 @@
 
 %Command = type { ptr, ptr, ptr, i64 }    ; kernel, buffers, words, groups
 %Line = type { i64, i64, [14 x i64] }
-; Line 0 holds the present command and the number of threads, line 1 the finished workgroups,
-; and line 2 + t what is left of thread t's share and where that share ends.
+; Line 0 holds the present command (null between lists) and the number of threads, line 1 the
+; finished workgroups, and line 2 + t what is left of thread t's share and where that share ends.
 
 ; Runs workgroups until none is left. Gives how many it ran.
 define internal i64 @drain(ptr %team, i64 %me) {
@@ -63,19 +63,34 @@ define internal void @run_group(ptr %command.at, i64 %group) {
   ret void
 }
 
-; A helper's life, until it has found no work `patience` times in a row.
+; Waits a moment. After many in a row it gives way, since the awaited thread may need this core.
+define internal void @idle(i64 %misses) {
+  %long = icmp ugt i64 %misses, 1000
+  br i1 %long, label %yield, label %spin
+spin:
+  call void @relax()
+  ret void
+yield:
+  call void @give_way()
+  ret void
+}
+
+; A helper's life: to the end of the list, and until it has found no work `patience` times in a row.
 define void @assist(ptr %team, i64 %me, i64 %patience) {
 entry:
   br label %try
 try:
   %misses = phi i64 [0, %entry], [%misses.next, %try]
+  call void @idle(i64 %misses)
   %ran = call i64 @drain(ptr %team, i64 %me)
-  call void @relax()
   %idle = icmp eq i64 %ran, 0
   %missed = add i64 %misses, 1
   %misses.next = select i1 %idle, i64 %missed, i64 0
   %patient = icmp ult i64 %misses.next, %patience
-  br i1 %patient, label %try, label %done
+  %command.at = load atomic ptr, ptr %team monotonic, align 8
+  %running = icmp ne ptr %command.at, null
+  %stay = or i1 %patient, %running
+  br i1 %stay, label %try, label %done
 done:
   ret void
 }
@@ -92,13 +107,13 @@ start:
   %command.at = getelementptr %Command, ptr %commands, i64 %number
   %groups.at = getelementptr %Command, ptr %command.at, i64 0, i32 3
   %groups = load i64, ptr %groups.at
+  store atomic ptr %command.at, ptr %team monotonic, align 8
   %alone = icmp eq i64 %groups, 1
   br i1 %alone, label %single, label %publish
 single:
   call void @run_group(ptr %command.at, i64 0)
   br label %advance
 publish:
-  store ptr %command.at, ptr %team
   store atomic i64 0, ptr %finished.at monotonic, align 8
   br label %share
 share:
@@ -119,16 +134,19 @@ work:
   call i64 @drain(ptr %team, i64 0)
   br label %check
 check:
+  %misses = phi i64 [0, %work], [%misses.next, %linger]
   %finished = load atomic i64, ptr %finished.at acquire, align 8
   %complete = icmp eq i64 %finished, %groups
   br i1 %complete, label %advance, label %linger
 linger:
-  call void @relax()
+  call void @idle(i64 %misses)
+  %misses.next = add i64 %misses, 1
   br label %check
 advance:
   %number.next = add i64 %number, 1
   %remaining = icmp ult i64 %number.next, %count
   br i1 %remaining, label %start, label %done
 done:
+  store atomic ptr null, ptr %team monotonic, align 8
   ret void
 }

@@ -11,8 +11,9 @@ import numpy as np
 from devmem_cpu.compiler import Compiler
 
 _LINE_WORDS = 16
-_PATIENCE = 10_000
+_PATIENCE = 2000
 """Looks for work before a helper sleeps: a few hundred microseconds."""
+_YIELD = "SwitchToThread" if platform.system() == "Windows" else "sched_yield"
 _RELAX = {
     "x86_64": "call void @llvm.x86.sse2.pause()",
     "amd64": "call void @llvm.x86.sse2.pause()",
@@ -25,7 +26,9 @@ class Team:
     def __init__(self, compiler: Compiler, threads: int) -> None:
         relax = _RELAX.get(platform.machine().lower(), "")
         source = files(__package__).joinpath("team.ll").read_text()
-        source += f"define internal void @relax() {{\n{relax}\nret void\n}}"
+        source += f"define internal void @relax() {{\n{relax}\nret void\n}}\n"
+        source += f"define internal void @give_way() {{\ncall i32 @{_YIELD}()\nret void\n}}\n"
+        source += f"declare i32 @{_YIELD}()"
         lead, assist = compiler.load([source] * 2, ["lead", "assist"])
         pointer, integer = ctypes.c_void_p, ctypes.c_int64
         self._lead = ctypes.CFUNCTYPE(None, pointer, pointer, integer)(lead)

@@ -77,7 +77,7 @@ def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
         tile = Tile(_even_share(width, most), vectors, lanes)
         return _Plan(tile, tile.filters, _splits(depth, needed))
     if machine.emulated:  # a load costs as much as dozens of multiplications, and a spill little
-        tile = Tile(_even_share(pixels, 16), min(8, -(-filters // lanes)), lanes)
+        tile = Tile(_even_share(pixels, 16), min(4, -(-filters // lanes)), lanes)
         return _Plan(tile, tile.filters, _splits(depth, needed))
 
     def busy(workers: int, wanted: int, terms: int) -> int:
