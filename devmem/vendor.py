@@ -20,6 +20,7 @@ from devmem.errors import (
     Unsupported,
 )
 from devmem_shaders.dialects.base import Dialect
+from devmem_shaders.dialects.cuda import Cuda
 from devmem_shaders.dialects.glsl import Glsl
 from devmem_shaders.dialects.opencl import OpenCl
 from devmem_shaders.dialects.opencl_clang import OpenClClang
@@ -39,6 +40,7 @@ __all__ = [
     "Binding",
     "BuildFailed",
     "Bytes",
+    "Cuda",
     "DeviceLost",
     "Dialect",
     "Dispatch",

@@ -29,6 +29,9 @@ class Dialect(ABC):
     """The spelling of each scalar type. Without "i64", 64-bit integers are emulated. Without
     "u8", tensors of narrow elements are accessed as words."""
 
+    long_suffix: ClassVar[str] = "l"
+    """What follows a 64-bit literal."""
+
     templates: ClassVar[Mapping[str, str]] = {
         "add": "{0} + {1}",
         "sub": "{0} - {1}",
@@ -153,5 +156,5 @@ class Dialect(ABC):
             return self.template("bitcast", type).format(bits, type=self.type(type))
         if number == type.lowest < 0:  # its magnitude alone would not fit
             return f"({self.literal(number + 1, type)} - 1)"
-        text = f"{number}{'u' * (type.kind == 'u')}{'l' * (type.bits > i32.bits)}"
+        text = f"{number}{'u' * (type.kind == 'u')}{self.long_suffix * (type.bits > i32.bits)}"
         return f"({text})" if number < 0 else text

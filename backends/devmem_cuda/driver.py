@@ -1,0 +1,182 @@
+"""The CUDA driver. A queue is a stream, a token an event, and a recording a graph."""
+
+import ctypes
+from collections.abc import Sequence
+from contextlib import suppress
+from struct import Struct
+from typing import NamedTuple
+
+from cupy.cuda import driver, runtime
+
+from devmem.vendor import MAX_WORDS, Adapter, Bytes, DeviceLost, Dispatch, Driver, Module
+from devmem_cuda.compiler import Compiler
+from devmem_cuda.context import OnGpu, in_context
+from devmem_cuda.staging import Staging
+
+_NOT_READY = 600
+_POINTER_BYTES = 8
+
+
+class Block(NamedTuple):
+    address: int
+    allocation: int
+    """What cudaMalloc gave, which lies lower if it was not aligned enough."""
+
+
+class Kernel(NamedTuple):
+    function: int
+    arguments: Struct
+    group_size: int
+
+
+class Token:
+    """When dropped it hands its event back for reuse, so that no finaliser calls CUDA."""
+
+    __slots__ = ("_spare", "event")
+
+    def __init__(self, event: int, spare: list[int]) -> None:
+        self.event = event
+        self._spare = spare
+
+    def __del__(self) -> None:
+        self._spare.append(self.event)
+
+
+class CudaDriver(OnGpu, Driver[Block, Kernel, Token]):
+    def __init__(self, adapter: Adapter) -> None:
+        super().__init__(adapter.handle.number)
+        self._compiler = Compiler(adapter.handle.architecture)
+        self._modules: list[int] = []
+        self._allocations: set[int] = set()
+        self._graphs: set[int] = set()
+        self._events: list[int] = []
+        self._spare_events: list[int] = []
+        # Every kernel takes pointers and then its words, so one table of addresses serves them all.
+        count = adapter.target.bindings + 1
+        self._arguments = ctypes.create_string_buffer(count * _POINTER_BYTES + 4 * MAX_WORDS)
+        first = ctypes.addressof(self._arguments)
+        self._table = (ctypes.c_void_p * count)(*(first + k * _POINTER_BYTES for k in range(count)))
+        self._table_address = ctypes.addressof(self._table)
+        self._start(adapter.limits.queues)
+
+    @in_context
+    def _start(self, queues: int) -> None:
+        self._capture, *self._streams = (
+            runtime.streamCreateWithFlags(runtime.streamNonBlocking) for _ in range(queues + 1)
+        )
+        self._staging = Staging()
+
+    @in_context
+    def allocate(self, nbytes: int, alignment: int) -> Block:
+        start = runtime.malloc(nbytes)
+        if start % alignment:  # padding every request would often cost a whole 2 MiB page
+            runtime.free(start)
+            start = runtime.malloc(nbytes + alignment)
+        self._allocations.add(start)
+        return Block(start + -start % alignment, start)
+
+    @in_context
+    def free(self, block: Block) -> None:
+        self._allocations.remove(block.allocation)
+        runtime.free(block.allocation)
+
+    def address(self, block: Block) -> int:
+        return block.address
+
+    @in_context
+    def write(self, queue: int, block: Block, offset: int, data: Bytes) -> None:
+        self._staging.write(self._streams[queue], block.address + offset, data)
+
+    @in_context
+    def read(self, queue: int, block: Block, offset: int, out: Bytes) -> None:
+        self._staging.read(self._streams[queue], block.address + offset, out)
+
+    @in_context
+    def copy(self, queue: int, target: Block, to: int, source: Block, at: int, size: int) -> None:
+        kind, stream = runtime.memcpyDeviceToDevice, self._streams[queue]
+        runtime.memcpyAsync(target.address + to, source.address + at, size, kind, stream)
+
+    @in_context
+    def build(self, modules: Sequence[Module]) -> list[Kernel]:
+        kernels = []
+        for module, image in zip(modules, self._compiler.build(modules), strict=True):
+            self._modules.append(driver.moduleLoadData(image))
+            function = driver.moduleGetFunction(self._modules[-1], module.function.name)
+            arguments = Struct(f"={len(module.buffers)}Q{4 * module.function.parameters}s")
+            kernels.append(Kernel(function, arguments, module.grid.group_size))
+        return kernels
+
+    @in_context
+    def launch(self, queue: int, dispatches: Sequence[Dispatch]) -> None:
+        self._enqueue(self._streams[queue], dispatches)
+
+    def _enqueue(self, stream: int, dispatches: Sequence[Dispatch]) -> None:
+        table = self._table_address
+        for (function, arguments, size), bindings, words, groups, _ in dispatches:
+            pointers = [block.address + offset for block, offset, _ in bindings]
+            arguments.pack_into(self._arguments, 0, *pointers, words)
+            driver.launchKernel(function, groups, 1, 1, size, 1, 1, 0, stream, table, 0)
+
+    @in_context
+    def record(self, dispatches: Sequence[Dispatch]) -> int:
+        runtime.streamBeginCapture(self._capture, runtime.streamCaptureModeRelaxed)
+        try:
+            self._enqueue(self._capture, dispatches)
+        finally:
+            graph = runtime.streamEndCapture(self._capture)
+        try:
+            recording: int = runtime.graphInstantiate(graph)
+        finally:
+            runtime.graphDestroy(graph)
+        self._graphs.add(recording)
+        return recording
+
+    @in_context
+    def replay(self, queue: int, recording: int) -> None:
+        runtime.graphLaunch(recording, self._streams[queue])
+
+    @in_context
+    def discard(self, recording: int) -> None:
+        self._graphs.remove(recording)
+        runtime.graphExecDestroy(recording)
+
+    @in_context
+    def signal(self, queue: int) -> Token:
+        if not self._spare_events:
+            self._events.append(runtime.eventCreateWithFlags(runtime.eventDisableTiming))
+            self._spare_events.append(self._events[-1])
+        token = Token(self._spare_events.pop(), self._spare_events)
+        runtime.eventRecord(token.event, self._streams[queue])
+        return token
+
+    @in_context
+    def wait(self, token: Token) -> None:
+        runtime.eventSynchronize(token.event)
+
+    @in_context
+    def poll(self, token: Token) -> bool:
+        status = runtime.eventQuery(token.event)
+        if status not in (0, _NOT_READY):
+            raise runtime.CUDARuntimeError(status)
+        return not status
+
+    @in_context
+    def order(self, queue: int, token: Token) -> None:
+        runtime.streamWaitEvent(self._streams[queue], token.event)
+
+    def close(self) -> None:
+        with suppress(DeviceLost):  # then CUDA has already dropped everything
+            self._release()
+
+    @in_context
+    def _release(self) -> None:
+        for release, handles in (
+            (runtime.graphExecDestroy, self._graphs),
+            (driver.moduleUnload, self._modules),
+            (runtime.free, self._allocations),
+            (runtime.eventDestroy, self._events),
+            (runtime.streamDestroy, [self._capture, *self._streams]),
+        ):
+            for handle in handles:
+                release(handle)
+        self._staging.close()
