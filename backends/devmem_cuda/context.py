@@ -32,20 +32,19 @@ R = TypeVar("R")
 
 def in_context(hook: Callable[Concatenate[Owner, P], R]) -> Callable[Concatenate[Owner, P], R]:
     """Make the GPU current for the call, and leave the thread's own device as it was."""
-    get_current, set_current = driver.ctxGetCurrent, driver.ctxSetCurrent
 
     @wraps(hook)
     def call(self: Owner, /, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
-            previous = get_current()
+            previous = driver.ctxGetCurrent()
             if previous == self.context:
                 return hook(self, *args, **kwargs)
-            set_current(self.context)
+            driver.ctxSetCurrent(self.context)
             try:
                 return hook(self, *args, **kwargs)
             finally:
                 if previous or not self.is_default:  # a thread without a context uses GPU 0 anyway
-                    set_current(previous)
+                    driver.ctxSetCurrent(previous)
         except (runtime.CUDARuntimeError, driver.CUDADriverError) as error:
             if error.status == _OUT_OF_MEMORY:
                 raise OutOfDeviceMemory(str(error)) from error

@@ -1,6 +1,7 @@
-"""Builds kernels for one device, through the cache on disk."""
+"""Builds kernels for one device, through a cache on disk."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import pyopencl as cl
 
@@ -12,23 +13,32 @@ class Compiler:
     def __init__(self, context: cl.Context, device: cl.Device, target: Target) -> None:
         self._context = context
         self._device = device
-        self._dialect = OpenClClang() if target.serial and is_pocl_on_cpu(device) else OpenCl()
-        self._options = ["-cl-std=CL1.2", "-w"]
+        self._is_pocl = is_pocl_on_cpu(device)
+        self._dialect = OpenClClang() if target.serial and self._is_pocl else OpenCl()
+        self._options = "-cl-std=CL1.2 -w"
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
-            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+            self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
         versions = device.platform.version, device.name, device.version, device.driver_version
-        self._toolchain = " ".join([*versions, *self._options])
+        self._toolchain = " ".join([*versions, self._options])
 
     def build(self, modules: Sequence[Module]) -> list[cl.Program]:
         sources = [self._dialect.render(module) for module in modules]
-        binaries = cached_builds(self._toolchain, sources, lambda new: [*map(self._compile, new)])
+        if self._is_pocl:  # it has a cache of its own, and compiles twice if asked for a binary
+            return [self._from_source(source) for source in sources]
+        binaries = cached_builds(self._toolchain, sources, self._binaries)
         return [self._built(cl.Program(self._context, [self._device], [b])) for b in binaries]
 
-    def _compile(self, source: str) -> bytes:
-        return bytes(self._built(cl.Program(self._context, source)).binaries[0])
+    def _binaries(self, sources: list[str]) -> list[bytes]:
+        return [bytes(self._from_source(source).binaries[0]) for source in sources]
 
-    def _built(self, program: cl.Program) -> cl.Program:
+    def _from_source(self, source: str) -> cl.Program:
+        if isinstance(self._dialect, OpenClClang):
+            with suppress(BuildFailed):  # another release may lay out its headers differently
+                return self._built(cl.Program(self._context, source), OpenClClang.without_header)
+        return self._built(cl.Program(self._context, source))
+
+    def _built(self, program: cl.Program, options: str = "") -> cl.Program:
         try:
-            return program.build(self._options, cache_dir=False)
+            return program.build(f"{self._options} {options}", cache_dir=False)
         except cl.RuntimeError as error:
             raise BuildFailed(f"OpenCL rejected a kernel: {error}") from error

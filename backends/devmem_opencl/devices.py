@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pyopencl as cl
 
-from devmem.vendor import Adapter, BackendUnavailable, Limits, Target
+from devmem.vendor import Adapter, BackendUnavailable, Limits, Target, mesa_software_target
 
 _REMEDY = "Install your GPU's OpenCL driver, or PoCL for the CPU (Debian: pocl-opencl-icd)."
 _MOST_BINDINGS = 16
@@ -69,7 +69,7 @@ def _target(device: cl.Device) -> Target:
         registers = 32 if vector_bytes == 64 or platform.machine() in ("aarch64", "arm64") else 16
     elif emulated:
         lockstep = 8
-    return Target(
+    target = Target(
         lockstep=lockstep,
         vector_bytes=vector_bytes,
         registers=registers,
@@ -79,6 +79,5 @@ def _target(device: cl.Device) -> Target:
         group_memory=min(device.local_mem_size, 64 << 10),
         bindings=_MOST_BINDINGS,
         emulated=emulated,
-        # Mesa's rasteriser for CPUs silently cuts loops short.
-        loop_budget=65_535 if "llvmpipe" in device.name else None,
     )
+    return mesa_software_target(target) if "llvmpipe" in device.name else target

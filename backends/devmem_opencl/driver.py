@@ -37,6 +37,9 @@ class Kernel(NamedTuple):
     arguments: Struct
     group_size: int
 
+    def instance(self) -> cl.Kernel:
+        return cl.Kernel(self.program, self.shared.function_name)
+
 
 Command = tuple[cl.Kernel, tuple[int], tuple[int]]
 """A kernel whose arguments are set, its work-items in all, and those in a workgroup."""
@@ -111,7 +114,7 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
         return [
             Kernel(
                 program,
-                cl.Kernel(program, OpenCl.entry_point),
+                cl.Kernel(program, module.function.name),
                 OpenCl.arguments(module),
                 module.grid.group_size,
             )
@@ -126,7 +129,7 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
 
     @translated
     def record(self, dispatches: Sequence[Dispatch]) -> list[Command]:
-        return [_command(cl.Kernel(d.kernel.program, OpenCl.entry_point), d) for d in dispatches]
+        return [_command(d.kernel.instance(), d) for d in dispatches]
 
     @translated
     def replay(self, queue: int, recording: list[Command]) -> None:

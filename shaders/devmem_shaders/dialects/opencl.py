@@ -49,8 +49,6 @@ class OpenCl(Dialect):
             "return bits; }"
         ),
     }
-    entry_point = "run"
-    """A kernel's own name might be one of the language's many built-in functions."""
 
     @staticmethod
     def arguments(module: Module) -> Struct:
@@ -70,7 +68,7 @@ class OpenCl(Dialect):
             *self.preamble(source),
             f"typedef struct {{ {' '.join(fields)} int words[{_padded(source.words)}]; }} Launch;",
             f"kernel __attribute__((reqd_work_group_size({source.group_size}, 1, 1)))",
-            f"void {self.entry_point}({', '.join([*blocks, 'Launch launch'])}) {{ // {source.name}",
+            f"void {source.name}({', '.join([*blocks, 'Launch launch'])}) {{",
         ]
         for k, (name, buffer) in enumerate(source.buffers.items()):
             pointer = f"global {self.type(buffer.element)}*"

@@ -16,6 +16,23 @@ from devmem_shaders.types import Type, boolean
 _SPACES = {"buffer": "global", "group": "local", "private": "private"}
 _VECTOR = re.compile(r"\b(u?(?:char|short|int|long)|float)x(\d+)\b")
 
+_BUILT_INS = """\
+#define DECLARE __attribute__((overloadable))
+#define PURE __attribute__((overloadable, const))
+size_t PURE get_group_id(uint), PURE get_local_id(uint);
+void __attribute__((overloadable, convergent)) barrier(cl_mem_fence_flags);
+#define MATH(T) T PURE sqrt(T), PURE floor(T), PURE rint(T);
+MATH(float) MATH(float16)
+float DECLARE vload_half(size_t, const half*);
+float16 DECLARE vload_half16(size_t, const half*);
+void DECLARE vstore_half_rte(float, size_t, half*);
+void DECLARE vstore_half16_rte(float16, size_t, half*);
+#define ATOMICS(T, P) T DECLARE atomic_add(P, T), DECLARE atomic_xchg(P, T), \\
+  DECLARE atomic_min(P, T), DECLARE atomic_max(P, T), DECLARE atomic_cmpxchg(P, T, T), \\
+  DECLARE atomic_and(P, T), DECLARE atomic_or(P, T);
+ATOMICS(int, volatile global int*) ATOMICS(uint, volatile global uint*)
+ATOMICS(int, volatile local int*) ATOMICS(uint, volatile local uint*)"""
+
 _MACROS = """\
 #pragma OPENCL FP_CONTRACT ON
 #define AS __builtin_astype
@@ -47,9 +64,13 @@ COPY(copy_from_private, private, private) COPY(copy_to_private, private, private
 
 
 class OpenClClang(OpenCl):
+    without_header = "-D_OPENCL_H_ -DNO_HEADER"
+    """Options that skip Clang's 18,000 lines of declarations, which take most of a small build."""
+
     templates = {
         **OpenCl.templates,
         "fma": "{0} * {1} + {2}",  # contracted, because it is one expression
+        "bitcast": "AS({0}, {type})",
         "min": "{0} < {1} ? {0} : {1}",
         "max": "{0} < {1} ? {1} : {0}",
         "mul.u": "1u * {0} * {1}",  # two ushort would be multiplied as int, and overflow
@@ -70,7 +91,6 @@ class OpenClClang(OpenCl):
         "ne": "CONVERT({0} != {1}, {type})",
         "select": "CONVERT({0}, MASK) ? {1} : {2}",
         "cast": "CONVERT({0}, {type})",
-        "bitcast": "AS({0}, {type})",
         "sqrt": "BY_16(sqrt, float16, {0}, float16, {type}, LANES)",
         "floor": "BY_16(floor, float16, {0}, float16, {type}, LANES)",
         "round": "BY_16(rint, float16, {0}, float16, {type}, LANES)",
@@ -124,7 +144,14 @@ class OpenClClang(OpenCl):
             f"typedef {element} {element}x{lanes} __attribute__((ext_vector_type({lanes})));"
             for element, lanes in sorted(set(_VECTOR.findall(source.body)))
         ]
-        return [_MACROS, *vectors, *self.called_functions(source)]
+        return [
+            "#ifdef NO_HEADER",
+            _BUILT_INS,
+            "#endif",
+            _MACROS,
+            *vectors,
+            *self.called_functions(source),
+        ]
 
     def _array(self, name: str, array: Memory) -> str:
         return f"{super()._array(name, array)} __attribute__((aligned(64)))"

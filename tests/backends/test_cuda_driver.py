@@ -1,0 +1,219 @@
+"""The CUDA driver's own logic, against a model of the calls that it makes. No kernel runs here.
+
+The model holds transfers back until something waits for them, as a busy GPU would.
+"""
+
+import ctypes
+import itertools
+import struct
+import threading
+
+import numpy as np
+import pytest
+from cupy.cuda import driver, runtime
+
+import devmem
+import devmem_cuda
+import devmem_shaders as kl
+from devmem import errors
+from devmem.device import Device
+from devmem_cuda import context, devices, library
+
+H100 = {
+    "name": b"NVIDIA H100",
+    "major": 9,
+    "minor": 0,
+    "totalGlobalMem": 80 << 30,
+    "warpSize": 32,
+    "multiProcessorCount": 132,
+    "maxThreadsPerBlock": 1024,
+    "sharedMemPerBlock": 48 << 10,
+}
+RUNTIME_CALLS = """malloc free hostAlloc freeHost memcpyAsync streamCreateWithFlags streamDestroy
+    eventCreateWithFlags eventDestroy eventRecord eventSynchronize eventQuery streamBeginCapture
+    streamEndCapture graphInstantiate graphDestroy graphLaunch graphExecDestroy"""
+DRIVER_CALLS = "moduleLoadData moduleGetFunction moduleUnload launchKernel"
+
+
+class Model:
+    def __init__(self):
+        self.live = {}
+        self.launches = []
+        self.contexts_used = set()
+        self.failure = None
+        self.thread = threading.local()
+        self._numbers = itertools.count(1)
+        self._pending = []
+        self._captured = None
+
+    def create(self, *_):
+        self.live[handle := next(self._numbers)] = 0
+        return handle
+
+    def destroy(self, handle):
+        del self.live[handle]
+
+    def malloc(self, nbytes, flags=0):
+        memory = np.zeros(nbytes + 512, np.uint8)
+        address = memory.ctypes.data + (256 - memory.ctypes.data) % 512  # aligned to 256, no more
+        self.live[address] = memory
+        return address
+
+    hostAlloc = malloc
+    streamCreateWithFlags = eventCreateWithFlags = moduleLoadData = create
+    free = freeHost = streamDestroy = eventDestroy = destroy
+    graphDestroy = graphExecDestroy = moduleUnload = destroy
+
+    def memcpyAsync(self, to, source, size, kind, stream):
+        self._pending.append((to, source, size))
+
+    def eventRecord(self, event, stream):
+        self.live[event] = len(self._pending)
+
+    def eventSynchronize(self, event):
+        for number, transfer in enumerate(self._pending[: self.live[event]]):
+            if transfer:
+                ctypes.memmove(*transfer)
+                self._pending[number] = None
+
+    def eventQuery(self, event):
+        return 600 if any(self._pending[: self.live[event]]) else 0
+
+    def moduleGetFunction(self, module, name):
+        return name
+
+    def launchKernel(self, name, groups, _y, _z, size, _h, _d, _shared, stream, table, extra):
+        arguments = struct.unpack("3Q", ctypes.string_at(table, 24))
+        values = [struct.unpack("Q", ctypes.string_at(argument, 8))[0] for argument in arguments]
+        (self.launches if self._captured is None else self._captured).append((groups, size, values))
+
+    def streamBeginCapture(self, stream, mode):
+        self._captured = []
+
+    def streamEndCapture(self, stream):
+        graph = self.create()
+        self.live[graph], self._captured = self._captured, None
+        return graph
+
+    def graphInstantiate(self, graph):
+        self.live[instance := self.create()] = self.live[graph]
+        return instance
+
+    def graphLaunch(self, instance, stream):
+        self.launches += self.live[instance]
+
+    def current(self):
+        return getattr(self.thread, "context", 0)
+
+    def call(self, name):
+        def checked(*args):
+            self.contexts_used.add(self.current())
+            if self.failure:
+                raise runtime.CUDARuntimeError(self.failure)
+            return getattr(self, name)(*args)
+
+        return checked
+
+
+@pytest.fixture
+def model(monkeypatch):
+    model = Model()
+    for module, names in ((runtime, RUNTIME_CALLS), (driver, DRIVER_CALLS)):
+        for name in names.split():
+            monkeypatch.setattr(module, name, model.call(name))
+    monkeypatch.setattr(driver, "ctxGetCurrent", model.current)
+    monkeypatch.setattr(driver, "ctxSetCurrent", lambda c: setattr(model.thread, "context", c))
+    monkeypatch.setattr(context, "primary_context", lambda number: 100 + number)
+    return model
+
+
+@pytest.fixture
+def gpu(model):
+    with Device("cuda", 1, devmem_cuda.backend, devices.describe(1, H100, "a model")) as device:
+        yield device
+
+
+@devmem.kernel
+def fill(out, value: kl.Int):
+    out[kl.index()] = value
+
+
+@pytest.mark.parametrize("size", [1, 1 << 20, (19 << 20) + 3])
+def test_transfers_longer_than_the_staging_ring_arrive_whole(gpu, size):
+    data = np.random.default_rng(size).integers(0, 256, size, np.uint8)
+    region, scratch = gpu.allocate(size + 5).subregion(5, size), data.copy()
+    region.write(scratch)
+    scratch[:] = 0
+    assert np.array_equal(region.read(), data)
+
+
+def test_blocks_are_aligned_beyond_what_cuda_promises(gpu):
+    with gpu.connection as cuda:
+        assert cuda.address(cuda.allocate(64, 4096)) % 4096 == 0
+
+
+def test_a_launch_passes_its_pointer_and_then_its_words(gpu, model):
+    out = gpu.empty(1000, "int32")
+    fill(out, 77, grid=1000)
+    block, offset = out.region.address()
+    [(groups, size, (pointer, words, _))] = model.launches
+    assert (pointer, words & 0xFFFFFFFF) == (block.handle.address + offset, 77)
+    assert (groups - 1) * size < 1000 <= groups * size
+
+
+def test_each_run_of_a_program_launches_its_kernels_once(gpu, model):
+    x = gpu.empty(1000)
+    program = devmem.compile(lambda x: x * 2.0, x, device=gpu)
+    for _ in range(3):
+        program(x)
+    assert len(model.launches) == 3
+
+
+def test_a_token_is_pending_until_its_work_is_done(gpu):
+    gpu.allocate(64).write(bytes(64))
+    with gpu.connection as cuda:
+        token = cuda.signal(0)
+        assert not cuda.poll(token)
+        cuda.wait(token)
+        assert cuda.poll(token)
+
+
+@pytest.mark.parametrize("callers", [0, 100, 101])
+def test_calls_use_their_own_gpu_and_restore_the_callers(gpu, model, callers):
+    model.thread.context = callers
+    gpu.tensor([1.0]).numpy()
+    assert (model.contexts_used, model.current()) == ({101}, callers)
+
+
+def test_closing_releases_every_handle(gpu, model):
+    x = gpu.tensor([1.0])
+    program = devmem.compile(lambda x: x * 2.0, x, device=gpu)
+    program(x)
+    gpu.close()
+    assert not model.live
+
+
+def test_a_fault_loses_the_device_for_good(gpu, model):
+    region = gpu.allocate(64)
+    model.failure = 700
+    with pytest.raises(errors.DeviceLost, match="IllegalAddress"):
+        region.read()
+    model.failure = None
+    with pytest.raises(errors.DeviceLost):
+        region.read()
+
+
+def test_exhaustion_leaves_the_device_usable(gpu, model):
+    with gpu.connection as cuda:
+        model.failure = 2
+        with pytest.raises(errors.OutOfDeviceMemory):
+            cuda.allocate(64, 64)
+    model.failure = None
+    assert gpu.tensor([3.0]).numpy() == 3.0
+
+
+def test_a_missing_driver_is_named_with_the_remedy(monkeypatch):
+    monkeypatch.setattr(library, "_NAME", "libabsent.so.1")
+    library.driver_library.cache_clear()
+    with pytest.raises(errors.BackendUnavailable, match=r"libabsent\.so\.1.*driver 580"):
+        devmem_cuda.backend.adapters()
