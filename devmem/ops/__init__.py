@@ -6,6 +6,8 @@ from devmem.ops.linear import fully_connected, gemm
 from devmem.ops.normalization import batch_norm, log_softmax, softmax
 from devmem.ops.pooling import average_pool, global_average_pool, global_max_pool, max_pool
 from devmem.ops.views import transpose
+from devmem.ops.vision.filters import convolve, gaussian5x5, gaussian_pyramid, scharr, sobel
+from devmem.ops.vision.scaling import scale
 
 __all__ = [
     "add",
@@ -13,8 +15,11 @@ __all__ = [
     "batch_norm",
     "cast",
     "conv2d",
+    "convolve",
     "divide",
     "fully_connected",
+    "gaussian5x5",
+    "gaussian_pyramid",
     "gemm",
     "global_average_pool",
     "global_max_pool",
@@ -22,6 +27,9 @@ __all__ = [
     "max_pool",
     "multiply",
     "relu",
+    "scale",
+    "scharr",
+    "sobel",
     "softmax",
     "sqrt",
     "subtract",

@@ -2,7 +2,7 @@
 
 from devmem_shaders.buffers import Buffer, group_array, private_array
 from devmem_shaders.control import barrier, break_if, index, loop, member, position, target, when
-from devmem_shaders.kernel import Float, Int, Kernel, fixed, runtime
+from devmem_shaders.kernel import Float, Int, Kernel, fixed, general, runtime
 from devmem_shaders.math import (
     ceil,
     ceil_divide,
@@ -39,7 +39,8 @@ from devmem_shaders.values import (
 __all__ = [
     "Buffer", "Float", "Index", "Int", "Kernel", "Number", "Target", "Type", "Value", "Variable",
     "barrier", "boolean", "break_if", "ceil", "ceil_divide", "clamp", "constant", "convert", "exp",
-    "f16", "f32", "fixed", "floor", "fma", "fold_lanes", "group_array", "i8", "i16", "i32", "i64",
+    "f16", "f32", "fixed", "floor", "fma", "fold_lanes", "general", "group_array",
+    "i8", "i16", "i32", "i64",
     "index", "isnan", "join", "lane_numbers", "log", "loop", "maximum", "member", "minimum",
     "polynomial",
     "position", "private_array", "round", "runtime", "saturate", "select", "shuffle", "sqrt",

@@ -56,6 +56,11 @@ class _Fixed:
 
 
 @dataclass(frozen=True)
+class _General:
+    operand: Operand
+
+
+@dataclass(frozen=True)
 class _Runtime:
     word: int
     type: Type
@@ -64,6 +69,13 @@ class _Runtime:
 def fixed(operand: Operand) -> Any:
     """Build this tensor's shape and strides into the kernel."""
     return _Fixed(operand)
+
+
+def general(operand: Operand) -> Any:
+    """Assume only that this tensor's last axis is dense: one build serves every size and place."""
+    if operand.shape[-1] != 1 and operand.strides[-1] != 1:
+        raise KernelError(f"`general` needs a dense last axis, not the strides {operand.strides}.")
+    return _General(operand)
 
 
 def runtime(number: float) -> Any:
@@ -108,6 +120,11 @@ class Call:
             operand = argument.operand
             shape, strides = (list(map(self.describe, s)) for s in (operand.shape, operand.strides))
             return self._operand(operand, shape, strides)
+        if isinstance(argument, _General):
+            operand = argument.operand
+            shape = [self.describe(runtime(extent)) for extent in operand.shape]
+            strides = [self.describe(runtime(stride)) for stride in operand.strides[:-1]]
+            return self._operand(operand, shape, [*strides, self.describe(1)], aligned=False)
         if not isinstance(argument, Hashable):
             raise KernelError(f"A kernel cannot take a {type(argument).__name__} as a constant.")
         # 1, 1.0 and True are equal in Python, as are 0.0 and -0.0, but not in a kernel.
@@ -122,10 +139,12 @@ class Call:
         self.words.append(number // multiple)
         return "word", len(self.words) - 1, i32, multiple
 
-    def _operand(self, operand: Operand, shape: list[Any], strides: list[Any]) -> tuple[Any, ...]:
+    def _operand(
+        self, operand: Operand, shape: list[Any], strides: list[Any], aligned: bool = True
+    ) -> tuple[Any, ...]:
         self.operands.append(operand)
         element = ELEMENT_TYPES[operand.dtype]
-        return "operand", element, operand.aligned, tuple(shape), tuple(strides)
+        return "operand", element, aligned and operand.aligned, tuple(shape), tuple(strides)
 
 
 def _recreate(description: tuple[Any, ...], buffers: list[Memory]) -> Any:

@@ -1,0 +1,79 @@
+"""Describes filters as stencils, and launches them with the narrowest arithmetic that is exact."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+import devmem_shaders as kl
+from devmem.graph.operator import launch, target
+from devmem.ops.vision.images import rows_argument
+from devmem.tensor import Tensor
+from devmem_shaders.kernels.vision.borders import Border
+from devmem_shaders.kernels.vision.stencil import Finish, Layout, Stencil, Taps, stencil
+
+_LINE_BYTES = 16 << 10
+"""What all the lines of one invocation may take of a core's first-level cache."""
+
+
+def separable(*pairs: tuple[Taps, Taps], step: int = 1) -> Stencil:
+    """One sum for each pair of vertical and horizontal taps."""
+    sums = tuple(
+        tuple(row if line == number else (0,) * len(row) for line in range(len(pairs)))
+        for number, (_, row) in enumerate(pairs)
+    )
+    return Stencil(tuple(column for column, _ in pairs), sums, step)
+
+
+def factorised(kernel: tuple[Taps, ...]) -> Stencil:
+    """One sum, with a line for each set of the kernel's rows that are multiples of one another."""
+    columns: dict[Taps, list[int]] = {}
+    for y, row in enumerate(kernel):
+        if any(row):
+            factor = math.gcd(*row) * (1 if next(filter(None, row)) > 0 else -1)
+            columns.setdefault(tuple(tap // factor for tap in row), [0] * len(kernel))[y] = factor
+    columns = columns or {kernel[0]: [0] * len(kernel)}
+    return Stencil(tuple(map(tuple, columns.values())), (tuple(columns),))
+
+
+def apply_stencil(
+    x: Tensor,
+    outs: Sequence[Tensor],
+    taps: Stencil,
+    border: Border,
+    finish: Finish,
+    headroom: int = 0,
+) -> None:
+    """Fill `outs`, which have `x`'s channels or one. `finish` may add `headroom` to a sum."""
+    channels = x.size // (x.shape[0] * x.shape[1])
+    height, width = outs[0].shape[:2]
+    whole_pixels = taps.step > 1 or outs[0].size < height * width * channels
+    device = target()
+    if device.serial:
+        line, total = _narrowest_types(taps, headroom)
+        lanes = device.lanes(2) * (channels if whole_pixels else 1)
+        room = _LINE_BYTES // (len(taps.columns) * line.nbytes * taps.step)
+        span = max(room // lanes, 1) * lanes
+    else:
+        line = total = kl.i32
+        # Neighbouring invocations store 8 bytes each, unless there is much to keep in registers.
+        light = outs[0].dtype.itemsize == len(taps.columns) == taps.step == 1
+        span = lanes = 4 * channels if whole_pixels else 8 if light and not device.emulated else 4
+    layout = Layout(channels, lanes, span, line, total)
+    grid = height, -(-width * channels // span)
+    results = tuple(map(rows_argument, outs))
+    launch(stencil, grid, rows_argument(x), results, taps, border, layout, finish)
+
+
+def _narrowest_types(taps: Stencil, headroom: int) -> tuple[kl.Type, kl.Type]:
+    """The types of the lines and of the sums. Whatever wraps on the way comes right in the end."""
+    columns = np.array(taps.columns, np.int64)
+    total = _holding([columns.T @ np.array(rows, np.int64) for rows in taps.sums], headroom)
+    return total if total.bits == 16 else _holding(list(columns), 0), total
+
+
+def _holding(kernels: Sequence[NDArray[np.int64]], headroom: int) -> kl.Type:
+    low = min(255 * int(kernel.clip(max=0).sum()) for kernel in kernels)
+    high = max(255 * int(kernel.clip(min=0).sum()) for kernel in kernels) + headroom
+    return next(t for t in (kl.u16, kl.i16, kl.i32) if t.lowest <= low and high <= t.highest)

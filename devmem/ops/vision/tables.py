@@ -1,0 +1,91 @@
+"""Which source pixels each output of `scale` blends along one axis, and with what weights."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Blend(NamedTuple):
+    """Output d is the sum over k of `weights[k, d] * source[first[d] + k]`, all inside the source.
+
+    Without weights, it is `source[first[d]]`.
+    """
+
+    first: NDArray[np.int64]
+    weights: NDArray[np.float64]
+
+    @property
+    def taps(self) -> int:
+        return len(self.weights)
+
+    def table(self, channels: int, bits: int | None, multiple: int) -> NDArray[np.int32]:
+        """For a kernel: one column for each element, padded to a multiple by repeating the last.
+
+        Weights have so many fractional bits, or else are the bits of f32.
+        """
+        if bits is None:
+            weights = self.weights.astype(np.float32).view(np.int32)
+        else:  # Rounding the running sum keeps the total exact, so a flat image stays flat.
+            weights = np.diff(np.rint(self.weights.cumsum(0) * 2**bits), axis=0, prepend=0)
+        count = len(self.first) * channels
+        pixel, channel = np.divmod(
+            np.arange(count + -count % multiple).clip(max=count - 1), channels
+        )
+        return np.vstack([self.first[pixel] * channels + channel, weights[:, pixel]]).astype(
+            np.int32
+        )
+
+
+def unchanged(extent: int) -> Blend:
+    return Blend(np.arange(extent), np.empty((0, extent)))
+
+
+def nearest(source: int, size: int, centred: bool) -> Blend:
+    places = (np.arange(size) + 0.5 * centred) * _ratio(source, size)
+    return Blend(places.astype(np.int64).clip(max=source - 1), np.empty((0, size)))
+
+
+def linear(source: int, size: int, centred: bool, border: str) -> Blend:
+    places = (np.arange(size) + 0.5 * centred) * _ratio(source, size) - 0.5 * centred
+    left = np.floor(places)
+    return _pair(source, left.astype(np.int64), places - left, border)
+
+
+def area(source: int, size: int) -> Blend:
+    edges = (np.arange(size + 1) * _ratio(source, size)).clip(max=source)
+    low, high = edges[:-1], edges[1:]
+    taps = int((np.ceil(high) - np.floor(low)).max())
+    first = low.astype(np.int64).clip(max=source - taps)
+    pixels = first + np.arange(taps)[:, np.newaxis]
+    overlap = (np.minimum(pixels + 1, high) - np.maximum(pixels, low)).clip(min=0)
+    return Blend(first, overlap / (high - low))
+
+
+def growing_area(source: int, size: int) -> Blend:
+    """What "area" means on both axes once either of them grows."""
+    outputs = np.arange(size)
+    left = (outputs * _ratio(source, size)).astype(np.int64)
+    fraction = (outputs + 1 - (left + 1) * (size / source)).clip(min=0) % 1
+    return _pair(source, left, fraction, "replicate")
+
+
+def _ratio(source: int, size: int) -> float:
+    return 1 / (size / source)  # OpenCV's rounding, which decides which pixel is the nearest
+
+
+def _pair(
+    source: int, left: NDArray[np.int64], fraction: NDArray[np.float64], border: str
+) -> Blend:
+    """Blend two neighbours. The weight of one that lies outside goes where the border points."""
+    taps = min(source, 2)
+    first = left.clip(0, source - taps)
+    weights = np.zeros((taps, len(left)))
+    for pixel, weight in ((left, 1 - fraction), (left + 1, fraction)):
+        found = pixel.clip(0, source - 1)
+        if border == "reflect101":
+            found = (2 * found - pixel).clip(0, source - 1)
+        elif border == "constant":
+            weight = weight * (found == pixel)
+        weights[found - first, np.arange(len(left))] += weight
+    return Blend(first, weights)

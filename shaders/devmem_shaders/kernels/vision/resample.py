@@ -1,0 +1,142 @@
+"""Resampling by tables: each output is a weighted sum over a box of the source."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import devmem_shaders as kl
+from devmem_shaders.kernels.vision.stencil import store_in_row
+
+LINE = 4096
+"""Elements of a source row that one position may cover in `resample_by_lines`."""
+
+
+class Axis(NamedTuple):
+    table: kl.Buffer
+    """Row 0 has each output's first source index. The other rows have the weights, tap by tap."""
+    taps: kl.Index
+    """0 copies the first source element, without a weight."""
+
+
+class Arithmetic(NamedTuple):
+    total: kl.Type
+    shift: int
+    """Fractional bits that are rounded off at the end."""
+    fill: kl.Value | None
+    """A constant border, which makes up whatever the weights lack."""
+
+    def start(self, pixels: kl.Value) -> kl.Value:
+        pixels = pixels.cast(self.total)
+        return pixels if self.fill is None else pixels - self.fill.cast(self.total)
+
+    def finish(self, total: kl.Value, element: kl.Type) -> kl.Value:
+        if self.fill is not None:
+            total += self.fill.cast(self.total) * (1 << self.shift)
+        if self.shift:
+            total = total + (1 << self.shift - 1) >> self.shift
+        return total.cast(element)
+
+
+class RowBounds(NamedTuple):
+    """Output row y starts within `slack` of source row `y * rate >> shift`."""
+
+    rate: kl.Value
+    shift: kl.Value
+    slack: kl.Value
+
+    def first_row(self, rows: Axis, y: kl.Value) -> kl.Value:
+        # The clamp changes no row. It tells the launch which part of the image is read.
+        near = y * self.rate >> self.shift
+        return kl.clamp(rows.table[0, y], near - self.slack, near + self.slack)
+
+
+@kl.Kernel
+def resample(
+    image: kl.Buffer,
+    out: kl.Buffer,
+    rows: Axis,
+    columns: Axis,
+    bounds: RowBounds,
+    arithmetic: Arithmetic,
+    channels: kl.Int,
+) -> None:
+    """Each position gathers four neighbouring elements. Tables are padded to whole vectors."""
+    y, part = kl.position()
+    x = part * 4
+    top, left = bounds.first_row(rows, y), columns.table.load((0, x), 4)
+    last = image.shape[1] - 1
+
+    def gather(row: kl.Value, at: kl.Value) -> kl.Value:
+        return arithmetic.start(kl.join([image[row, kl.clamp(k, 0, last)] for k in at]))
+
+    def along_row(dy: kl.Index) -> kl.Value:
+        return _blend(columns, x, 4, lambda dx: gather(top + dy, left + dx * channels), arithmetic)
+
+    total = _blend(rows, y, 1, along_row, arithmetic, 4)
+    store_in_row(out, y, x, arithmetic.finish(total, out.dtype))
+
+
+@kl.Kernel
+def resample_by_lines(
+    image: kl.Buffer,
+    out: kl.Buffer,
+    rows: Axis,
+    columns: Axis,
+    bounds: RowBounds,
+    arithmetic: Arithmetic,
+    channels: kl.Int,
+    span: kl.Int,
+    window: int,
+) -> None:
+    """Each position blends its source rows into a line, then makes `span` outputs from that.
+
+    The first taps of a vector of outputs lie within `window` vectors of the line. At 0, they
+    lie too far apart, and are read one by one. A source row has at least one vector.
+    """
+    y, part = kl.position()
+    lanes = kl.target().lanes(arithmetic.total.nbytes)
+    first = part * span
+    end = kl.minimum(first + span, out.shape[1])
+    top, width = bounds.first_row(rows, y), image.shape[1]
+    # Within a pixel the channels may start anywhere, so allow for a whole pixel on each side.
+    start = kl.clamp(columns.table[0, first] - channels, 0, width - lanes)
+    stop = columns.table[0, end - 1] + (kl.maximum(columns.taps, 1) + 1) * channels
+    stop = kl.clamp(stop, start + lanes, kl.minimum(width, start + LINE))
+    line = kl.private_array(arithmetic.total, LINE + (window + 2) * lanes)
+
+    def source(x: kl.Value, dy: kl.Index) -> kl.Value:
+        return arithmetic.start(image.load((top + dy, x), lanes))
+
+    for x in kl.loop(start, stop, lanes):
+        x = kl.minimum(x, width - lanes)
+        line.store(x - start, _blend(rows, y, 1, partial(source, x), arithmetic, lanes))
+
+    def pick(left: kl.Value, dx: kl.Index) -> kl.Value:
+        return kl.join([line[k + dx * channels] for k in left - start])
+
+    for x in kl.loop(first, end, lanes):
+        left = columns.table.load((0, x), lanes)
+        total = _blend(columns, x, lanes, partial(pick, left), arithmetic)
+        store_in_row(out, y, x, arithmetic.finish(total, out.dtype))
+
+
+def _blend(
+    axis: Axis,
+    at: kl.Value,
+    weights: int,
+    tap: Callable[[kl.Index], kl.Value],
+    arithmetic: Arithmetic,
+    lanes: int = 0,
+) -> kl.Value:
+    """The weighted sum of an axis' taps, with one weight for all `lanes` or one for each."""
+    if isinstance(axis.taps, int) and axis.taps == 0:
+        return tap(0)
+    total = kl.variable(0, arithmetic.total.with_lanes(lanes or weights))
+    for k in range(axis.taps) if isinstance(axis.taps, int) else kl.loop(axis.taps):
+        weight = axis.table.load((k + 1, at), weights)
+        if arithmetic.total.kind == "f":  # a tap that does not count may be infinite
+            weight = weight.bitcast(kl.f32)
+            total += kl.select(weight == 0.0, 0.0, tap(k) * weight)
+        else:
+            total += tap(k) * weight.cast(arithmetic.total)
+    return total.get()
