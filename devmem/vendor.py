@@ -21,6 +21,7 @@ from devmem.errors import (
 )
 from devmem_shaders.dialects.base import Dialect
 from devmem_shaders.dialects.cuda import Cuda
+from devmem_shaders.dialects.essl import Essl
 from devmem_shaders.dialects.glsl import Glsl
 from devmem_shaders.dialects.opencl import OpenCl
 from devmem_shaders.dialects.opencl_clang import OpenClClang
@@ -46,6 +47,7 @@ __all__ = [
     "Dispatch",
     "Driver",
     "DriverError",
+    "Essl",
     "Glsl",
     "Limits",
     "Memory",

@@ -33,13 +33,15 @@ class Glsl(Dialect):
         return f"{type.kind.strip('f')}vec{type.lanes}"
 
     def preamble(self, source: Source) -> list[str]:
-        words = f"layout(push_constant) uniform Words {{ int words[{source.words}]; }};"
+        words = f"layout(push_constant) uniform Words {{ int words[{max(source.words, 1)}]; }};"
         return ["#version 450", words]
 
     def outline(self, source: Source) -> str:
         lines = [*self.preamble(source), f"layout(local_size_x = {source.group_size}) in;"]
         for binding, (name, buffer) in enumerate(source.buffers.items()):
             access = "buffer" if buffer in source.written else "readonly buffer"
+            if buffer in source.atomic:  # its plain loads must see other workgroups' atomics
+                access = "coherent buffer"
             block = f"Block{binding} {{ {self.type(buffer.element)} {name}[]; }}"
             lines.append(f"layout(std430, binding = {binding}) {access} {block};")
         for qualifier, arrays in (("shared ", source.group_arrays), ("", source.private_arrays)):

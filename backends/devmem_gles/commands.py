@@ -1,0 +1,130 @@
+"""The GL calls, and every barrier among them. They run on the thread that owns the context.
+
+GL orders everything by itself except what shaders do to buffers. So each transfer and each list
+of dispatches starts with a barrier.
+"""
+
+import ctypes
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from OpenGL import GLES3 as gl
+
+from devmem.vendor import BuildFailed, Bytes, DeviceLost, Dispatch
+from devmem_gles.worker import checked
+
+STAGING_BYTES = 2 << 20
+_SOURCE, _TARGET = gl.GL_COPY_READ_BUFFER, gl.GL_COPY_WRITE_BUFFER
+
+
+class Kernel(NamedTuple):
+    program: int
+    words: int
+    """The location of its uniform."""
+
+
+def create_buffer(nbytes: int, usage: int = gl.GL_DYNAMIC_COPY) -> int:
+    buffer = int(gl.glGenBuffers(1))
+    with ExitStack() as undo:
+        undo.callback(delete_buffer, buffer)
+        gl.glBindBuffer(_TARGET, buffer)
+        checked(gl.glBufferData, _TARGET, nbytes, None, usage)
+        checked(gl.glBufferSubData, _TARGET, 0, 1, b"\0")  # drivers reserve memory on first use
+        undo.pop_all()
+    return buffer
+
+
+def create_staging() -> int:
+    return create_buffer(STAGING_BYTES, gl.GL_STREAM_READ)
+
+
+def delete_buffer(buffer: int) -> None:
+    gl.glDeleteBuffers(1, (ctypes.c_uint * 1)(buffer))
+
+
+def write(buffer: int, offset: int, data: Bytes) -> None:
+    gl.glMemoryBarrier(gl.GL_BUFFER_UPDATE_BARRIER_BIT)
+    gl.glBindBuffer(_TARGET, buffer)
+    gl.glBufferSubData(_TARGET, offset, data.size, ctypes.c_void_p(data.ctypes.data))
+
+
+def read(buffer: int, offset: int, out: Bytes, staging: int) -> None:
+    """Mapping the buffer itself would make a driver move it to host memory, for good."""
+    for start in range(0, out.size, STAGING_BYTES):
+        size = min(out.size - start, STAGING_BYTES)
+        copy(staging, 0, buffer, offset + start, size)
+        mapped = checked(gl.glMapBufferRange, _TARGET, 0, size, gl.GL_MAP_READ_BIT)
+        ctypes.memmove(out.ctypes.data + start, mapped, size)
+        if not gl.glUnmapBuffer(_TARGET):
+            raise DeviceLost("The driver reports that a buffer's contents were lost.")
+
+
+def copy(target: int, to: int, source: int, at: int, size: int) -> None:
+    gl.glMemoryBarrier(gl.GL_BUFFER_UPDATE_BARRIER_BIT)
+    gl.glBindBuffer(_SOURCE, source)
+    gl.glBindBuffer(_TARGET, target)
+    gl.glCopyBufferSubData(_SOURCE, _TARGET, at, to, size)
+
+
+def build(sources: Sequence[str]) -> list[Kernel]:
+    """All are started before any is awaited, so that a driver can compile them in parallel."""
+    started = [_start_build(source) for source in sources]
+    return [_finish_build(program, shader) for program, shader in started]
+
+
+def launch(dispatches: Sequence[Dispatch]) -> None:
+    for number, (kernel, bindings, words, groups, barrier) in enumerate(dispatches):
+        if barrier or number == 0:
+            gl.glMemoryBarrier(gl.GL_SHADER_STORAGE_BARRIER_BIT)
+        gl.glUseProgram(kernel.program)
+        for index, (block, offset, size) in enumerate(bindings):
+            gl.glBindBufferRange(gl.GL_SHADER_STORAGE_BUFFER, index, block.buffer, offset, size)
+        gl.glUniform1iv(kernel.words, len(words) // 4, words)
+        gl.glDispatchCompute(groups, 1, 1)
+
+
+class Fences:
+    """Marks in the context's work, numbered from 1."""
+
+    def __init__(self) -> None:
+        self.finished = 0
+        self._running: deque[Any] = deque()
+
+    def insert(self) -> int:
+        self._running.append(checked(gl.glFenceSync, gl.GL_SYNC_GPU_COMMANDS_COMPLETE, 0))
+        gl.glFlush()
+        number = self.finished + len(self._running)
+        self.reach(number, timeout_ns=0)  # fences that nobody awaits must not pile up
+        return number
+
+    def reach(self, number: int, timeout_ns: int) -> bool:
+        while self.finished < number:
+            status = checked(gl.glClientWaitSync, self._running[0], 0, timeout_ns)
+            if status == gl.GL_TIMEOUT_EXPIRED:
+                return False
+            gl.glDeleteSync(self._running.popleft())
+            self.finished += 1
+        return True
+
+
+def _start_build(source: str) -> tuple[int, int]:
+    program, shader = gl.glCreateProgram(), gl.glCreateShader(gl.GL_COMPUTE_SHADER)
+    gl.glShaderSource(shader, source)
+    gl.glCompileShader(shader)
+    gl.glAttachShader(program, shader)
+    gl.glLinkProgram(program)
+    gl.glDeleteShader(shader)  # it lives for as long as it is attached
+    return program, shader
+
+
+def _finish_build(program: int, shader: int) -> Kernel:
+    linked = (ctypes.c_int * 1)()
+    gl.glGetProgramiv(program, gl.GL_LINK_STATUS, linked)
+    if not linked[0]:
+        log = gl.glGetShaderInfoLog(shader) or gl.glGetProgramInfoLog(program)
+        gl.glDeleteProgram(program)
+        raise BuildFailed(f"The GLES driver rejected a kernel:\n{log.decode(errors='replace')}")
+    gl.glDetachShader(program, shader)
+    return Kernel(program, gl.glGetUniformLocation(program, b"words"))

@@ -1,0 +1,95 @@
+"""Displays and contexts that need no window system."""
+
+import ctypes
+from typing import Any, NamedTuple
+
+from OpenGL import EGL
+from OpenGL.error import Error as PyOpenGLError
+
+from devmem.vendor import DriverError
+
+_PLATFORM_DEVICE, _PLATFORM_SURFACELESS = 0x313F, 0x31DD
+_RESET_STRATEGY, _LOSE_CONTEXT_ON_RESET = 0x3138, 0x31BF  # EGL_EXT_create_context_robustness
+
+
+class Display(NamedTuple):
+    platform: int
+    device: int | None = None
+
+
+SURFACELESS = Display(_PLATFORM_SURFACELESS)
+"""Mesa's default device."""
+
+
+def device_displays() -> list[Display]:
+    if not {"EGL_EXT_device_enumeration", "EGL_EXT_platform_device"} <= _extensions(None):
+        return []
+    query = _function("eglQueryDevicesEXT", ctypes.c_uint, ctypes.c_int, *[ctypes.c_void_p] * 2)
+    count = ctypes.c_int()
+    query(0, None, ctypes.byref(count))
+    devices = (ctypes.c_void_p * count.value)()
+    query(count, devices, ctypes.byref(count))
+    return [Display(_PLATFORM_DEVICE, device) for device in devices[: count.value]]
+
+
+class Context:
+    """An ES 3.1 context, current on the thread that creates it until it is closed.
+
+    Its display is never terminated: the whole process shares it, the application included.
+    """
+
+    def __init__(self, display: Display) -> None:
+        find = _function(
+            "eglGetPlatformDisplayEXT", EGL.EGLDisplay, ctypes.c_uint, *[ctypes.c_void_p] * 2
+        )
+        self._display = find(*display, None)
+        _call("eglInitialize", self._display, None, None)
+        _call("eglBindAPI", EGL.EGL_OPENGL_ES_API)
+        wanted = {EGL.EGL_CONTEXT_MAJOR_VERSION: 3, EGL.EGL_CONTEXT_MINOR_VERSION: 1}
+        if "EGL_EXT_create_context_robustness" in _extensions(self._display):
+            wanted[_RESET_STRATEGY] = _LOSE_CONTEXT_ON_RESET  # otherwise a reset goes unreported
+        self._context = _call(
+            "eglCreateContext", self._display, self._config(), None, _attributes(wanted)
+        )
+        try:
+            _call("eglMakeCurrent", self._display, None, None, self._context)
+        except DriverError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        _call("eglReleaseThread")
+        _call("eglDestroyContext", self._display, self._context)
+
+    def _config(self) -> Any:
+        wanted = {EGL.EGL_RENDERABLE_TYPE: EGL.EGL_OPENGL_ES3_BIT, EGL.EGL_SURFACE_TYPE: 0}
+        configs, count = (EGL.EGLConfig * 1)(), (EGL.EGLint * 1)()
+        _call("eglChooseConfig", self._display, _attributes(wanted), configs, 1, count)
+        if not count[0]:
+            raise DriverError("The display does not offer OpenGL ES 3.")
+        return configs[0]
+
+
+def _call(name: str, *args: Any) -> Any:
+    """The application decides whether PyOpenGL raises errors, so results are checked as well."""
+    try:
+        result = getattr(EGL, name)(*args)
+    except PyOpenGLError as error:
+        raise DriverError(f"{name} failed with {getattr(error, 'err', error)}.") from error
+    if not result:
+        raise DriverError(f"{name} failed with error {EGL.eglGetError():#x}.")
+    return result
+
+
+def _function(name: str, result: Any, *parameters: Any) -> Any:
+    address = _call("eglGetProcAddress", name.encode())
+    return ctypes.cast(address, ctypes.CFUNCTYPE(result, *parameters))
+
+
+def _extensions(display: Any) -> set[str]:
+    return set((EGL.eglQueryString(display, EGL.EGL_EXTENSIONS) or b"").decode().split())
+
+
+def _attributes(values: dict[int, int]) -> Any:
+    flat = [number for pair in values.items() for number in pair]
+    return (EGL.EGLint * (len(flat) + 1))(*flat, EGL.EGL_NONE)
