@@ -72,7 +72,9 @@ def host_array(data: ArrayLike, dtype: DTypeLike | None = None) -> NDArray[Any]:
         raise DtypeError(f"Cannot make a tensor of this {type(data).__name__}: {error}") from error
     if dtype is None and array.dtype == np.float64 and not hasattr(data, "dtype"):
         array = array.astype(np.float32)
-    return np.asarray(array, checked_dtype(array.dtype), order="C")
+    native = checked_dtype(array.dtype)
+    # The same object where possible, because read-only constants are shared by identity.
+    return np.asarray(array, None if native == array.dtype else native, order="C")
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:

@@ -3,8 +3,10 @@
 import math
 import os
 import platform
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import llvmlite.binding as llvm
 import psutil
@@ -37,9 +39,18 @@ def describe_host() -> Adapter:
         group_size=1,
         group_memory=64 << 10,
         bindings=16,
+        byte_dot=_byte_dot(features),
     )
     version = ".".join(map(str, llvm.llvm_version_info))
     return Adapter(llvm.get_host_cpu_name(), "cpu", f"LLVM {version}", limits, target)
+
+
+def _byte_dot(features: Mapping[str, bool]) -> Literal["vnni", "pmaddwd", "sdot"] | None:
+    if features.get("avx512vnni" if features.get("avx512bw") else "avxvnni"):
+        return "vnni"
+    if features.get("sse2"):
+        return "pmaddwd"
+    return "sdot" if features.get("dotprod") else None
 
 
 def _threads() -> int:

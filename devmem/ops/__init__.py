@@ -5,6 +5,7 @@ from devmem.ops.elementwise import add, cast, divide, multiply, relu, sqrt, subt
 from devmem.ops.linear import fully_connected, gemm
 from devmem.ops.normalization import batch_norm, log_softmax, softmax
 from devmem.ops.pooling import average_pool, global_average_pool, global_max_pool, max_pool
+from devmem.ops.quantized import dequantize, gemm_lowp, quantize, quantized_conv2d, quantized_matmul
 from devmem.ops.views import transpose
 from devmem.ops.vision.filters import convolve, gaussian5x5, gaussian_pyramid, scharr, sobel
 from devmem.ops.vision.scaling import scale
@@ -16,16 +17,21 @@ __all__ = [
     "cast",
     "conv2d",
     "convolve",
+    "dequantize",
     "divide",
     "fully_connected",
     "gaussian5x5",
     "gaussian_pyramid",
     "gemm",
+    "gemm_lowp",
     "global_average_pool",
     "global_max_pool",
     "log_softmax",
     "max_pool",
     "multiply",
+    "quantize",
+    "quantized_conv2d",
+    "quantized_matmul",
     "relu",
     "scale",
     "scharr",

@@ -1,12 +1,15 @@
 """Two-dimensional convolution."""
 
 from collections.abc import Sequence
+from math import prod
 
 from devmem.errors import ShapeError
 from devmem.graph.operator import empty, operator
 from devmem.ops import product, winograd
 from devmem.ops.checks import FLOATS, TensorLike, check_shape, check_tensor, integers, one_of
 from devmem.ops.expression import Expression
+from devmem.ops.integer_convolution import correlate_fixed_point
+from devmem.ops.integer_product import check_terms
 from devmem.ops.layout import CHANNELS_FIRST, CHANNELS_LAST, permuted, split
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.window import Slide, Window
@@ -25,26 +28,48 @@ def conv2d(
     groups: int = 1,
     method: str = "auto",
     layout: str = "nchw",
+    frac_bits: int | None = None,
 ) -> Tensor:
     """Zero-padded correlation of x (N, C, H, W) with w (M, C / groups, kh, kw), plus bias (M).
 
     `pads` are top, left, bottom and right. With `layout="nhwc"`, x and the result are NHWC.
+    With `frac_bits`, all are i8 or i16 and q stands for q / 2**frac_bits: each product is rounded,
+    and the sum saturates.
     """
-    check_tensor("conv2d: x", x, rank=4, dtypes=FLOATS)
+    check_tensor("conv2d: x", x, rank=4, dtypes=FLOATS if frac_bits is None else ("int8", "int16"))
     check_tensor("conv2d: w", w, rank=4, dtypes=[x.dtype])
     if bias is not None:
         check_tensor("conv2d: bias", bias, dtypes=[x.dtype])
         check_shape("conv2d: bias", bias, w.shape[:1])
     one_of("conv2d: method", method, ("auto", "gemm", "direct"))
-    channels_last = one_of("conv2d: layout", layout, ("nchw", "nhwc")) == "nhwc"
+    geometry = checked_geometry("conv2d", x, w, strides, pads, dilations, groups, layout)
+    if frac_bits is not None:
+        one_of(f"conv2d: frac_bits of {x.dtype}", frac_bits, range(1, 8 * x.dtype.itemsize))
+        check_terms("conv2d in fixed point", prod(w.shape[1:]))
+        return correlate_fixed_point(x, w, bias, int(frac_bits), *geometry)  # type: ignore[arg-type]
+    window, groups, channels_last = geometry
+    return correlate(x, w, bias, window, groups, method, channels_last)  # type: ignore[arg-type]
+
+
+def checked_geometry(
+    name: str,
+    x: Tensor,
+    w: TensorLike,
+    strides: Pair,
+    pads: Pair,
+    dilations: Pair,
+    groups: int,
+    layout: str,
+) -> tuple[Window, int, bool]:
+    """A convolution's window, its groups, and whether its channels come last."""
+    channels_last = one_of(f"{name}: layout", layout, ("nchw", "nhwc")) == "nhwc"
     channels, *size = (x.shape[3], *x.shape[1:3]) if channels_last else x.shape[1:]
-    (groups,) = integers("conv2d: groups", groups, 1, least=1)
+    (groups,) = integers(f"{name}: groups", groups, 1, least=1)
     if w.shape[1] * groups != channels or w.shape[0] % groups:
         raise ShapeError(
-            f"conv2d: weights of shape {w.shape} in {groups} groups do not fit {channels} channels."
+            f"{name}: weights of shape {w.shape} in {groups} groups do not fit {channels} channels."
         )
-    window = window_of("conv2d", size, w.shape[2:], strides, pads, dilations)
-    return correlate(x, w, bias, window, groups, method, channels_last)  # type: ignore[arg-type]
+    return window_of(name, size, w.shape[2:], strides, pads, dilations), groups, channels_last
 
 
 def window_of(

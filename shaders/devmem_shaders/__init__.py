@@ -2,6 +2,7 @@
 
 from devmem_shaders.buffers import Buffer, group_array, private_array
 from devmem_shaders.control import barrier, break_if, index, loop, member, position, target, when
+from devmem_shaders.dot import dot
 from devmem_shaders.kernel import Float, Int, Kernel, fixed, general, runtime
 from devmem_shaders.math import (
     ceil,
@@ -38,11 +39,9 @@ from devmem_shaders.values import (
 
 __all__ = [
     "Buffer", "Float", "Index", "Int", "Kernel", "Number", "Target", "Type", "Value", "Variable",
-    "barrier", "boolean", "break_if", "ceil", "ceil_divide", "clamp", "constant", "convert", "exp",
-    "f16", "f32", "fixed", "floor", "fma", "fold_lanes", "general", "group_array",
-    "i8", "i16", "i32", "i64",
-    "index", "isnan", "join", "lane_numbers", "log", "loop", "maximum", "member", "minimum",
-    "polynomial",
-    "position", "private_array", "round", "runtime", "saturate", "select", "shuffle", "sqrt",
-    "target", "u8", "u16", "u32", "u64", "variable", "when",
+    "barrier", "boolean", "break_if", "ceil", "ceil_divide", "clamp", "constant", "convert", "dot",
+    "exp", "f16", "f32", "fixed", "floor", "fma", "fold_lanes", "general", "group_array", "i8",
+    "i16", "i32", "i64", "index", "isnan", "join", "lane_numbers", "log", "loop", "maximum",
+    "member", "minimum", "polynomial", "position", "private_array", "round", "runtime", "saturate",
+    "select", "shuffle", "sqrt", "target", "u8", "u16", "u32", "u64", "variable", "when",
 ]  # fmt: skip

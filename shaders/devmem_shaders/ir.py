@@ -11,6 +11,7 @@
 | neg not sqrt floor round             | one                    |                           |
 | cast bitcast from_half to_half       | one                    |                           |
 | fma select                           | three                  |                           |
+| dot (only where `byte_dot` is set)   | bytes, words, total    | the instruction           |
 | shuffle                              | the sources            | (source, lane) per lane   |
 | variable                             | first value            |                           |
 | get; set                             | variable; and a value  |                           |

@@ -31,6 +31,8 @@ _INTRINSICS = {
     "floor": ("", "", "floor"),
     "round": ("", "", "roundeven"),
 }
+_SDOT = "aarch64.neon.sdot.v4i32.v16i8"
+_PMADDWD = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
 _COLUMN = {"i": 0, "u": 1, "b": 1, "f": 2}
 
 
@@ -150,6 +152,28 @@ class _Renderer:
         half = _type(Type("f", 16, node.type.lanes))
         rounded = self._let(f"fptrunc {self._typed(value)} to {half}")
         return self._let(f"bitcast {half} {rounded} to {_type(node.type)}")
+
+    def _on_dot(self, node: Node, values: Node, words: Node, total: Node) -> str:
+        type, lanes = _type(node.type), node.type.lanes
+        word = self._let(f"bitcast {self._typed(values)} to i32")
+        factors = [self._splat(f"i32 {word}", node.type), self._name(words)]
+        parts = f"<{2 * lanes} x i16>" if node.attr == "pmaddwd" else f"<{4 * lanes} x i8>"
+        factors = [self._let(f"bitcast {type} {factor} to {parts}") for factor in factors]
+        result = self._name(total)
+        if node.attr != "pmaddwd":
+            name = _SDOT if node.attr == "sdot" else f"x86.avx512.vpdpbusd.{32 * lanes}"
+            return self._let(self._call(type, name, (type, result), *[(parts, x) for x in factors]))
+        # Even and odd bytes are widened in turn, since the instruction for bytes would saturate.
+        shifts = "ashr" if values.type.kind == "i" else "lshr", "ashr"
+        for up in (8, 0):
+            raised = [self._let(f"shl {parts} {factor}, splat (i16 {up})") for factor in factors]
+            wide = [
+                (parts, self._let(f"{shift} {parts} {factor}, splat (i16 8)"))
+                for shift, factor in zip(shifts, raised, strict=True)
+            ]
+            sums = self._let(self._call(type, _PMADDWD[lanes], *wide))
+            result = self._let(f"add {type} {result}, {sums}")
+        return result
 
     def _on_shuffle(self, node: Node, *sources: Node) -> str:
         first, last, type = sources[0], sources[-1], _type(node.type)

@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import dataclass, replace
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Target:
     """Loop iterations allowed in one invocation, all loops together."""
     emulated: bool = False
     """A CPU plays the GPU: every access is dear, and workgroup memory is no cheaper."""
+    byte_dot: Literal["vnni", "pmaddwd", "sdot"] | None = None
+    """The instruction behind `dot`. Only `render_llvm` has them. "vnni" takes u8, "sdot" i8."""
 
     @property
     def serial(self) -> bool:

@@ -1,0 +1,200 @@
+"""Schedules the integer sums of products behind quantised and fixed-point operators.
+
+Tensors have the axes that `product.multiply` gives them: x is (groups, batch, height, width,
+depth), filters are (groups, window height, window width, depth, filters), and the epilogue's
+views are (groups, batch, height, width, filters).
+"""
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+import numpy as np
+
+import devmem_shaders as kl
+from devmem.errors import LimitExceeded
+from devmem.graph.operator import constant, empty, launch, target
+from devmem.ops.elementwise import assign, cast
+from devmem.ops.expression import Expression
+from devmem.ops.layout import broadcast, permuted, view
+from devmem.ops.views import dense
+from devmem.spec import Dtype
+from devmem.tensor import Tensor
+from devmem_shaders.kernels import integer_product as kernels
+from devmem_shaders.kernels.formula import Apply
+from devmem_shaders.kernels.product import Tile
+from devmem_shaders.kernels.rounding import saturating_sum
+from devmem_shaders.kernels.window import Slide, Window
+from devmem_shaders.types import ELEMENT_TYPES
+
+MOST_TERMS = 33_025
+"""So many products of two bytes always fit an i32."""
+_I32 = np.dtype("int32")
+_CACHED_WEIGHT_BYTES = 512 << 10
+_SWAP_GROUPS_AND_FILTERS = (4, 1, 2, 3, 0)
+
+
+def check_terms(name: str, terms: int) -> None:
+    if terms > MOST_TERMS:
+        raise LimitExceeded(f"{name} sums at most {MOST_TERMS:,} products, not {terms:,}.")
+
+
+def rearranged(epilogue: Expression, view_of: Callable[[Tensor], Tensor]) -> Expression:
+    operands = (view_of(x) if isinstance(x, Tensor) else x for x in epilogue.operands)
+    return epilogue._replace(operands=tuple(operands))
+
+
+def multiply_quantized(
+    out: Tensor,
+    epilogue: Expression,
+    x: Tensor,
+    x_zero: Tensor | int,
+    filters: Tensor,
+    filter_zeros: Tensor | int,
+    window: Window = Window(),
+) -> None:
+    """The sums of (x - x_zero) * (filter - its zero), through an epilogue that broadcasts to `out`.
+
+    The kernels multiply the stored values, and the zero points come in afterwards: by the sums of
+    the filters, which are constant, and by the sums of the windows, which symmetric filters spare.
+    """
+    if out.size == 0:
+        return
+    groups, height, width, depth, count = filters.shape
+    if depth == 0:
+        assign(out, epilogue.inline(None, Expression.of(constant(0, _I32))))
+        return
+    depthwise = depth == count == 1 and groups > 1
+    x_type = x.dtype if depthwise else _best_for_dot_products(x.dtype)
+    x_zero = x_zero if isinstance(x_zero, Tensor) else constant(x_zero, x.dtype)
+    staged = _staged(x, x_zero, window, x_type, depthwise=depthwise)
+    x_zero = cast(x_zero, _I32) + (_centre(x_type) - _centre(x.dtype))
+    weights = filters if depthwise else _pack(filters)
+    moved = 0 if depthwise else _centre(filters.dtype)
+    run = _sum_terms if depthwise else _sum_bytes
+
+    def sums(shape: Sequence[int], x: Tensor, weights: Tensor, window: Window) -> Tensor:
+        result = empty(shape, _I32, (1, 2, 3, 0, 4))
+        run(result, Expression.result(_I32), x, weights, window)
+        return result
+
+    ones = constant(np.ones(staged.shape[-1], x_type))
+    ones = broadcast(ones, (groups, 1, height, width, ones.size))
+    filter_sums = sums((groups, 1, 1, 1, count), ones, weights, Window(Slide(height), Slide(width)))
+    if isinstance(filter_zeros, int) and filter_zeros == moved:
+        exact = Expression(Apply("subtract", (0, 1)), (None, filter_sums * x_zero), _I32)
+    else:
+        zeros = constant(filter_zeros, _I32) if isinstance(filter_zeros, int) else filter_zeros
+        zeros = cast(zeros, _I32) - moved
+        offsets = (filter_sums - zeros * (height * width * depth)) * x_zero
+        ones = broadcast(constant(1, "int8"), (groups, height, width, depth, 1))
+        shape = (*out.shape[:-1], 1)
+        ones = ones if depthwise else _pack(ones)
+        formula = Apply("subtract", (Apply("subtract", (0, 1)), Apply("multiply", (2, 3))))
+        exact = Expression(formula, (None, offsets, sums(shape, staged, ones, window), zeros), _I32)
+    if 3 + len(exact.tensors) + len(epilogue.tensors) <= target().bindings:
+        run(out, epilogue.inline(None, exact), staged, weights, window)
+        return
+    offsets, *rest = exact.tensors
+    total = sums(out.shape, staged, weights, window) - offsets
+    assign(out, epilogue.inline(None, Expression.of(total - rest[0] * rest[1] if rest else total)))
+
+
+def multiply_fixed_point(
+    out: Tensor, x: Tensor, filters: Tensor, bias: Tensor | None, window: Window, frac_bits: int
+) -> None:
+    """Each product is rounded; their exact sum and the bias saturate into `out`."""
+    if out.size == 0:
+        return
+    accumulator = kl.i32 if x.dtype.itemsize == 1 else kl.i64
+    operands = None, constant(0, x.dtype) if bias is None else bias
+    epilogue = Expression(Apply(saturating_sum(ELEMENT_TYPES[x.dtype]), (0, 1)), operands, x.dtype)
+    depthwise = filters.shape[3:] == (1, 1)
+    staged = _staged(x, constant(0, x.dtype), window, x.dtype, depthwise=depthwise)
+    _sum_terms(out, epilogue, staged, filters, window, frac_bits, accumulator)
+
+
+def _centre(dtype: Dtype) -> int:
+    return 128 if dtype == np.uint8 else 0
+
+
+def _best_for_dot_products(dtype: Dtype) -> Dtype:
+    return np.dtype({"vnni": "uint8", "sdot": "int8"}.get(target().byte_dot or "", dtype))
+
+
+def _staged(x: Tensor, zero: Tensor, window: Window, dtype: Dtype, *, depthwise: bool) -> Tensor:
+    """x as the kernels read it: padded, channels last, and in whole words unless depthwise."""
+    if depthwise:
+        x = permuted(x, _SWAP_GROUPS_AND_FILTERS)
+    groups, batch, height, width, depth = x.shape
+    shape = (
+        groups,
+        batch,
+        height + window.y.before + window.y.after,
+        width + window.x.before + window.x.after,
+        depth if depthwise else -(-depth // 4) * 4,
+    )
+    if (shape, dtype) != (x.shape, x.dtype) or x.strides[-1] > 1:
+        source, x = x, empty(shape, dtype)
+        lanes = min(target().lanes(dtype.itemsize), max(4, 1 << (depth - 1).bit_length()))
+        lanes = lanes if source.strides[-1] <= 1 else min(lanes, 16)
+        span = shape[3] if target().serial else 1
+        grid = (*shape[:3], -(-shape[3] // span), -(-shape[4] // lanes))
+        operands = kl.fixed(x), kl.fixed(source), view(zero, [1], [0])
+        launch(kernels.stage_input, grid, *operands, window, lanes, span)
+    return permuted(x, _SWAP_GROUPS_AND_FILTERS) if depthwise else x
+
+
+def _largest_tile() -> Tile:
+    machine = target()
+    # Without an instruction of its own, a dot product needs registers for its widened operands.
+    roomy = machine.byte_dot in ("vnni", "sdot")
+    pixels = 8 if machine.emulated else 6 if roomy else 4
+    return Tile(pixels, 4 if roomy and machine.registers >= 32 else 2, machine.lanes())
+
+
+def _pack(filters: Tensor) -> Tensor:
+    groups, height, width, depth, count = filters.shape
+    _, vectors, lanes = _largest_tile()
+    vectors = min(vectors, -(-count // lanes))
+    shape = (-(-count // (vectors * lanes)), height * width, -(-depth // 4), vectors * lanes)
+    packed = empty((groups if filters.strides[0] else 1, *shape), _I32)
+    launch(kernels.pack_bytes, (*packed.shape[:4], vectors), packed, filters, lanes)
+    return broadcast(packed, (groups, *shape))
+
+
+def _sum_bytes(
+    out: Tensor, epilogue: Expression, x: Tensor, packed: Tensor, window: Window
+) -> None:
+    groups, panels, *_, panel_width = packed.shape
+    pixels, (most_pixels, _, lanes) = prod(out.shape[1:4]), _largest_tile()
+    tiles = -(-pixels // most_pixels)
+    tile = Tile(-(-pixels // tiles), panel_width // lanes, lanes)
+    # Whichever of the weights and the input stays in the cache is the one read repeatedly.
+    panels_first = not target().serial or packed.nbytes // groups > _CACHED_WEIGHT_BYTES
+    grid = (groups, panels, tiles) if panels_first else (groups, tiles, panels)
+    operands = epilogue.output(epilogue.views(out), kl.fixed), kl.fixed(x), kl.fixed(packed)
+    launch(kernels.product_of_bytes, grid, *operands, window, tile, panels_first)
+
+
+def _sum_terms(
+    out: Tensor,
+    epilogue: Expression,
+    x: Tensor,
+    filters: Tensor,
+    window: Window,
+    shift: int = 0,
+    accumulator: kl.Type = kl.i32,
+) -> None:
+    views = epilogue.views(out)
+    if filters.shape[3:] == (1, 1):  # depthwise: the lanes run along the groups
+        x, filters, *views = (permuted(t, _SWAP_GROUPS_AND_FILTERS) for t in (x, filters, *views))
+        x = view(x, (*x.shape[:4], 1, x.shape[4]), (*x.strides[:4], 0, x.strides[4]))
+    else:
+        x = view(x, (*x.shape, 1), (*x.strides, 0))
+    groups, height, width, depth, count = filters.shape
+    filters = dense(filters).reshape(groups, height * width, depth, count)
+    pixels = prod(out.shape[1:4])
+    tile = Tile(min(4, pixels), 1, target().lanes())
+    grid = groups, -(-pixels // tile.pixels), -(-count // tile.lanes)
+    operands = epilogue.output(views, kl.fixed), kl.fixed(x), kl.fixed(filters)
+    launch(kernels.product_of_terms, grid, *operands, window, tile, shift, accumulator)

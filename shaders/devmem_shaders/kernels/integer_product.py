@@ -1,0 +1,164 @@
+"""Convolutions and matrix products of integers. A matrix product has a window of one tap.
+
+Their input is padded beforehand, because its padding is a zero point and not 0.
+
+    x        (groups, batch, height, width, depth)
+    out      (groups, batch, height, width, filters)
+"""
+
+from collections.abc import Iterator
+
+import devmem_shaders as kl
+from devmem_shaders.kernels.formula import Output
+from devmem_shaders.kernels.product import Tile, extents, remaining
+from devmem_shaders.kernels.window import Window
+
+
+def recentred(value: kl.Value, element: kl.Type) -> kl.Value:
+    """From u8 to i8 by subtracting 128, or back by adding it."""
+    return value if value.type.scalar == element else (value.cast(kl.u8) ^ 0x80).cast(element)
+
+
+@kl.Kernel
+def stage_input(
+    staged: kl.Buffer, x: kl.Buffer, zero: kl.Buffer, window: Window, lanes: int, span: int
+) -> None:
+    """Copy x into a frame of its zero point. Each position covers `span` pixels of a row."""
+    group, image, y, part, chunk = kl.position()
+    _, _, height, width, depth = x.shape
+    channel, source_y = chunk * lanes, y - window.y.before
+    row_inside = (source_y >= 0) & (source_y < height)
+    padding = zero[0]
+    for column in kl.loop(part * span, kl.minimum(part * span + span, staged.shape[3])):
+        source_x = column - window.x.before
+        value = kl.variable(padding, x.dtype.with_lanes(lanes))
+        with kl.when(row_inside & (source_x >= 0) & (source_x < width)):
+            place = (
+                group,
+                image,
+                kl.clamp(source_y, 0, height - 1),
+                kl.clamp(source_x, 0, width - 1),
+            )
+            value.set(x.load((*place, channel), lanes, count=_left(depth, channel, lanes)))
+        count = _left(staged.shape[4], channel, lanes)
+        staged.store(
+            (group, image, y, column, channel), recentred(value, staged.dtype), count=count
+        )
+
+
+def _left(extent: kl.Index, start: kl.Value, lanes: int) -> kl.Index | None:
+    if not isinstance(extent, int):
+        return extent - start
+    return extent if extent < lanes else remaining(extent, start, lanes)
+
+
+@kl.Kernel
+def pack_bytes(packed: kl.Buffer, filters: kl.Buffer, lanes: int) -> None:
+    """Panels of words, each of which holds one filter's weights for four channels, as i8.
+
+    `filters` is (groups, window height, window width, depth, filters), and `packed` is (groups,
+    panels, taps, words, panel width).
+    """
+    group, panel, tap, word, part = kl.position()
+    _, _, width, depth, total = filters.shape
+    first = panel * packed.shape[4] + part * lanes
+    value = kl.constant(0, kl.i32.with_lanes(lanes))
+    for k in range(4):
+        place = group, tap // width, tap % width, kl.minimum(4 * word + k, depth - 1), first
+        weights = recentred(filters.load(place, lanes, count=total - first), kl.i8)
+        value |= kl.select(4 * word + k < depth, weights.cast(kl.u8).cast(kl.i32), 0) << 8 * k
+    packed.store((group, panel, tap, word, part * lanes), value)
+
+
+class _Pixels:
+    """A tile's output pixels, numbered through the whole batch. Those past the end repeat it."""
+
+    def __init__(self, tile: kl.Value, count: int, out: kl.Buffer, window: Window) -> None:
+        _, batch, height, width, _ = extents(out)
+        total = batch * height * width
+        numbers = [tile * count + k for k in range(count)]
+        self.exist = [total % count == 0 or number < total for number in numbers]
+        numbers = (
+            [kl.minimum(number, total - 1) for number in numbers] if total % count else numbers
+        )
+        self.places = [
+            (_digit(n, height * width, batch), _digit(n, width, height), _digit(n, 1, width, total))
+            for n in numbers
+        ]
+        self._window = window
+
+    def taps(self) -> Iterator[tuple[kl.Index, list[tuple[kl.Index, ...]]]]:
+        """Each tap's number, and the place in the input that it reads for each pixel."""
+        down, across = self._window
+        for y in kl.loop(down.size) if down.size > 1 else [0]:
+            for x in kl.loop(across.size) if across.size > 1 else [0]:
+                top, left = y * down.dilation, x * across.dilation
+                yield y * across.size + x, [
+                    (image, row * down.stride + top, column * across.stride + left)
+                    for image, row, column in self.places
+                ]  # fmt: skip
+
+
+def _digit(number: kl.Value, unit: int, base: int, bound: int | None = None) -> kl.Index:
+    if base == 1:
+        return 0
+    return number if unit == 1 and base == bound else number // unit % base
+
+
+@kl.Kernel
+def product_of_bytes(
+    out: Output, x: kl.Buffer, packed: kl.Buffer, window: Window, tile: Tile, panels_first: bool
+) -> None:
+    """Four channels at a time, with the processor's dot products."""
+    group, first, second = kl.position()
+    panel, number = (first, second) if panels_first else (second, first)
+    pixels = _Pixels(number, tile.pixels, out.buffer, window)
+    zeros = kl.constant(0, kl.i32.with_lanes(tile.lanes))
+    sums = [[kl.variable(zeros) for _ in range(tile.vectors)] for _ in range(tile.pixels)]
+    for tap, sources in pixels.taps():
+        for word in kl.loop(packed.shape[3]):
+            places = [(group, panel, tap, word, k * tile.lanes) for k in range(tile.vectors)]
+            row = [packed.load(place, tile.lanes) for place in places]
+            for vectors, source in zip(sums, sources, strict=True):
+                values = x.load((group, *source, 4 * word), 4)
+                for total, weights in zip(vectors, row, strict=True):
+                    total.set(kl.dot(values, weights, total))
+    filters = extents(out.buffer)[-1]
+    for exists, place, vectors in zip(pixels.exist, pixels.places, sums, strict=True):
+        with kl.when(exists):
+            for k, total in enumerate(vectors):
+                at = panel * tile.filters + k * tile.lanes
+                out.store((group, *place, at), total.get(), remaining(filters, at, tile.filters))
+
+
+@kl.Kernel
+def product_of_terms(
+    out: Output,
+    x: kl.Buffer,
+    filters: kl.Buffer,
+    window: Window,
+    tile: Tile,
+    shift: int,
+    accumulator: kl.Type,
+) -> None:
+    """One channel at a time, each product rounded by `shift` bits.
+
+    `x` has a last axis along the filters, so that depthwise filters each read their own channel.
+    `filters` is (groups, taps, depth, filters).
+    """
+    group, number, part = kl.position()
+    pixels = _Pixels(number, tile.pixels, out.buffer, window)
+    at, lanes = part * tile.lanes, tile.lanes
+    count = remaining(extents(filters)[-1], at, lanes)
+    sums = [kl.variable(0, accumulator.with_lanes(lanes)) for _ in range(tile.pixels)]
+    for tap, sources in pixels.taps():
+        for channel in kl.loop(filters.shape[2]) if extents(filters)[2] != 1 else [0]:
+            weights = filters.load((group, tap, channel, at), lanes, count=count).cast(kl.i32)
+            for total, source in zip(sums, sources, strict=True):
+                place = group, *source, channel, at
+                values = x.load(place, lanes, count=count) if x.strides[-1] else x[place]
+                term = values.cast(kl.i32) * weights
+                total += (term + (1 << shift - 1) >> shift if shift else term).cast(accumulator)
+    for exists, place, total in zip(pixels.exist, pixels.places, sums, strict=True):
+        with kl.when(exists):
+            out.store((group, *place, at), total.get(), count)
