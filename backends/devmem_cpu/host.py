@@ -40,6 +40,7 @@ def describe_host() -> Adapter:
         group_memory=64 << 10,
         bindings=16,
         byte_dot=_byte_dot(features),
+        launch_microseconds=0.7,
     )
     version = ".".join(map(str, llvm.llvm_version_info))
     return Adapter(llvm.get_host_cpu_name(), "cpu", f"LLVM {version}", limits, target)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +10,9 @@ from devmem.driver import Dispatch
 from devmem.graph.constants import Store, constant_bytes
 from devmem.graph.dispatches import dispatches_of
 from devmem.graph.executable import Executable
+from devmem.graph.pooling import manage_temporaries
 from devmem.graph.recordings import Recordings
-from devmem.graph.schedule import Schedule, Slot
+from devmem.graph.schedule import Schedule
 from devmem.graph.trees import tensors_in
 from devmem.memory.manager import MemoryManager
 from devmem.tensor import Tensor
@@ -25,7 +25,7 @@ class MemoryReport:
     pool_bytes: int
     """Every temporary, scratch included, as planned."""
     unshared_bytes: int
-    """The same temporaries, if each had memory of its own."""
+    """The same temporaries, if each were whole and had memory of its own."""
     constant_bytes: int
     """Weights as packed, and tables."""
     total_bytes: int
@@ -38,29 +38,14 @@ class Configuration:
         self._device = device = manager.device
         self._store = store
         self._group = manager.group()
-        self._temporaries = self._manage()
+        self._temporaries = manage_temporaries(schedule.launches, self._group)
         self._executable: Executable | None = None
         self._preparing = threading.Lock()
         self._recordings = Recordings(device.connection)
         pool, constants = sum(self._group.layout.sizes), constant_bytes(device, schedule)
         given = sum(x.nbytes for x in (*schedule.inputs, *tensors_in(schedule.results)))
-        unshared = sum(slot.nbytes for slot in self._temporaries)
+        unshared = schedule.unshared_bytes
         self.memory = MemoryReport(pool, unshared, constants, pool + constants + given)
-
-    def _manage(self) -> dict[Slot, Tensor]:
-        starting, ending = defaultdict(list), defaultdict(list)
-        for slot, steps in self.schedule.lifetimes().items():
-            starting[steps[0]].append(slot)
-            ending[steps[-1]].append(slot)
-        managed = {}
-        for step in range(len(self.schedule.launches)):
-            for slot in starting[step]:
-                # As words, so that the limit on a tensor's elements is not one on its bytes.
-                words = -(-slot.nbytes // 8)
-                managed[slot] = self._group.manage(words, "uint64", name=slot.name)
-            for slot in ending[step]:
-                self._group.end(managed[slot])
-        return managed
 
     def run(self, inputs: list[Tensor]) -> Any:
         executable = self._executable or self._prepare()

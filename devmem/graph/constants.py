@@ -64,7 +64,7 @@ def _keys(schedule: Schedule) -> dict[Slot, Hashable]:
     for launch in schedule.preparation:
         pairs = zip(launch.slots, launch.operands, strict=True)
         sources = tuple((keys.get(slot), slot.nbytes, tensor.offset) for slot, tensor in pairs)
-        recipe = _Recipe((launch.build, tuple(launch.call.words), launch.grid, sources))
+        recipe = _Recipe((launch.build, tuple(launch.words), tuple(launch.box), sources))
         keys |= {slot: (recipe, k) for k, slot in enumerate(launch.written)}
     return keys
 

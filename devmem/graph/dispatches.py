@@ -40,7 +40,7 @@ class Step:
         self.launch = launch
         self._granule = binding_granule(launch.device.limits)
         self._groups = groups
-        self._arguments = [launch.call.words[k] for k in module.grid.arguments]
+        self._arguments = [launch.words[k] for k in module.grid.arguments]
         self._box_words = box_words
         self._format = f"{len(self._arguments) + len(reach) + len(box_words)}i"
         self._operands = []
@@ -49,10 +49,8 @@ class Step:
         ):
             itemsize = tensor.dtype.itemsize
             first = tensor.offset * itemsize if tensor.size else 0
-            stop = first + max(span.stop, span.start + 1)  # drivers reject empty bindings
-            self._operands.append(
-                _Operand(slot, first, first + span.start, stop, itemsize, written)
-            )
+            stop = max(span.stop, span.start + 1)  # drivers reject empty bindings
+            self._operands.append(_Operand(slot, first, span.start, stop, itemsize, written))
 
     def bind(self, addresses: Mapping[Slot, Address], unordered: list[_Access]) -> Dispatch:
         """`unordered` holds the accesses since the last barrier, and gains this step's."""

@@ -17,8 +17,10 @@ from devmem.graph.context import active, require_device
 from devmem.graph.eager import on_device, signature_of
 from devmem.graph.fusion import fuse
 from devmem.graph.schedule import Signature
+from devmem.graph.shrinking import fit
 from devmem.graph.tracing import Graph
 from devmem.memory.manager import MemoryManager
+from devmem.region import whole_number
 from devmem.spec import Spec, host_array
 from devmem.tensor import Tensor
 
@@ -39,6 +41,7 @@ class Program:
         manager: MemoryManager,
         names: Sequence[str] = (),
         *,
+        memory_limit: int | None = None,
         tentative: bool = False,
     ) -> None:
         """`tentative` examples are guesses: if their shapes do not fit, the first call decides."""
@@ -47,6 +50,7 @@ class Program:
         self.inputs = dict(zip(names or map(str, range(len(examples))), examples, strict=True))
         """The name of each input, and the example that it was compiled for."""
         self._function = function
+        self._limit = None if memory_limit is None else whole_number(memory_limit, "memory_limit")
         self._store: Store = weakref.WeakValueDictionary()
         self._configurations: dict[tuple[Signature, ...], Configuration] = {}
         self._lock = threading.Lock()
@@ -92,7 +96,8 @@ class Program:
             graph = Graph(self.device, signatures)
             graph.trace(self._function)
             fuse(graph)
-            configuration = Configuration(graph.schedule(), self.manager, self._store)
+            schedule = fit(graph.schedule(), self.manager, self._limit)
+            configuration = Configuration(schedule, self.manager, self._store)
             if len(self._configurations) >= _MOST_CONFIGURATIONS:
                 del self._configurations[next(iter(self._configurations))]
             self._configurations[signatures] = configuration
@@ -104,12 +109,18 @@ def compile(
     *examples: Any,
     device: Device | str | None = None,
     manager: MemoryManager | None = None,
+    memory_limit: int | None = None,
 ) -> Program:
-    """Compile `function` for inputs like `examples`: arrays, tensors or `Spec`s."""
+    """Compile `function` for inputs like `examples`: arrays, tensors or `Spec`s.
+
+    `memory_limit` caps the pool, in bytes. Operators then run in bands of rows as far as needed.
+    """
     tensors = [example for example in examples if isinstance(example, Tensor)]
     manager = manager_for(device or (tensors[0].device if tensors else None), manager)
     shaped = [x if isinstance(x, Tensor | Spec) else host_array(x) for x in examples]
-    return Program(function, [Spec(x.shape, x.dtype) for x in shaped], manager)
+    return Program(
+        function, [Spec(x.shape, x.dtype) for x in shaped], manager, memory_limit=memory_limit
+    )
 
 
 def manager_for(device: Device | str | None, manager: MemoryManager | None) -> MemoryManager:

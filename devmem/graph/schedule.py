@@ -4,70 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from devmem.errors import InvalidArgument, InvalidState
+from devmem.errors import InvalidArgument
 from devmem.graph.context import Context
-from devmem.graph.library import Build
+from devmem.graph.launch import Launch, Slot, lifetimes, slot_of
 from devmem.graph.trees import map_tensors
 from devmem.spec import Dtype, Shape, Spec, checked_shape, dense_strides
 from devmem.tensor import Tensor
 from devmem_shaders import Kernel
-from devmem_shaders.kernel import Call
 
 if TYPE_CHECKING:
     from devmem.device import Device
     from devmem.graph.operator import Operator
 
+__all__ = ["Launch", "Schedule", "ScheduleBuilder", "Signature", "Slot", "slot_of"]
+
 Signature = tuple[Shape, Dtype, bool]
 """What a schedule assumes of an input: its shape, its dtype and whether it is aligned."""
-
-
-@dataclass(eq=False)
-class Slot:
-    nbytes: int
-    role: Literal["input", "output", "temporary", "constant"]
-    name: str
-    aligned: bool = True
-    varies: bool = False
-    """Whether its contents can differ between runs."""
-    data: NDArray[Any] | None = None
-    """A constant's contents, unless launches compute them."""
-
-
-@dataclass(eq=False)
-class Launch:
-    """A kernel on a grid. Tracing waits until somebody needs the build."""
-
-    device: Device
-    kernel: Kernel
-    call: Call
-    grid: Shape
-    group: int | None
-    operator: str
-
-    @cached_property
-    def build(self) -> Build:
-        return self.device.kernels.specialise(self.kernel, self.call, len(self.grid), self.group)
-
-    @cached_property
-    def operands(self) -> list[Tensor]:
-        """The tensors that the kernel uses, in the order of its bindings."""
-        tensors: list[Any] = self.call.operands
-        return [tensors[k] for k in self.build.module.grid.operands]
-
-    @cached_property
-    def slots(self) -> list[Slot]:
-        return [slot_of(tensor) for tensor in self.operands]
-
-    @cached_property
-    def written(self) -> list[Slot]:
-        writes = self.build.module.writes
-        return [slot for slot, written in zip(self.slots, writes, strict=True) if written]
 
 
 @dataclass
@@ -78,19 +35,15 @@ class Schedule:
     launches: list[Launch] = field(default_factory=list)
     preparation: list[Launch] = field(default_factory=list)
     """Launches that compute constants, such as packed weights, once."""
+    unshared_bytes: int = 0
+    """The temporaries' total size, before any pass made them share or shrink."""
 
     def slots(self, role: str) -> list[Slot]:
         used = (slot for launch in self.launches for slot in launch.slots if slot.role == role)
         return list(dict.fromkeys(used))
 
     def lifetimes(self) -> dict[Slot, range]:
-        """The launches during which each temporary is alive."""
-        spans: dict[Slot, range] = {}
-        for step, launch in enumerate(self.launches):
-            for slot in launch.slots:
-                if slot.role == "temporary":
-                    spans[slot] = range(spans[slot].start if slot in spans else step, step + 1)
-        return spans
+        return lifetimes(self.launches)
 
 
 class ScheduleBuilder(Context):
@@ -101,7 +54,7 @@ class ScheduleBuilder(Context):
         self.label = ""
         """The outermost operator being run, which names its slots and launches."""
         self._shapes_only = shapes_only
-        self._launches: list[Launch] = []
+        self.launches: list[Launch] = []
 
     def input(self, signature: Signature, name: str) -> Tensor:
         shape, dtype, aligned = signature
@@ -131,15 +84,13 @@ class ScheduleBuilder(Context):
         grid = checked_shape(grid)
         if self._shapes_only or 0 in grid:
             return None
-        launch = Launch(
-            self.device, kernel, kernel.bind(arguments), grid or (1,), group, self.label
-        )
+        launch = Launch.of(self.device, kernel, grid or (1,), arguments, group, self.label)
         if any(slot.role == "constant" for slot in launch.written):
             raise InvalidArgument(
                 f"{kernel.name} writes to a constant of the program. Pass that tensor as an input."
             )
         _spread_variation(launch)
-        self._launches.append(launch)
+        self.launches.append(launch)
         return launch
 
     def lower(
@@ -150,14 +101,15 @@ class ScheduleBuilder(Context):
             inputs = [self.input(signature, f"input {k}") for k, signature in enumerate(signatures)]
             results = map_tensors(self._output, body(inputs))
         schedule = Schedule([slot_of(tensor) for tensor in inputs], results)
-        while any([_spread_variation(launch) for launch in self._launches]):  # noqa: C419
+        while any([_spread_variation(launch) for launch in self.launches]):  # noqa: C419
             pass
-        for launch in _needed(self._launches):
+        for launch in _needed(self.launches):
             varies = any(slot.varies for slot in launch.slots)
             (schedule.launches if varies else schedule.preparation).append(launch)
         for launch in schedule.preparation:
             for slot in launch.written:
                 slot.role = "constant"
+        schedule.unshared_bytes = sum(slot.nbytes for slot in schedule.slots("temporary"))
         return schedule
 
     def _output(self, result: Tensor) -> Tensor:
@@ -170,12 +122,6 @@ class ScheduleBuilder(Context):
             slot = slot_of(result)
         slot.role, slot.varies = "output", True
         return result
-
-
-def slot_of(tensor: Tensor) -> Slot:
-    if not isinstance(tensor.storage, Slot):
-        raise InvalidState(f"{tensor} must be passed to the operator as an argument.")
-    return tensor.storage
 
 
 def _spread_variation(launch: Launch) -> bool:

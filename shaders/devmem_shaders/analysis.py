@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from devmem_shaders.ir import ACCESSES, Function, Memory, Node, ancestors
+from devmem_shaders.types import Type
 
-Interval = tuple[int, int]
-"""The lowest and the highest value."""
+Interval = tuple[Any, Any]
+"""The lowest and the highest value: floats, or arrays of them for many boxes at once."""
 Box = Sequence[range]
 """A part of the grid: one range for each axis."""
 
@@ -27,7 +30,7 @@ class Analysis:
         self._loop_inputs = self._inputs_of([n for n in function.nodes() if n.op == "loop"])
 
     def effort(self, box: Box, words: Sequence[int]) -> Effort:
-        known = self._evaluate(self._loop_inputs, box, words)
+        known = self._evaluate(self._loop_inputs, [(axis[0], axis[-1]) for axis in box], words)
 
         def count(block: list[Node]) -> Effort:
             iterations, statements = 0, len(block)
@@ -36,7 +39,7 @@ class Analysis:
                     inner, trips = count(node.body), 1
                     if node.op == "loop":
                         first, last = known[node]
-                        trips = (last - first) // node.attr + 1
+                        trips = int(last - first) // node.attr + 1
                         iterations += trips + 1  # drivers count the pass that leaves, too
                     iterations += trips * inner.iterations
                     statements += trips * inner.statements
@@ -46,54 +49,81 @@ class Analysis:
 
         return count(self._function.body)
 
-    def footprint(self, box: Box, words: Sequence[int]) -> dict[Memory, Interval]:
-        """The elements of each buffer that these invocations can touch."""
-        known = self._evaluate(self._index_inputs, box, words)
+    def footprints(self, boxes: Sequence[Box], words: Sequence[int]) -> dict[Memory, Interval]:
+        """For each buffer, arrays of the first and last element that each box can touch."""
+        corners = np.array([[(axis[0], axis[-1]) for axis in box] for box in boxes], float)
+        positions = [(axis[0], axis[1]) for axis in corners.transpose(1, 2, 0)]
+        known = self._evaluate(self._index_inputs, positions, words)
+        nothing = np.full(len(boxes), np.inf), np.full(len(boxes), -np.inf)
         reach: dict[Memory, Interval] = {}
-        for node in self._accesses:
-            first, last = known[node.args[0]]
-            last += (node.args[1] if node.op == "store" else node).type.lanes - 1
-            low, high = reach.get(node.attr, (first, last))
-            reach[node.attr] = min(low, first), max(high, last)
+        for (memory, base), (first, last) in self._accesses.items():
+            (low, high), (lowest, highest) = known[base], reach.get(memory, nothing)
+            reach[memory] = np.minimum(lowest, low + first), np.maximum(highest, high + last)
         return reach
 
     @cached_property
-    def _accesses(self) -> list[Node]:
-        return [n for n in self._function.nodes() if n.op in ACCESSES and n.attr.space == "buffer"]
+    def _accesses(self) -> dict[tuple[Memory, Node], tuple[int, int]]:
+        """The constant offsets from each index that are accessed, for most differ only in those."""
+        offsets: dict[tuple[Memory, Node], tuple[int, int]] = {}
+        for node in self._function.nodes():
+            if node.op in ACCESSES and node.attr.space == "buffer":
+                base, first = node.args[0], 0
+                if base.op == "add" and base.args[1].op == "constant":
+                    base, first = base.args[0], base.args[1].attr
+                last = first + (node.args[1] if node.op == "store" else node).type.lanes - 1
+                low, high = offsets.get((node.attr, base), (first, last))
+                offsets[node.attr, base] = min(low, first), max(high, last)
+        return offsets
 
     @cached_property
     def _index_inputs(self) -> list[Node]:
-        return self._inputs_of([node.args[0] for node in self._accesses])
+        return self._inputs_of([base for _, base in self._accesses])
 
     def _inputs_of(self, roots: list[Node]) -> list[Node]:
         needed = ancestors(roots)
         constants = [node for node in needed if node.op == "constant"]
         return constants + [node for node in self._function.nodes() if node in needed]
 
-    def _evaluate(self, nodes: list[Node], box: Box, words: Sequence[int]) -> dict[Node, Interval]:
+    def _evaluate(
+        self, nodes: list[Node], positions: Sequence[Interval], words: Sequence[int]
+    ) -> dict[Node, Interval]:
         known: dict[Node, Interval] = {}
         for node in nodes:
-            anything = (0, 1) if node.type.kind == "b" else (node.type.lowest, node.type.highest)
-            interval: Interval | None
+            interval: Interval | None = None
             if node.op == "position":
-                interval = box[node.attr][0], box[node.attr][-1]
+                interval = positions[node.attr]
             elif node.op == "parameter":
                 interval = words[node.attr], words[node.attr]
             elif node.op == "member":
                 interval = 0, (self._function.group_size or 1) - 1
-            elif any(value.type.kind == "f" for value in (node, *node.args)):
-                interval = None
-            else:
+            elif _is_exact(node):
                 interval = _interval(node, *[known[arg] for arg in node.args])
-            wraps = interval is None or interval[0] < anything[0] or interval[1] > anything[1]
-            known[node] = anything if interval is None or wraps else interval
+            known[node] = _within(node.type, interval)
         return known
+
+
+def _is_exact(node: Node) -> bool:
+    """Whether floats can follow this operation: no floats of its own, no 64-bit arithmetic."""
+    if any(value.type.kind == "f" for value in (node, *node.args)):
+        return False
+    return node.type.bits < 64 or node.op in ("constant", "cast", "min", "max", "select")
+
+
+def _within(type: Type, interval: Interval | None) -> Interval:
+    """A result that may have wrapped around can be anything."""
+    lowest, highest = float(type.lowest), 1.0 if type.kind == "b" else float(type.highest)
+    if interval is None:
+        return lowest, highest
+    wraps = (interval[0] < lowest) | (interval[1] > highest)
+    if wraps is False or not np.any(wraps):
+        return interval
+    return np.where(wraps, lowest, interval[0]), np.where(wraps, highest, interval[1])
 
 
 def _interval(node: Node, *args: Interval) -> Interval | None:
     match node.op, args:
         case "constant", _:
-            return int(node.attr), int(node.attr)
+            return float(node.attr), float(node.attr)
         case "cast", [same]:
             return same
         case "neg", [(low, high)]:
@@ -101,7 +131,9 @@ def _interval(node: Node, *args: Interval) -> Interval | None:
         case "not", [(low, high)] if node.type.kind == "b":
             return 1 - high, 1 - low
         case "select", [(surely, possibly), chosen, other]:
-            return chosen if surely else _hull(*chosen, *other) if possibly else other
+            ends = zip(chosen, _hull(*chosen, *other), other, strict=True)
+            low, high = (np.where(surely, a, np.where(possibly, b, c)) for a, b, c in ends)
+            return low, high
         case "shuffle", _:
             return _hull(*(bound for arg in args for bound in arg))
         case _, [left, right]:
@@ -109,43 +141,47 @@ def _interval(node: Node, *args: Interval) -> Interval | None:
     return None
 
 
-def _binary(node: Node, a: int, b: int, c: int, d: int) -> Interval | None:
+def _binary(node: Node, a: Any, b: Any, c: Any, d: Any) -> Interval | None:
     """The interval of [a, b] combined with [c, d]."""
+    constant = node.args[1].attr if node.args[1].op == "constant" else None
     match node.op:
         case "loop":
-            return a, max(a, d - 1 - ((d - 1 - a) % node.attr if a == b else 0))
+            return a, np.maximum(a, d - 1 - (d - 1 - a) % node.attr * (a == b))
         case "add":
             return a + c, b + d
         case "sub":
             return a - d, b - c
+        case "mul" if constant is not None:
+            return (a * c, b * c) if constant > 0 else (b * c, a * c)
         case "mul":
             return _hull(a * c, a * d, b * c, b * d)
         case "min":
-            return min(a, c), min(b, d)
+            return np.minimum(a, c), np.minimum(b, d)
         case "max":
-            return max(a, c), max(b, d)
-        case "floordiv" if c > 0:
+            return np.maximum(a, c), np.maximum(b, d)
+        case "floordiv" if np.all(c > 0):
             return _hull(a // c, a // d, b // c, b // d)
-        case "mod" if c > 0:
-            return (a % c, b % c) if c == d and a // c == b // c else (0, d - 1)
-        case "shr" if c >= 0:
-            return _hull(a >> c, a >> d, b >> c, b >> d)
-        case "shl" if 0 <= c <= d < 64:
-            return _hull(a << c, a << d, b << c, b << d)
+        case "mod" if np.all(c > 0):
+            one_period = (c == d) & (a // c == b // c)
+            return np.where(one_period, a % c, 0), np.where(one_period, b % c, d - 1)
+        case "shr" if np.all((c >= 0) & (d < 64)):
+            return _hull(*(x // 2.0**shift for x in (a, b) for shift in (c, d)))
+        case "shl" if np.all((c >= 0) & (d < 64)):
+            return _hull(*(x * 2.0**shift for x in (a, b) for shift in (c, d)))
         case "lt":
-            return int(b < c), int(a < d)
+            return (b < c) * 1.0, (a < d) * 1.0
         case "le":
-            return int(b <= c), int(a <= d)
+            return (b <= c) * 1.0, (a <= d) * 1.0
         case "or" if node.type.kind == "b":
-            return a | c, b | d
+            return np.maximum(a, c), np.maximum(b, d)
         case "and" if node.type.kind == "b":
-            return a & c, b & d
-        case "and" if c == d and c < 0 and -c & ~c == 0:  # rounding down to a power of two
-            return a & c, b & c
-        case "and" if c >= 0:
+            return a * c, b * d
+        case "and" if constant is not None and constant < 0 and -constant & ~constant == 0:
+            return a // -c * -c, b // -c * -c  # rounding down to a power of two
+        case "and" if np.all(c >= 0):
             return 0, d
     return None
 
 
-def _hull(*bounds: int) -> Interval:
-    return min(bounds), max(bounds)
+def _hull(*bounds: Any) -> Interval:
+    return reduce(np.minimum, bounds), reduce(np.maximum, bounds)

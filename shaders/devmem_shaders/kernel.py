@@ -51,7 +51,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class _Fixed:
+class Fixed:
     operand: Operand
 
 
@@ -68,7 +68,7 @@ class _Runtime:
 
 def fixed(operand: Operand) -> Any:
     """Build this tensor's shape and strides into the kernel."""
-    return _Fixed(operand)
+    return Fixed(operand)
 
 
 def general(operand: Operand) -> Any:
@@ -116,7 +116,7 @@ class Call:
             shape = [self.describe(runtime(extent)) for extent in argument.shape[:-1]]
             shape += [self._multiple(extent) for extent in argument.shape[-1:]]
             return self._operand(argument, shape, [self._stride(s) for s in argument.strides])
-        if isinstance(argument, _Fixed):
+        if isinstance(argument, Fixed):
             operand = argument.operand
             shape, strides = (list(map(self.describe, s)) for s in (operand.shape, operand.strides))
             return self._operand(operand, shape, strides)

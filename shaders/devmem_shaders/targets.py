@@ -33,6 +33,8 @@ class Target:
     """A CPU plays the GPU: every access is dear, and workgroup memory is no cheaper."""
     byte_dot: Literal["vnni", "pmaddwd", "sdot"] | None = None
     """The instruction behind `dot`. Only `render_llvm` has them. "vnni" takes u8, "sdot" i8."""
+    launch_microseconds: float = 8.0
+    """What one more launch in a list costs, roughly. It weighs memory saved against time lost."""
 
     @property
     def serial(self) -> bool:

@@ -51,7 +51,10 @@ class Source(NamedTuple):
 
 
 class Output(NamedTuple):
-    """Where a kernel's results go, and the formula that they pass through first."""
+    """Where a kernel's results go, and the formula that they pass through first.
+
+    A kernel stores each place at most once, so a result may overwrite an operand of the formula.
+    """
 
     buffer: kl.Buffer
     formula: Formula
