@@ -89,6 +89,9 @@ class Backend(ABC):
     api_version: int
     """The value of `API_VERSION` that the backend was written for, as a literal."""
 
+    preference: int = 0
+    """Of the backends that offer a GPU, the highest gives the default device."""
+
     @abstractmethod
     def adapters(self) -> Sequence[Adapter]:
         """List the usable devices, in an order that is the same in every process.

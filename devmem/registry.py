@@ -2,15 +2,18 @@
 
 import os
 import threading
+from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from devmem.device import Device
-from devmem.driver import API_VERSION
+from devmem.driver import API_VERSION, Backend
 from devmem.errors import BackendUnavailable
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
+
+T = TypeVar("T")
 
 ENTRY_POINT_GROUP = "devmem.backends"
 _HOST = "cpu"
@@ -26,8 +29,7 @@ def backends() -> list[str]:
 
 def devices() -> list[Device]:
     """Every usable device."""
-    results = map(_load, backends())
-    return [device for found in results if isinstance(found, list) for device in found]
+    return [device for name in backends() for device in _usable(name)]
 
 
 def unavailable() -> dict[str, str]:
@@ -44,10 +46,7 @@ def device(name: "str | Device | None" = None) -> Device:
     if isinstance(name, Device):
         return name
     if name is None:
-        name = os.environ.get("DEVMEM_DEVICE") or None
-    if name is None:
-        gpus = (device for device in devices() if device.kind == "gpu")
-        return next(gpus, None) or device(_HOST)
+        return _default()
     backend, _, number = str(name).strip().lower().partition(":")
     if backend not in _entry_points():
         raise BackendUnavailable(f"Unknown backend {name!r}. Installed: {', '.join(backends())}.")
@@ -61,37 +60,82 @@ def device(name: "str | Device | None" = None) -> Device:
     raise BackendUnavailable(f"There is no device {name!r}. Choose from {choices}.")
 
 
+def _default() -> Device:
+    if chosen := os.environ.get("DEVMEM_DEVICE"):
+        try:
+            return device(chosen)
+        except BackendUnavailable as error:
+            raise BackendUnavailable(f"DEVMEM_DEVICE is {chosen!r}. {error}") from error
+    candidates = (device for name in _by_preference() for device in _usable(name))
+    return next((device for device in candidates if device.kind == "gpu"), None) or device(_HOST)
+
+
+@cache
+def _by_preference() -> list[str]:
+    def preference(name: str) -> int:
+        found = _attempt(name, lambda: int(_plugin(name).preference))
+        return found if isinstance(found, int) else 0
+
+    return sorted(backends(), key=preference, reverse=True)
+
+
 @cache
 def _entry_points() -> "dict[str, EntryPoint]":
     from importlib.metadata import entry_points
 
-    return {entry.name.lower(): entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
+    # devmem's own come last, so that no other package can take over their names.
+    entries = sorted(
+        entry_points(group=ENTRY_POINT_GROUP),
+        key=lambda entry: entry.dist is not None and entry.dist.name == "devmem",
+    )
+    return {entry.name.lower(): entry for entry in entries}
+
+
+def _usable(name: str) -> list[Device]:
+    found = _load(name)
+    return found if isinstance(found, list) else []
 
 
 def _load(name: str) -> list[Device] | BackendUnavailable:
     with _lock:
         if name not in _loaded:
-            try:
-                _loaded[name] = _discover(name)
-            except BackendUnavailable as error:
-                _loaded[name] = error
-            except (Exception, SystemExit) as error:  # a broken plugin must harm no other
-                failure = _loaded[name] = BackendUnavailable(
-                    f"Its plugin, {_entry_points()[name].value}, failed with "
-                    f"{type(error).__name__}: {error}. Reinstall or remove its package."
-                )
-                failure.__cause__ = error
+            _loaded[name] = _attempt(name, lambda: _discover(name))
         return _loaded[name]
 
 
-def _discover(name: str) -> list[Device]:
-    backend = _entry_points()[name].load()
+def _attempt(name: str, action: Callable[[], T]) -> T | BackendUnavailable:
+    """Run a plugin's code. However it fails, it must harm no other."""
+    try:
+        return action()
+    except BackendUnavailable as error:
+        return error
+    except (Exception, SystemExit) as error:
+        failure = BackendUnavailable(
+            f"Its plugin, {_entry_points()[name].value}, failed with "
+            f"{type(error).__name__}: {error}. Reinstall or remove its package."
+        )
+        failure.__cause__ = error
+        return failure
+
+
+def _plugin(name: str) -> Backend:
+    entry = _entry_points()[name]
+    backend = entry.load()
+    if not isinstance(backend, Backend):
+        raise BackendUnavailable(
+            f"Its entry point, {entry.value}, must name an instance of devmem.vendor.Backend."
+        )
     version = getattr(backend, "api_version", None)
     if version != API_VERSION:
         raise BackendUnavailable(
             f"Its plugin was written for version {version} of the backend API, but this devmem "
             f"has version {API_VERSION}. Install a release of the plugin that matches."
         )
+    return backend
+
+
+def _discover(name: str) -> list[Device]:
+    backend = _plugin(name)
     adapters = sorted(backend.adapters(), key=lambda adapter: adapter.kind != "gpu")
     if not adapters:
         raise BackendUnavailable("Its driver found no device. Install your hardware's driver.")

@@ -1,4 +1,17 @@
-"""The vendor kit: everything that a backend plugin may import from devmem."""
+"""The vendor kit: everything that a backend plugin may import from devmem.
+
+| To                  | Use                                                                    |
+|---------------------|------------------------------------------------------------------------|
+| describe devices    | `Backend`, `Adapter`, `Limits`, `Target`, `mesa_software_target`       |
+| run work            | `Driver`, whose hooks state their contracts; `Dispatch`, `Binding`     |
+| get a kernel's text | a ready dialect such as `Glsl`, or `render_llvm`, given a `Module`     |
+| add a language      | `Dialect`, `Source`, `Type`, `Memory`                                  |
+| keep binaries       | `cached_builds`                                                        |
+| fail                | `BackendUnavailable`, `OutOfDeviceMemory`, `BuildFailed`, `DeviceLost` |
+
+`API_VERSION` rises when a change here would break a plugin, and devmem loads only those that were
+written for it. `devmem new-backend NAME` writes a package to start from.
+"""
 
 from devmem.cache import cached_builds
 from devmem.driver import (

@@ -9,6 +9,7 @@ from devmem_cuda.library import driver_library
 
 class CudaBackend(Backend):
     api_version = 1
+    preference = 30
 
     def adapters(self) -> Sequence[Adapter]:
         driver_library()  # first, since importing CuPy takes most of a second

@@ -17,7 +17,7 @@ def driver_library() -> ctypes.CDLL:
         return ctypes.CDLL(_NAME)
     except OSError as error:
         raise BackendUnavailable(
-            f"NVIDIA's driver library, {_NAME}, cannot be loaded ({error}). {REMEDY}"
+            f"NVIDIA's driver library cannot be loaded ({error}). {REMEDY}"
         ) from error
 
 

@@ -25,7 +25,7 @@ class Staging:
         self._address = runtime.hostAlloc(_SLOTS * _SLOT_BYTES, runtime.hostAllocDefault)
         self._slots: deque[_Slot] = deque()
         for address in range(self._address, self._address + _SLOTS * _SLOT_BYTES, _SLOT_BYTES):
-            memory = np.frombuffer((ctypes.c_char * _SLOT_BYTES).from_address(address), np.uint8)
+            memory = np.ctypeslib.as_array((ctypes.c_uint8 * _SLOT_BYTES).from_address(address))
             event = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
             self._slots.append(_Slot(address, memory, event))
 

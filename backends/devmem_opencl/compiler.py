@@ -39,6 +39,8 @@ class Compiler:
 
     def _built(self, program: cl.Program, options: str = "") -> cl.Program:
         try:
-            return program.build(f"{self._options} {options}", cache_dir=False)
+            # False turns off pyopencl's own cache, though its annotation does not say so.
+            program.build(f"{self._options} {options}", cache_dir=False)  # type: ignore[arg-type]
         except cl.RuntimeError as error:
             raise BuildFailed(f"OpenCL rejected a kernel: {error}") from error
+        return program

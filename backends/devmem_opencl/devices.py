@@ -2,6 +2,7 @@
 
 import platform
 from contextlib import suppress
+from typing import Literal
 
 import pyopencl as cl
 
@@ -55,7 +56,7 @@ def _describe(device: cl.Device) -> Adapter:
         queues=2,
         import_alignment=64 if is_pocl_on_cpu(device) else None,
     )
-    kind = "cpu" if device.type & cl.device_type.CPU else "gpu"
+    kind: Literal["cpu", "gpu"] = "cpu" if device.type & cl.device_type.CPU else "gpu"
     driver = f"{device.platform.name} {device.driver_version}"
     return Adapter(device.name.strip(), kind, driver, limits, _target(device), device)
 

@@ -31,18 +31,13 @@ class Block(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    program: cl.Program
-    shared: cl.Kernel
-    """Eager launches set its arguments each time. A recording has instances of its own."""
+    handle: cl.Kernel
     arguments: Struct
     group_size: int
 
-    def instance(self) -> cl.Kernel:
-        return cl.Kernel(self.program, self.shared.function_name)
 
-
-Command = tuple[cl.Kernel, tuple[int], tuple[int]]
-"""A kernel whose arguments are set, its work-items in all, and those in a workgroup."""
+Command = tuple[cl.Kernel, list[cl.Buffer], bytes, tuple[int], tuple[int]]
+"""A kernel, its buffers, its last argument, its work-items in all, and those in a workgroup."""
 
 
 class OpenClDriver(Driver[Block, Kernel, cl.Event]):
@@ -51,6 +46,8 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
         device = adapter.handle
         self._context = cl.Context([device])
         self._queues = [cl.CommandQueue(self._context) for _ in range(adapter.limits.queues)]
+        self._last = [cl.enqueue_marker(queue) for queue in self._queues]
+        """Each queue's latest command that may still run. It serves as the token."""
         self._upkeep = cl.CommandQueue(self._context)  # so that allocating waits for no work
         self._compiler = Compiler(self._context, device, adapter.target)
         self._in_host_memory = is_pocl_on_cpu(device) and bool(adapter.limits.import_alignment)
@@ -100,7 +97,7 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
 
     @translated
     def copy(self, queue: int, target: Block, to: int, source: Block, at: int, size: int) -> None:
-        cl.enqueue_copy(
+        self._last[queue] = cl.enqueue_copy(
             self._queues[queue],
             target.buffer,
             source.buffer,
@@ -113,7 +110,6 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
     def build(self, modules: Sequence[Module]) -> list[Kernel]:
         return [
             Kernel(
-                program,
                 cl.Kernel(program, module.function.name),
                 OpenCl.arguments(module),
                 module.grid.group_size,
@@ -121,28 +117,36 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
             for module, program in zip(modules, self._compiler.build(modules), strict=True)
         ]
 
-    @translated
     def launch(self, queue: int, dispatches: Sequence[Dispatch]) -> None:
-        for dispatch in dispatches:
-            command = _command(dispatch.kernel.shared, dispatch)
-            cl.enqueue_nd_range_kernel(self._queues[queue], *command)
+        self.replay(queue, self.record(dispatches))
 
-    @translated
     def record(self, dispatches: Sequence[Dispatch]) -> list[Command]:
-        return [_command(d.kernel.instance(), d) for d in dispatches]
+        commands = []
+        for (kernel, arguments, size), bindings, words, groups, _ in dispatches:
+            buffers, offsets = [], []
+            for block, offset, _ in bindings:
+                buffers.append(block.buffer)
+                offsets.append(offset)
+            last = arguments.pack(*offsets, words)
+            commands.append((kernel, buffers, last, (groups * size,), (size,)))
+        return commands
 
     @translated
     def replay(self, queue: int, recording: list[Command]) -> None:
-        commands, enqueue = self._queues[queue], cl.enqueue_nd_range_kernel
-        for kernel, items, group in recording:
-            enqueue(commands, kernel, items, group)
-        commands.flush()
+        commands = self._queues[queue]
+        for kernel, buffers, last, items, group in recording:
+            for number, buffer in enumerate(buffers):
+                kernel.set_arg(number, buffer)
+            # pyopencl's own invokers use this: `set_arg` takes 60 times as long to recognise bytes.
+            kernel._set_arg_buf(len(buffers), last)  # type: ignore[attr-defined]
+            self._last[queue] = cl.enqueue_nd_range_kernel(commands, kernel, items, group)
+        if len(recording) > 1:
+            commands.flush()
 
     @translated
     def signal(self, queue: int) -> cl.Event:
-        token = cl.enqueue_marker(self._queues[queue])
         self._queues[queue].flush()
-        return token
+        return self._last[queue]
 
     @translated
     def wait(self, token: cl.Event) -> None:
@@ -157,21 +161,11 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
 
     @translated
     def order(self, queue: int, token: cl.Event) -> None:
-        cl.enqueue_barrier(self._queues[queue], wait_for=[token])
+        self._last[queue] = cl.enqueue_barrier(self._queues[queue], wait_for=[token])
 
     def close(self) -> None:
         """pyopencl releases each object with its last reference."""
         self._queues.clear()
-
-
-def _command(kernel: cl.Kernel, dispatch: Dispatch) -> Command:
-    (_, _, arguments, group_size), bindings, words, groups, _ = dispatch
-    offsets = []
-    for number, (block, offset, _) in enumerate(bindings):
-        kernel.set_arg(number, block.buffer)
-        offsets.append(offset)
-    kernel.set_arg(len(offsets), arguments.pack(*offsets, words))
-    return kernel, (groups * group_size,), (group_size,)
 
 
 def _host_memory(nbytes: int, alignment: int) -> Bytes:

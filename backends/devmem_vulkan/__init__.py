@@ -8,6 +8,7 @@ from devmem.vendor import Adapter, Backend, BackendUnavailable, Driver
 
 class VulkanBackend(Backend):
     api_version = 1
+    preference = 20
 
     def adapters(self) -> Sequence[Adapter]:
         try:
