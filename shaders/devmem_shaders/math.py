@@ -88,7 +88,8 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def exp(x: Value) -> Value:
     x = clamp(x, -104.0, 89.0)
     n = round(x * math.log2(math.e))
-    rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    # Not two `fma`s, which a shader compiler may regroup so that the parts become one again.
+    rest = fma(n, -_LN2_LOW, x - n * _LN2_HIGH)
     power = polynomial(rest, [1 / math.factorial(k) for k in range(8)])
     exponent = (n + 1.5 * 2**23).bitcast(i32) - 0x4B400000  # the sum holds n in its low bits
     half = exponent >> 1  # two factors, since 2**n itself may be out of range

@@ -4,13 +4,25 @@ Afterwards, division is unsigned and never by zero, there is no `mod`, shifts ar
 type's width, only floats that fit are converted, and `min` and `max` take integers only.
 """
 
+import math
+
 from devmem_shaders.ir import Node
 from devmem_shaders.lowering.rewriter import Rewriter
-from devmem_shaders.types import i32
+from devmem_shaders.types import f32, i32, u32
 from devmem_shaders.values import Value, select
 
 
 class DefineEdgeCases(Rewriter):
+    def on_mul(self, node: Node, a: Value, b: Value) -> Value:
+        """Zero times NaN or infinity is NaN, although some compilers make it 0."""
+        if a.node.op == "constant":
+            a, b = b, a
+        if node.type.kind != "f" or b.node.op != "constant" or b.node.attr != 0:
+            return self.copy(node, a, b)
+        bits = a.bitcast(u32)
+        zero = ((bits ^ b.bitcast(u32)) & 0x80000000).bitcast(f32)
+        return select(bits & 0x7F800000 == 0x7F800000, math.nan, zero)
+
     def on_floordiv(self, node: Node, a: Value, b: Value) -> Value:
         """Round toward minus infinity. Division by zero gives 0."""
         type, divisor = node.type, _positive_constant(b)

@@ -1,0 +1,75 @@
+"""Passes change no result: a program agrees with eager calls and with the definitions."""
+
+import numpy as np
+from numpy.random import Generator
+
+import devmem
+import devmem_shaders as kl
+from devmem import Device, Tensor, ops
+from devmem_conformance import case, check
+from devmem_conformance.cases._common import Array, sample
+from devmem_conformance.cases._products import correlation, matrix_product
+
+_SAME = (1, 1, 1, 1)
+
+
+@case()
+def a_residual_block_matches_its_definition(device: Device, rng: Generator) -> None:
+    """Batch norm folds into the weights, and the rest becomes the convolutions' epilogues."""
+    x, (w1, w2) = sample(rng, (2, 19, 9, 11)), sample(rng, (2, 19, 19, 3, 3)) / 13
+    scale, bias, mean = sample(rng, (3, 19))
+    variance, classifier = 1 + abs(sample(rng, 19)), sample(rng, (10, 19 * 9 * 11)) / 40
+
+    def block(x: Tensor) -> tuple[Tensor, Tensor]:
+        y = ops.relu(ops.batch_norm(ops.conv2d(x, w1, pads=1), scale, bias, mean, variance))
+        y = ops.relu(ops.conv2d(y, w2, bias, pads=1) + x)
+        return y, ops.fully_connected(y, classifier)
+
+    features, logits = devmem.compile(block, x, device=device)(x)
+    y = correlation(x, w1, pads=_SAME)[0].transpose(0, 2, 3, 1)
+    y = np.maximum((y - mean) / np.sqrt(variance + 1e-5) * scale + bias, 0).transpose(0, 3, 1, 2)
+    y, magnitude = correlation(y, w2, bias, pads=_SAME)
+    y = np.maximum(y + x, 0)
+    check.dot(features, y, magnitude + abs(x), "the features")
+    check.dot(logits, *matrix_product(y.reshape(2, -1), classifier.T), "the logits")
+
+
+@case(quick="first", dtype=["uint8", "float16"])
+def a_fused_chain_wraps_and_rounds_at_each_step(device: Device, rng: Generator, dtype: str) -> None:
+    def formula(a: Tensor, b: Tensor) -> Tensor:
+        return ops.cast(a * b + 100 - a, "float32") * 0.5
+
+    a, b = sample(rng, (2, 1001), dtype)
+    expected = (a * b + 100 - a).astype(np.float32) * 0.5
+    program = devmem.compile(formula, a, b, device=device)
+    check.equal(program.memory.pool_bytes, 0, "the bytes of temporaries")
+    check.exact(program(a, b), expected)
+
+
+@case()
+def a_sum_of_many_inputs_fits_four_bindings(device: Device, rng: Generator) -> None:
+    inputs: Array = sample(rng, (7, 1001), "int32")
+    with device.reopen(bindings=4) as small:
+        program = devmem.compile(lambda x, *rest: sum(rest, x), *inputs, device=small)
+        check.exact(program(*inputs), inputs.sum(0, np.int32))
+
+
+@devmem.kernel
+def _add_position(x: kl.Buffer) -> None:
+    x[kl.index()] += kl.index()
+
+
+@case(quick=True)
+def a_kernel_writes_in_place_as_it_does_eagerly(device: Device, rng: Generator) -> None:
+    def steps(x: Tensor) -> tuple[Tensor, Tensor]:
+        y = x + 1
+        earlier = y + 1
+        _add_position(y, grid=y.size)
+        return earlier + 1, y + 1
+
+    x = sample(rng, 1001, "int32")
+    expected = x + 3, x + 2 + np.arange(x.size, dtype=np.int32)
+    program = devmem.compile(steps, x, device=device)
+    for results in (steps(device.tensor(x)), program(x), program(x)):
+        for result, wanted in zip(results, expected, strict=True):
+            check.exact(result, wanted)
