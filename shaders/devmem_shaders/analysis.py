@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ class Analysis:
 
     def effort(self, box: Box, words: Sequence[int]) -> Effort:
         known = self._evaluate(self._loop_inputs, [(axis[0], axis[-1]) for axis in box], words)
+        distance = _Distances(known)
 
         def count(block: list[Node]) -> Effort:
             iterations, statements = 0, len(block)
@@ -38,8 +39,7 @@ class Analysis:
                 if node.body is not None:
                     inner, trips = count(node.body), 1
                     if node.op == "loop":
-                        first, last = known[node]
-                        trips = int(last - first) // node.attr + 1
+                        trips = max(-(-int(distance(*node.args)) // node.attr), 1)
                         iterations += trips + 1  # drivers count the pass that leaves, too
                     iterations += trips * inner.iterations
                     statements += trips * inner.statements
@@ -102,11 +102,45 @@ class Analysis:
         return known
 
 
+class _Distances:
+    """Bounds `stop - start` more tightly than their intervals do, when one follows the other."""
+
+    def __init__(self, known: dict[Node, Interval]) -> None:
+        self._known = known
+        self._found: dict[tuple[Node, Node], float] = {}
+
+    def __call__(self, start: Node, stop: Node) -> float:
+        if (start, stop) not in self._found:
+            self._found[start, stop] = 0 if start is stop else min(self._bounds(start, stop))
+        return self._found[start, stop]
+
+    def _bounds(self, start: Node, stop: Node) -> Iterator[float]:
+        known = self._known
+        yield known[stop][1] - known[start][0]
+        if known[start][0] == known[start][1]:
+            return
+        if stop.op == "min":
+            yield from (self(start, end) for end in stop.args)
+        elif start.op == "max":
+            yield from (self(beginning, stop) for beginning in start.args)
+        for base, step in self._terms(stop):
+            yield self(start, base) + known[step][1]
+        for base, step in self._terms(start):
+            yield self(base, stop) - known[step][0]
+
+    def _terms(self, node: Node) -> list[tuple[Node, ...]]:
+        """A sum's two terms, in both orders, unless it may wrap."""
+        if node.op != "add" or self._known[node] == (node.type.lowest, node.type.highest):
+            return []
+        return [node.args, node.args[::-1]]
+
+
 def _is_exact(node: Node) -> bool:
     """Whether floats can follow this operation: no floats of its own, no 64-bit arithmetic."""
     if any(value.type.kind == "f" for value in (node, *node.args)):
         return False
-    return node.type.bits < 64 or node.op in ("constant", "cast", "min", "max", "select")
+    narrow = all(value.type.bits < 64 for value in (node, *node.args))
+    return narrow or node.op in ("constant", "cast", "min", "max", "select")
 
 
 def _within(type: Type, interval: Interval | None) -> Interval:

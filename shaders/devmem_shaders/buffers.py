@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, NoReturn, TypeAlias
 
 from devmem_shaders import control
 from devmem_shaders.errors import KernelError
@@ -41,10 +41,13 @@ class Buffer:
         return f32 if self.dtype == f16 else self.dtype
 
     def __getitem__(self, place: Place) -> Value:
-        return self.load(place)
+        return self.load(_not_negative(place))
 
     def __setitem__(self, place: Place, value: Number) -> None:
-        self.store(place, value)
+        self.store(_not_negative(place), value)
+
+    def __iter__(self) -> NoReturn:
+        raise KernelError("A tensor cannot be iterated. Index it inside `loop(x.shape[0])`.")
 
     def load(
         self, place: Place, lanes: int = 1, *, count: Index | None = None, when: Value | bool = True
@@ -131,6 +134,12 @@ def _array(space: Literal["group", "private"], dtype: Type, shape: tuple[int, ..
     for extent in reversed(shape):
         strides.insert(0, strides[0] * extent)
     return Buffer(Memory(stored_type(dtype), space, size=strides[0]), dtype, shape, strides[1:])
+
+
+def _not_negative(place: Place) -> Place:
+    if any(isinstance(k, int) and k < 0 for k in (place if isinstance(place, tuple) else [place])):
+        raise KernelError("Negative indices do not count from the end. Use `x.shape[axis] - 1`.")
+    return place
 
 
 def _is(index: Index, number: int) -> bool:

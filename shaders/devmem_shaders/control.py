@@ -1,11 +1,13 @@
 """Where an invocation is, and its loops, branches and barriers."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from devmem_shaders.builder import current
 from devmem_shaders.errors import KernelError
 from devmem_shaders.ir import VOID
+from devmem_shaders.pitfalls import BlockWatch
 from devmem_shaders.targets import Target
 from devmem_shaders.types import boolean, i32
 from devmem_shaders.values import Index, Value, convert, emit
@@ -47,10 +49,11 @@ def loop(start: Index, stop: Index | None = None, step: int = 1) -> Iterator[Val
     if not isinstance(step, int) or step <= 0:
         raise KernelError(f"A loop's step must be a positive constant, not {step!r}.")
     counter = emit("loop", i32, convert(start, i32), convert(stop, i32), attr=step)
-    builder = current()
+    builder, watch = current(), BlockWatch(sys._getframe(1))
     builder.enter(counter.node)
     yield counter
     builder.leave(counter.node)
+    watch.refuse_assignments("loop")
 
 
 @contextmanager
@@ -60,9 +63,12 @@ def when(condition: Value | bool) -> Iterator[None]:
         yield
         return
     branch = emit("if", VOID, convert(condition, boolean)).node
+    watch = BlockWatch(sys._getframe(2))  # past `contextmanager`
+    watch.refuse_jumps()
     current().enter(branch)
     yield
     current().leave(branch)
+    watch.refuse_assignments("when")
     if condition is False:
         branch.body = []
 

@@ -107,9 +107,19 @@ def ancestors(roots: list[Node], through: frozenset[str] | None = None) -> set[N
 
 
 def address_arithmetic(function: Function) -> set[Node]:
-    """The sums and products that form indices. They never overflow, and compilers may know it."""
-    indices = [node.args[0] for node in function.nodes() if node.op in ACCESSES]
-    return ancestors(indices, frozenset({"add", "sub", "mul"}))
+    """The sums and products that form indices. They never overflow, and compilers may know it.
+
+    Those of loaded values are left out: data can make them wrap before a kernel checks them.
+    """
+    indices, loaded = [], set()
+    for node in function.nodes():
+        if node.op in ACCESSES:
+            indices.append(node.args[0])
+        if node.op in ACCESSES or not loaded.isdisjoint(node.args):
+            loaded.add(node)
+            if node.op == "set":
+                loaded.add(node.args[0])
+    return ancestors(indices, frozenset({"add", "sub", "mul"})) - loaded
 
 
 def prune(block: list[Node], used: set[Node]) -> list[Node]:

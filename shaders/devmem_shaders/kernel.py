@@ -128,7 +128,8 @@ class Call:
         if not isinstance(argument, Hashable):
             raise KernelError(f"A kernel cannot take a {type(argument).__name__} as a constant.")
         # 1, 1.0 and True are equal in Python, as are 0.0 and -0.0, but not in a kernel.
-        return "constant", argument, repr(argument) if isinstance(argument, int | float) else None
+        is_number = isinstance(argument, int | float | np.generic)
+        return "constant", argument, (type(argument), repr(argument)) if is_number else None
 
     def _stride(self, stride: int) -> tuple[Any, ...]:
         return self.describe(stride) if stride in (0, 1) else self._multiple(stride)

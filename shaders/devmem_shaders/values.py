@@ -79,7 +79,7 @@ class Value:
     def __abs__(self) -> Value:
         if self.type.kind == "f":
             return (self.bitcast(u32) & 0x7FFFFFFF).bitcast(f32)
-        return apply("max", self, -self) if self.type.kind == "i" else self
+        return apply("max", self, -self) if self.type.kind == "i" else Value(self.node)
 
     def __bool__(self) -> bool:
         raise KernelError(
@@ -89,6 +89,16 @@ class Value:
 
     def __index__(self) -> int:
         raise KernelError("A traced value is not a Python integer. To repeat, use `loop`.")
+
+    def __float__(self) -> float:
+        raise KernelError("A traced value is not a Python number. Use `sqrt`, `exp` and their kin.")
+
+    def __pow__(self, _: Number) -> Value:
+        raise KernelError(
+            "`**` is not defined for traced values. Multiply, or use `exp` and `log`."
+        )
+
+    __rpow__ = __pow__
 
     def __repr__(self) -> str:
         return f"<traced {self.type}>"
@@ -106,7 +116,7 @@ class Value:
         """Convert each lane. Integers wrap; floats truncate and saturate, and NaN becomes 0."""
         type = element.with_lanes(self.lanes)
         if type == self.type:
-            return self
+            return Value(self.node)  # of a variable, the present value
         if type.kind == "b":
             return self != 0
         if type.scalar == f16:
@@ -185,7 +195,7 @@ def convert(number: Number, type: Type) -> Value:
     """Give a Python number this type, or repeat a scalar in its lanes. Nothing else is implicit."""
     if isinstance(number, Value):
         if number.type == type:
-            return number
+            return Value(number.node)
         if number.type != type.scalar:
             raise KernelError(f"Expected {type}, but got {number.type}. Convert it with `cast`.")
         return shuffle([number], [0] * type.lanes)
@@ -213,7 +223,7 @@ def apply(op: str, *operands: Number) -> Value:
         raise KernelError(f"`{op}` is not defined for {type}. Convert with `cast`.")
     args = [convert(operand, type) for operand in operands]
     if op == "sub" and type.is_integer and not isinstance(operands[1], Value):
-        return emit("add", type, args[0], constant(-operands[1], type))
+        return emit("add", type, args[0], constant(-args[1].node.attr, type))
     return emit(op, boolean.with_lanes(type.lanes) if op in _COMPARISONS else type, *args)
 
 

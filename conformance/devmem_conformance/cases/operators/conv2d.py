@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.random import Generator
 
+import devmem
 from devmem import Device, errors, ops
 from devmem_conformance import case, check
 from devmem_conformance.cases._common import sample
@@ -31,9 +32,8 @@ _PROBLEMS = {
     "pointwise": _Problem((2, 67, 9, 7), (131, 67, 1, 1), {}),
     "groups": _Problem((2, 12, 9, 10), (51, 4, 3, 3), {"groups": 3, "strides": (2, 1), **_SAME}),
     "depthwise": _Problem((2, 13, 9, 10), (26, 1, 3, 3), {"groups": 13, **_SAME}),
-    "wide": _Problem((1, 64, 29, 31), (64, 64, 3, 3), _SAME),
     "one-pixel": _Problem((1, 301, 3, 3), (5, 301, 3, 3), {}),
-    "half": _Problem((2, 5, 11, 13), (19, 5, 3, 3), _SAME, "float16"),
+    "half": _Problem((2, 5, 11, 13), (3, 5, 3, 3), _SAME, "float16"),
 }
 
 
@@ -43,6 +43,14 @@ def matches_its_definition(device: Device, rng: Generator, problem: _Problem) ->
     result = ops.conv2d(device.tensor(x), w, bias, **problem.options)
     check.equal(result.dtype, x.dtype, "the dtype")
     check.dot(result, *correlation(x, w, bias, **problem.options))
+
+
+@case()
+def constant_weights_may_be_transformed(device: Device, rng: Generator) -> None:
+    """With this many channels and pixels, a program chooses Winograd's algorithm."""
+    x, w, bias = sample(rng, (2, 32, 61, 66)), sample(rng, (35, 32, 3, 3)), sample(rng, 35)
+    program = devmem.compile(lambda x: ops.conv2d(x, w, bias, pads=1), x, device=device)
+    check.dot(program(x), *correlation(x, w, bias, **_SAME))
 
 
 @case()

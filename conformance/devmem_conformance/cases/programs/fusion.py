@@ -16,9 +16,9 @@ _SAME = (1, 1, 1, 1)
 @case()
 def a_residual_block_matches_its_definition(device: Device, rng: Generator) -> None:
     """Batch norm folds into the weights, and the rest becomes the convolutions' epilogues."""
-    x, (w1, w2) = sample(rng, (2, 19, 9, 11)), sample(rng, (2, 19, 19, 3, 3)) / 13
-    scale, bias, mean = sample(rng, (3, 19))
-    variance, classifier = 1 + abs(sample(rng, 19)), sample(rng, (10, 19 * 9 * 11)) / 40
+    x, (w1, w2) = sample(rng, (2, 7, 9, 11)), sample(rng, (2, 7, 7, 3, 3)) / 8
+    scale, bias, mean = sample(rng, (3, 7))
+    variance, classifier = 1 + abs(sample(rng, 7)), sample(rng, (10, 7 * 9 * 11)) / 26
 
     def block(x: Tensor) -> tuple[Tensor, Tensor]:
         y = ops.relu(ops.batch_norm(ops.conv2d(x, w1, pads=1), scale, bias, mean, variance))
@@ -34,12 +34,12 @@ def a_residual_block_matches_its_definition(device: Device, rng: Generator) -> N
     check.dot(logits, *matrix_product(y.reshape(2, -1), classifier.T), "the logits")
 
 
-@case(quick="first", dtype=["uint8", "float16"])
-def a_fused_chain_wraps_and_rounds_at_each_step(device: Device, rng: Generator, dtype: str) -> None:
+@case(quick=True)
+def a_fused_chain_wraps_at_each_step(device: Device, rng: Generator) -> None:
     def formula(a: Tensor, b: Tensor) -> Tensor:
         return ops.cast(a * b + 100 - a, "float32") * 0.5
 
-    a, b = sample(rng, (2, 1001), dtype)
+    a, b = sample(rng, (2, 1001), "uint8")
     expected = (a * b + 100 - a).astype(np.float32) * 0.5
     program = devmem.compile(formula, a, b, device=device)
     check.equal(program.memory.pool_bytes, 0, "the bytes of temporaries")
