@@ -31,7 +31,7 @@ class Api:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         function = self.load(f"vk{name}")
-        returns_status = ffi.typeof(f"PFN_vk{name}").result.cname == "VkResult"
+        returns_status = ffi.typeof(f"PFN_vk{name}").result is ffi.typeof("VkResult")
         self.__dict__[name] = found = _checked(name, function) if returns_status else function
         return found
 
