@@ -51,6 +51,17 @@ def pytest_report_header(config):
     return [f"backends: {', '.join(backends_found())}", *missing]
 
 
+def pytest_report_teststatus(report):
+    """Kernels that only went through a compiler are counted apart from what passed."""
+    if (
+        report.when == "call"
+        and report.passed
+        and ("outcome", "compiled") in report.user_properties
+    ):
+        return "compiled", "c", "COMPILED"
+    return None
+
+
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         backends = metafunc.config.getoption("backend") or backends_found()

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from cupy.cuda import nvrtc
 
-from devmem.vendor import BuildFailed, Cuda, Module, cached_builds
+from devmem.vendor import BuildFailed, cached_builds
 
 
 class Compiler:
@@ -21,8 +21,7 @@ class Compiler:
         ]
         self._toolchain = f"NVRTC {nvrtc.getVersion()} {self._options}"
 
-    def build(self, modules: Sequence[Module]) -> list[bytes]:
-        sources = [Cuda().render(module) for module in modules]
+    def build(self, sources: Sequence[str]) -> list[bytes]:
         return cached_builds(self._toolchain, sources, self._compile_all)
 
     def _compile_all(self, sources: list[str]) -> list[bytes]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cupy.cuda import driver, runtime
 
-from devmem.vendor import MAX_WORDS, Adapter, Bytes, DeviceLost, Dispatch, Driver, Module
+from devmem.vendor import MAX_WORDS, Adapter, Bytes, Cuda, DeviceLost, Dispatch, Driver, Module
 from devmem_cuda.compiler import Compiler
 from devmem_cuda.context import OnGpu, in_context
 from devmem_cuda.staging import Staging
@@ -99,7 +99,8 @@ class CudaDriver(OnGpu, Driver[Block, Kernel, Token]):
     @in_context
     def build(self, modules: Sequence[Module]) -> list[Kernel]:
         kernels = []
-        for module, image in zip(modules, self._compiler.build(modules), strict=True):
+        images = self._compiler.build([Cuda().render(module) for module in modules])
+        for module, image in zip(modules, images, strict=True):
             self._modules.append(driver.moduleLoadData(image))
             function = driver.moduleGetFunction(self._modules[-1], module.function.name)
             arguments = Struct(f"={len(module.buffers)}Q{4 * module.function.parameters}s")

@@ -8,6 +8,7 @@ import itertools
 import struct
 import threading
 
+import h100
 import numpy as np
 import pytest
 from cupy.cuda import driver, runtime
@@ -17,18 +18,8 @@ import devmem_cuda
 import devmem_shaders as kl
 from devmem import errors
 from devmem.device import Device
-from devmem_cuda import context, devices, library
+from devmem_cuda import context, library
 
-H100 = {
-    "name": b"NVIDIA H100",
-    "major": 9,
-    "minor": 0,
-    "totalGlobalMem": 80 << 30,
-    "warpSize": 32,
-    "multiProcessorCount": 132,
-    "maxThreadsPerBlock": 1024,
-    "sharedMemPerBlock": 48 << 10,
-}
 RUNTIME_CALLS = """malloc free hostAlloc freeHost memcpyAsync streamCreateWithFlags streamDestroy
     eventCreateWithFlags eventDestroy eventRecord eventSynchronize eventQuery streamBeginCapture
     streamEndCapture graphInstantiate graphDestroy graphLaunch graphExecDestroy"""
@@ -129,7 +120,7 @@ def model(monkeypatch):
 
 @pytest.fixture
 def gpu(model):
-    with Device("cuda", 1, devmem_cuda.backend, devices.describe(1, H100, "a model")) as device:
+    with Device("cuda", 1, devmem_cuda.backend, h100.adapter(1)) as device:
         yield device
 
 

@@ -1,0 +1,83 @@
+"""NVRTC accepts every kernel that the conformance suite would launch on an H100. None runs."""
+
+from contextlib import suppress
+
+import h100
+import pytest
+
+from devmem.device import Device
+from devmem.vendor import Backend, BuildFailed, Cuda
+from devmem_conformance import MissingCapability, check
+from devmem_conformance.catalogue import all_cases
+from devmem_cpu.driver import CpuDriver
+from devmem_cuda.compiler import Compiler
+
+CASES = [case for case in all_cases() if not case.id.startswith("memory/")]
+
+
+class Collector(Backend):
+    def __init__(self):
+        self.sources = {}
+
+    def adapters(self):
+        return [h100.adapter()]
+
+    def open(self, adapter):
+        return CollectingDriver(self.sources)
+
+
+class CollectingDriver(CpuDriver):
+    def __init__(self, sources):
+        self._sources = sources
+
+    def allocate(self, nbytes, alignment):
+        block = super().allocate(nbytes, alignment)
+        block.memory[: 1 << 24] = 0  # so that counts which no kernel wrote are harmless
+        return block
+
+    def build(self, modules):
+        self._sources.update(dict.fromkeys(map(Cuda().render, modules)))
+        return list(modules)
+
+    def record(self, dispatches):
+        return dispatches
+
+    def replay(self, queue, recording):
+        pass
+
+    def launch(self, queue, dispatches):
+        pass
+
+    def close(self):
+        pass
+
+
+@pytest.fixture(scope="module")
+def sources():
+    """No kernel runs, so results are wrong. Cases go on to their ends without comparing them."""
+    collector = Collector()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(check, "that", lambda *_: None)
+        patch.setattr(check, "_report", lambda *_: None)
+        with Device("collector", 0, collector, h100.adapter()) as device:
+            for case in CASES:
+                with suppress(MissingCapability):
+                    case.run(device)
+    return list(collector.sources)
+
+
+def test_kernels_compile(sources, record_property):
+    for architecture in (75, 90):
+        cubins = Compiler(architecture).build(sources)
+        assert len(cubins) == len(sources) > 0
+        assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+    record_property("outcome", "compiled")
+
+
+def test_a_gpu_newer_than_nvrtc_gets_ptx():
+    assert b".entry k" in Compiler(990).build(['extern "C" __global__ void k() {}'])[0]
+
+
+def test_a_rejected_kernel_comes_with_the_log():
+    with pytest.raises(BuildFailed, match='"oops" is undefined'):
+        Compiler(90).build(["__global__ void k() { oops(); }"])
