@@ -2,10 +2,14 @@
 
 `--backend NAME` narrows the backends. `DEVMEM_REQUIRE=cpu,vulkan` fails the run when one of those
 is missing, so that a lost driver cannot pass as a shorter run.
+
+Vulkan runs under the Khronos validation layer where that is installed (`CI=true` requires it), in
+child processes too, and any message fails the test that caused it.
 """
 
 import functools
 import os
+import tempfile
 
 import pytest
 
@@ -77,3 +81,33 @@ def cpu():
 def device(request):
     """The first device of each backend."""
     return devmem.device(request.param)
+
+
+@functools.cache
+def validation_log():
+    """The open file that receives the layer's messages, or None without the layer."""
+    try:
+        import vulkan
+    except (ImportError, OSError):
+        return None
+    layers = {layer.layerName for layer in vulkan.vkEnumerateInstanceLayerProperties()}
+    if "VK_LAYER_KHRONOS_validation" not in layers:
+        return None
+    return tempfile.NamedTemporaryFile("r", encoding="utf-8", prefix="devmem-validation-")
+
+
+def pytest_configure(config):
+    if log := validation_log():
+        os.environ["DEVMEM_VULKAN_VALIDATION"] = log.name
+        config.add_cleanup(log.close)
+    elif os.environ.get("CI") == "true" and "vulkan" in backends_found():
+        raise pytest.UsageError("CI needs the Vulkan validation layer (vulkan-validationlayers).")
+
+
+@pytest.fixture(autouse=True)
+def validation_messages():
+    """A function that takes the messages so far. Any that are left fail the test."""
+    log = validation_log()
+    yield log and log.read
+    if log and (messages := log.read()):
+        pytest.fail(f"The Vulkan validation layer reported:\n{messages[:4000]}", pytrace=False)

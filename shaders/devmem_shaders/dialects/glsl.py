@@ -2,6 +2,8 @@
 
 from devmem_shaders.dialects.base import Dialect
 from devmem_shaders.dialects.renderer import Source
+from devmem_shaders.ir import Function
+from devmem_shaders.lowering.comparisons import GuardComparisons
 from devmem_shaders.types import Type
 
 
@@ -9,7 +11,7 @@ class Glsl(Dialect):
     types = {"bool": "bool", "i32": "int", "u32": "uint", "f32": "float"}
     templates = {
         **Dialect.templates,
-        "let.f": "precise {type} {name} = {0};",  # no reassociation, and NaN stays NaN
+        "let.f": "precise {type} {name} = {0};",  # no reassociation
         "round": "roundEven({0})",
         "bitcast.f": "uintBitsToFloat(uint({0}))",
         "bitcast.i": "floatBitsToInt({0})",
@@ -26,6 +28,9 @@ class Glsl(Dialect):
         "atomic_exchange": "atomicExchange({memory}[{0}], {1})",
         "atomic_compare_exchange": "atomicCompSwap({memory}[{0}], {1}, {2})",
     }
+
+    def lower_types(self, function: Function) -> Function:
+        return GuardComparisons(super().lower_types(function)).run()
 
     def type(self, type: Type) -> str:
         if type.lanes == 1:
