@@ -7,6 +7,8 @@ from devmem.ops.normalization import batch_norm, log_softmax, softmax
 from devmem.ops.pooling import average_pool, global_average_pool, global_max_pool, max_pool
 from devmem.ops.quantized import dequantize, gemm_lowp, quantize, quantized_conv2d, quantized_matmul
 from devmem.ops.views import transpose
+from devmem.ops.vision.colour import network_input, to_grey
+from devmem.ops.vision.edges import canny
 from devmem.ops.vision.filters import convolve, gaussian5x5, gaussian_pyramid, scharr, sobel
 from devmem.ops.vision.scaling import scale
 
@@ -14,6 +16,7 @@ __all__ = [
     "add",
     "average_pool",
     "batch_norm",
+    "canny",
     "cast",
     "conv2d",
     "convolve",
@@ -29,6 +32,7 @@ __all__ = [
     "log_softmax",
     "max_pool",
     "multiply",
+    "network_input",
     "quantize",
     "quantized_conv2d",
     "quantized_matmul",
@@ -39,5 +43,6 @@ __all__ = [
     "softmax",
     "sqrt",
     "subtract",
+    "to_grey",
     "transpose",
 ]

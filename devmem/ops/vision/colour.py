@@ -1,0 +1,119 @@
+"""From a photo to a grey image, or to a network's input."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+import devmem_shaders as kl
+from devmem.errors import DtypeError, InvalidArgument, ShapeError
+from devmem.graph.operator import empty, launch, operator, target
+from devmem.ops.checks import FLOATS, integers, one_of, real
+from devmem.ops.layout import narrowed, view
+from devmem.ops.vision.images import check_image, rows_argument
+from devmem.ops.vision.scaling import scale
+from devmem.spec import checked_dtype
+from devmem.tensor import Tensor
+from devmem_shaders.kernels.vision.pixels import Grey, Normalised, convert_pixels
+
+_ORDERS = {"rgb": (0, 1, 2), "bgr": (2, 1, 0)}
+_SERIAL_SPAN = 4096
+
+
+@operator
+def to_grey(x: Tensor, *, order: str = "rgb") -> Tensor:
+    """The luma of an image whose channels are "rgb" or "bgr". Alpha is ignored, and grey stays."""
+    height, width, channels = check_image("to_grey", x)
+    picks = _colours("to_grey", x, order)
+    if channels == 1:
+        return x.reshape(height, width)
+    out = empty((height, width), "uint8")
+    _convert(x, [out], picks, Grey())
+    return out
+
+
+@operator
+def network_input(
+    x: Tensor,
+    size: tuple[int, int] | None = None,
+    *,
+    crop: float | None = 1.0,
+    mean: Sequence[float] = (0.485, 0.456, 0.406),
+    std: Sequence[float] = (0.229, 0.224, 0.225),
+    order: str = "rgb",
+    dtype: DTypeLike = "float32",
+) -> Tensor:
+    """A photo as a (1, 3, H, W) batch of (pixel / 255 - mean) / std. The defaults are ImageNet's.
+
+    With a `size`, the largest centred part of that shape is shrunk on each side by `crop`, then
+    resized. With `crop=None`, the whole photo is stretched instead. `order="bgr"` reverses the
+    channels. Grey is repeated, or gives one channel if `mean` and `std` have one number each.
+    """
+    *_, channels = check_image("network_input", x)
+    picks = _colours("network_input", x, order)
+    means, deviations = _numbers("mean", mean), _numbers("std", std)
+    if len(means) != len(deviations) or len(means) not in ((1, 3) if channels == 1 else (3,)):
+        raise InvalidArgument(
+            f"network_input: mean and std need a number for each colour, not {mean} and {std}."
+        )
+    if min(deviations) <= 0:
+        raise InvalidArgument(f"network_input: std must be positive, not {std}.")
+    if checked_dtype(dtype).name not in FLOATS:
+        raise DtypeError(f"network_input: dtype must be float16 or float32, not {dtype}.")
+    if crop is not None and not 0 < real("network_input: crop", crop) <= 1:
+        raise InvalidArgument(f"network_input: crop must be above 0 and at most 1, not {crop}.")
+    height, width = (
+        x.shape[:2] if size is None else integers("network_input: size", size, 2, least=1)
+    )
+    if crop is not None:
+        x = _centre(x, height, width, crop)
+    if x.shape[:2] != (height, width):
+        shrinks = x.shape[0] >= height and x.shape[1] >= width
+        x = scale(x, (height, width), "area" if shrinks else "bilinear")
+    out = empty((1, len(means), height, width), dtype)
+    planes = [view(out, (height, width), (width, 1), k * height * width) for k in range(len(means))]
+    gains = tuple(kl.runtime(1 / (255 * deviation)) for deviation in deviations)
+    offsets = tuple(
+        kl.runtime(-m / deviation) for m, deviation in zip(means, deviations, strict=True)
+    )
+    _convert(x, planes, picks[: len(means)], Normalised(gains, offsets))
+    return out
+
+
+def _colours(name: str, x: Tensor, order: str) -> tuple[int, ...]:
+    """The channels that hold red, green and blue."""
+    picks = _ORDERS[one_of(f"{name}: order", order, _ORDERS)]
+    if x.shape[2:] == (2,):
+        raise ShapeError(
+            f"{name}: the image must have 1, 3 or 4 channels, not the shape {x.shape}."
+        )
+    return (0, 0, 0) if x.shape[2:] in ((), (1,)) else picks
+
+
+def _numbers(name: str, values: Any) -> list[float]:
+    if not isinstance(values, tuple | list):
+        raise DtypeError(f"network_input: {name} must be a tuple or list of numbers.")
+    numbers = [real(f"network_input: each {name}", value) for value in values]
+    if not all(map(math.isfinite, numbers)):
+        raise InvalidArgument(f"network_input: {name} must be finite, not {values}.")
+    return numbers
+
+
+def _centre(x: Tensor, height: int, width: int, crop: float) -> Tensor:
+    zoom = min(x.shape[0] / height, x.shape[1] / width) * crop
+    for axis, extent in enumerate((height, width)):
+        kept = max(round(extent * zoom), 1)
+        start = (x.shape[axis] - kept) // 2
+        x = narrowed(x, axis, range(start, start + kept))
+    return x
+
+
+def _convert(x: Tensor, planes: list[Tensor], picks: tuple[int, ...], convert: Any) -> None:
+    height, width = x.shape[:2]
+    lanes = target().lanes()
+    span = _SERIAL_SPAN if target().serial else lanes
+    outs = tuple(map(rows_argument, planes))
+    channels = x.size // (height * width)
+    grid = height, -(-width // span)
+    launch(convert_pixels, grid, rows_argument(x), outs, channels, picks, convert, lanes, span)
