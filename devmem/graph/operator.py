@@ -53,6 +53,11 @@ def target() -> Target:
     return _builder().device.target
 
 
+def thrift() -> int:
+    """From 0, where speed alone counts, to 2, where an algorithm should need no scratch."""
+    return _builder().thrift
+
+
 def empty(shape: Sequence[int], dtype: DTypeLike, order: Sequence[int] | None = None) -> Tensor:
     """A result or a temporary. `order` lists its axes in memory, from slowest to fastest."""
     builder = _builder()

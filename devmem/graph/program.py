@@ -96,7 +96,7 @@ class Program:
             graph = Graph(self.device, signatures)
             graph.trace(self._function)
             fuse(graph)
-            schedule = fit(graph.schedule(), self.manager, self._limit)
+            schedule = fit(graph.schedule, self.manager, self._limit)
             configuration = Configuration(schedule, self.manager, self._store)
             if len(self._configurations) >= _MOST_CONFIGURATIONS:
                 del self._configurations[next(iter(self._configurations))]

@@ -49,8 +49,9 @@ class Schedule:
 class ScheduleBuilder(Context):
     """Runs operators' definitions and collects what they launch."""
 
-    def __init__(self, device: Device, *, shapes_only: bool = False) -> None:
+    def __init__(self, device: Device, *, shapes_only: bool = False, thrift: int = 0) -> None:
         self.device = device
+        self.thrift = thrift
         self.label = ""
         """The outermost operator being run, which names its slots and launches."""
         self._shapes_only = shapes_only

@@ -89,8 +89,8 @@ class Graph(Context):
         readers.append({slot_of(x) for x in tensors_in(self.results)})
         return Counter(slot for slots in readers for slot in slots)
 
-    def schedule(self) -> Schedule:
-        builder = ScheduleBuilder(self.device)
+    def schedule(self, thrift: int = 0) -> Schedule:
+        builder = ScheduleBuilder(self.device, thrift=thrift)
 
         def body(inputs: list[Tensor]) -> Any:
             lowered = dict(zip(map(slot_of, self.inputs), inputs, strict=True))

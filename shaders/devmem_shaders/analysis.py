@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from devmem_shaders.ir import ACCESSES, Function, Memory, Node, ancestors
-from devmem_shaders.types import Type
+from devmem_shaders.types import Type, i32
 
 Interval = tuple[Any, Any]
 """The lowest and the highest value: floats, or arrays of them for many boxes at once."""
@@ -18,36 +18,22 @@ Box = Sequence[range]
 
 
 class Effort(NamedTuple):
-    """Upper bounds for one invocation."""
-
     iterations: int
+    """An upper bound on the passes through all loops of one invocation."""
     statements: int
+    """An estimate of the work of one invocation."""
 
 
 class Analysis:
     def __init__(self, function: Function) -> None:
         self._function = function
-        self._loop_inputs = self._inputs_of([n for n in function.nodes() if n.op == "loop"])
+        self._control_inputs = self._inputs_of([node for node in function.nodes() if node.body])
 
     def effort(self, box: Box, words: Sequence[int]) -> Effort:
-        known = self._evaluate(self._loop_inputs, [(axis[0], axis[-1]) for axis in box], words)
-        distance = _Distances(known)
-
-        def count(block: list[Node]) -> Effort:
-            iterations, statements = 0, len(block)
-            for node in block:
-                if node.body is not None:
-                    inner, trips = count(node.body), 1
-                    if node.op == "loop":
-                        trips = max(-(-int(distance(*node.args)) // node.attr), 1)
-                        iterations += trips + 1  # drivers count the pass that leaves, too
-                    iterations += trips * inner.iterations
-                    statements += trips * inner.statements
-                elif node.type.bits == 64 and node.op in ("floordiv", "mod"):
-                    iterations += 65 * node.type.lanes  # emulated bit by bit
-            return Effort(iterations, statements)
-
-        return count(self._function.body)
+        anywhere = [(axis[0], axis[-1]) for axis in box]
+        typical = [(axis[len(axis) // 2],) * 2 for axis in box]
+        bounds, usual = (self._evaluate(self._control_inputs, p, words) for p in (anywhere, typical))
+        return Effort(_iterations(self._function.body, bounds), _work(self._function.body, usual))
 
     def footprints(self, boxes: Sequence[Box], words: Sequence[int]) -> dict[Memory, Interval]:
         """For each buffer, arrays of the first and last element that each box can touch."""
@@ -133,6 +119,36 @@ class _Distances:
         if node.op != "add" or self._known[node] == (node.type.lowest, node.type.highest):
             return []
         return [node.args, node.args[::-1]]
+
+
+def _trips(node: Node, known: dict[Node, Interval]) -> int:
+    if node.op == "if":
+        return int(known[node.args[0]][1])
+    return max(-(-int(_Distances(known)(*node.args)) // int(node.attr)), 1)
+
+
+def _iterations(block: list[Node], known: dict[Node, Interval]) -> int:
+    """Invocations in lockstep share a budget, so every branch counts."""
+    total = 0
+    for node in block:
+        if node.op == "loop":  # drivers count the pass that leaves, too
+            total += 1 + _trips(node, known) * (1 + _iterations(node.body or [], known))
+        elif node.body:
+            total += _iterations(node.body, known)
+        elif node.type.bits == 64 and node.op in ("floordiv", "mod"):
+            total += 65 * node.type.lanes  # emulated bit by bit
+    return total
+
+
+def _work(block: list[Node], known: dict[Node, Interval]) -> int:
+    """Variables, shuffles and scalar index arithmetic mostly vanish in compilation."""
+    total = 0
+    for node in block:
+        if node.body:
+            total += _trips(node, known) * (1 + _work(node.body, known))
+        elif node.op not in ("get", "set", "shuffle"):
+            total += node.op not in ("add", "mul") or node.type != i32
+    return total
 
 
 def _is_exact(node: Node) -> bool:

@@ -1,14 +1,16 @@
 """Passes that change what is alive at once, so that a pool can be smaller than a planner's bound."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from devmem.errors import OutOfDeviceMemory
-from devmem.graph.launch import Launch, live_bytes
+from devmem.graph.launch import live_bytes
 from devmem.graph.pooling import manage_temporaries
 from devmem.graph.schedule import Schedule
 from devmem.graph.shrinking.in_place import write_in_place
 from devmem.graph.shrinking.order import order_for_memory
-from devmem.graph.shrinking.search import BandSearch
+from devmem.graph.shrinking.search import BandSearch, Choice
 from devmem.memory.group import MemoryGroup
 from devmem.memory.manager import MemoryManager
 
@@ -16,7 +18,8 @@ _SMALL_POOL = 256 << 10
 """Below this, bands save too little to be worth finding unasked."""
 _FREE_SLOWDOWN = 0.02
 """What bands may cost by the estimate. Their better use of caches wins at least this back."""
-_STEP = 0.8
+_STEP = 0.85
+_FINE_STEP = 0.98
 
 
 class LimitTooSmall(OutOfDeviceMemory):
@@ -33,46 +36,75 @@ class LimitTooSmall(OutOfDeviceMemory):
         )
 
 
-def fit(schedule: Schedule, manager: MemoryManager, limit: int | None) -> Schedule:
-    """The schedule with as small a pool as costs no speed, or the fastest within `limit`."""
-    launches = write_in_place(order_for_memory(schedule.launches))
-    search = BandSearch(manager.device, launches)
-    launches = _for_free(search)
-    if limit is not None and _pool_bytes(launches, manager) > limit:
-        launches = _within(limit, search, manager)
-    return replace(schedule, launches=launches)
+def fit(lower: Callable[[int], Schedule], manager: MemoryManager, limit: int | None) -> Schedule:
+    """The schedule with as small a pool as costs no speed, or the fastest within `limit`.
+
+    `lower` gives the program's schedule at a level of thrift.
+    """
+    fastest = _Variant(lower(0), manager)
+    schedule = fastest.for_free()
+    if limit is None or _pool_bytes(schedule, manager) <= limit:
+        return schedule
+    variants = [fastest]
+    for thrift in (1, 2):
+        leaner = lower(thrift)
+        if leaner.unshared_bytes != variants[-1].schedule.unshared_bytes:
+            variants.append(_Variant(leaner, manager))
+    fitting = [
+        next((x for x in variant.descend(limit, _FINE_STEP) if x.pool_bytes <= limit), None)
+        for variant in variants
+    ]
+    if any(fitting):
+        return min(filter(None, fitting), key=lambda option: option.microseconds).schedule
+    # This descent is the same for every limit, so the figure in the error is one that works.
+    options = (x for variant in variants for x in variant.descend(variant.search.peak, _STEP))
+    smallest = min(options, key=lambda option: option.pool_bytes)
+    if smallest.pool_bytes > limit:
+        raise LimitTooSmall(limit, smallest.pool_bytes)
+    return smallest.schedule
 
 
-def _for_free(search: BandSearch) -> list[Launch]:
-    best, budget = None, _FREE_SLOWDOWN * search.microseconds
-    target = int(search.peak * _STEP)
-    while target >= _SMALL_POOL and (found := search.cheapest(target, budget)):
-        best, target = found, int(found.peak * _STEP)
-    return search.launches if best is None else search.apply(best)
+class _Option(NamedTuple):
+    schedule: Schedule
+    pool_bytes: int
+    microseconds: float
 
 
-def _within(limit: int, search: BandSearch, manager: MemoryManager) -> list[Launch]:
-    """Try ever lower peaks, since a plan has gaps. All limits try the same lowest ones."""
-    smallest = _pool_bytes(search.launches, manager)
-    if smallest <= limit:
-        return search.launches
-    for first in (limit, search.peak):
-        target = first
-        while found := search.cheapest(target):
-            launches = search.apply(found)
-            size = _pool_bytes(launches, manager)
-            if size <= limit:
-                return launches
-            if first == search.peak:
-                smallest = min(smallest, size)
-            target = min(found.peak - 1, int(found.peak * (0.97 if first == limit else 0.9)))
-    raise LimitTooSmall(limit, smallest)
+class _Variant:
+    """One choice of algorithms, and the ways to run it in bands."""
+
+    def __init__(self, schedule: Schedule, manager: MemoryManager) -> None:
+        launches = write_in_place(order_for_memory(schedule.launches))
+        self.schedule = replace(schedule, launches=launches)
+        self.search = BandSearch(manager.device, launches)
+        self._manager = manager
+
+    def for_free(self) -> Schedule:
+        best, peak = None, self.search.peak
+        while peak * _STEP >= _SMALL_POOL:
+            budget = _FREE_SLOWDOWN * self.search.microseconds
+            found = self.search.cheapest(int(peak * _STEP), budget)
+            if found is None:
+                break
+            best, peak = found, found.peak
+        return self.schedule if best is None else self._apply(best)
+
+    def descend(self, target: int, step: float) -> Iterator[_Option]:
+        """Options with ever lower peaks. A plan has gaps, so a pool may exceed its peak."""
+        while target >= 0 and (found := self.search.cheapest(target)):
+            schedule = self._apply(found)
+            time = self.search.microseconds + found.microseconds
+            yield _Option(schedule, _pool_bytes(schedule, self._manager), time)
+            target = min(found.peak - 1, int(found.peak * step))
+
+    def _apply(self, choice: Choice) -> Schedule:
+        return replace(self.schedule, launches=self.search.apply(choice))
 
 
-def _pool_bytes(launches: list[Launch], manager: MemoryManager) -> int:
-    """As this manager would place them."""
-    if max(live_bytes(launches), default=0) > manager.device.limits.memory:
-        return max(live_bytes(launches))
+def _pool_bytes(schedule: Schedule, manager: MemoryManager) -> int:
+    """As this manager would place the temporaries."""
+    if any(slot.nbytes > manager.device.allocator.largest for slot in schedule.lifetimes()):
+        return max(live_bytes(schedule.launches))
     group = MemoryGroup(manager)
-    manage_temporaries(launches, group)
+    manage_temporaries(schedule.launches, group)
     return sum(group.layout.sizes)

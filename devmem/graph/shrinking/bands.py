@@ -87,14 +87,14 @@ class Segment:
         ]
         wanted = list(done)
         for k in reversed(range(len(launches))):
-            if all(done[j] == launches[j].count for j in self._followers[k]):
-                wanted[k] = most[k]
+            last = all(done[j] == launches[j].count for j in self._followers[k])
+            wanted[k] = most[k] if last else min(wanted[k], most[k])
             for earlier, ahead, behind in self._dependences[k] if wanted[k] > done[k] else []:
                 wanted[earlier] = max(wanted[earlier], bisect_left(ahead, behind[wanted[k]]))
         reached: list[int] = []
         for k, dependences in enumerate(self._dependences):
             allowed = [bisect_right(d.behind, d.ahead[reached[d.earlier]]) - 1 for d in dependences]
-            reached.append(max(done[k], min(wanted[k], most[k], *allowed)))
+            reached.append(max(done[k], min([wanted[k], *allowed])))
         return reached
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 from itertools import accumulate
 from math import inf, prod
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from devmem.device import Device
 
 _BAND_COUNTS = (2, 3, 4, 5, 7, 10, 14, 20, 28, 40, 56, 80, 128, 256, 512)
-_MOST_CUTS = 5
+_MOST_CUTS = 8
 _LONGEST_SEGMENT = 256
 # Rough rates in one microsecond. Only the order of the candidates depends on them.
-_SERIAL_STATEMENTS = 5000
+_SERIAL_STATEMENTS = 10_000
 _LOCKSTEP_STATEMENTS = 500
 _BYTES_PER_UNIT = 40_000
 
@@ -56,7 +56,7 @@ class BandSearch:
         self._segment = cache(self._make_segment)
         self._banding = cache(self._simulate)
 
-    @property
+    @cached_property
     def microseconds(self) -> float:
         """An estimate of one run without bands."""
         target = self._target
@@ -101,19 +101,25 @@ class BandSearch:
         return launches
 
     def _candidates(self, done: int, first: int, target: int) -> Iterator[range]:
-        """Segments around a launch. Reaching further is only worthwhile to a narrower cut."""
-
-        def narrowing(cuts: range) -> list[int]:
-            found: list[int] = []
-            for cut in cuts[:_LONGEST_SEGMENT]:
-                if self._crossing[cut] < (self._crossing[found[-1]] if found else target):
-                    found.append(cut)
-            return found[: _MOST_CUTS - 1] + found[_MOST_CUTS - 1 :][-1:]
-
-        for stop in narrowing(range(first + 1, len(self.launches) + 1)):
-            for start in narrowing(range(first, done - 1, -1)):
+        """Segments around a launch, between cuts that few bytes cross."""
+        starts = self._cuts(range(first, done - 1, -1), target)
+        for stop in self._cuts(range(first + 1, len(self.launches) + 1), target):
+            for start in starts:
                 if self._outer_bytes(range(start, stop)) < target:
                     yield range(start, stop)
+
+    def _cuts(self, places: range, target: int) -> list[int]:
+        """A further cut is worthwhile if it is narrower, or covers more that is above target."""
+        cuts: list[int] = []
+        narrowest = lately = target
+        for cut in places[:_LONGEST_SEGMENT]:
+            if self._crossing[cut] < (lately if len(cuts) < _MOST_CUTS else narrowest):
+                cuts.append(cut)
+                lately = self._crossing[cut]
+                narrowest = min(narrowest, lately)
+            if places.step > 0 and cut < len(self._live) and self._live[cut] > target:
+                lately = target
+        return cuts
 
     def _fewest_bands(self, span: range, target: int, budget: float) -> Banding | None:
         outer = self._outer_bytes(span)

@@ -13,8 +13,7 @@ from devmem.graph.launch import Launch, Slot
 from devmem_shaders.analysis import Box
 
 _MOST_STRIPS = 512
-_COARSE_STRIP_BYTES = 64 << 10
-"""A second axis cuts strips that are larger than this: the rows within a batch's images."""
+_LARGE_STRIP_BYTES = 16 << 10
 NEVER = 1 << 62
 
 
@@ -57,13 +56,27 @@ def _pieces(launch: Launch) -> dict[int, list[range]]:
         axis: (end - origin) // (len(box[axis]) - 1)
         for axis, end in zip(axes, reached, strict=True)
     }
+    chosen = sorted(axes, key=lambda axis: -steps[axis])[:2]
+    if len(chosen) == 2 and not _second_axis_helps(launch, *chosen):
+        chosen.pop()
     pieces: dict[int, list[range]] = {}
-    for axis in sorted(axes, key=lambda axis: -steps[axis])[:2]:
+    for axis in chosen:
         size = -(-len(box[axis]) // (_MOST_STRIPS // prod(map(len, pieces.values()))))
         pieces[axis] = [box[axis][at : at + size] for at in range(0, len(box[axis]), size)]
-        if steps[axis] <= _COARSE_STRIP_BYTES or len(box[axis]) > 32:
-            break
     return pieces
+
+
+def _second_axis_helps(launch: Launch, *axes: int) -> bool:
+    """Whether it shrinks every large operand, as the rows within a batch's images do."""
+    boxes = [
+        [extent[:1] if axis in axes[:count] else extent for axis, extent in enumerate(launch.box)]
+        for count in (1, 2)
+    ]
+    reach = launch.reach(boxes)[[slot.role != "constant" for slot in launch.slots]]
+    coarse, fine = (reach[:, 1] - reach[:, 0]).T
+    large = coarse > _LARGE_STRIP_BYTES
+    few = len(launch.box[axes[0]]) <= _MOST_STRIPS // 4
+    return bool(few and large.any() and (2 * fine <= coarse)[large].all())
 
 
 def _cover(strips: range, axes: list[list[range]]) -> list[tuple[range, ...]]:
