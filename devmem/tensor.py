@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from devmem.errors import InvalidState, ShapeError
@@ -18,15 +19,23 @@ if TYPE_CHECKING:
     from devmem.device import Device
     from devmem.graph.schedule import Slot
 
+_COMPARABLE = (Operand, int, float, np.ndarray, np.generic)
+
 
 def _operator(name: str, *, swap: bool = False) -> Callable[..., Tensor]:
     def method(*operands: Any) -> Tensor:
         from devmem import ops
 
+        if name in ("equal", "not_equal") and not isinstance(operands[1], _COMPARABLE):
+            return NotImplemented  # type: ignore[no-any-return]
         result: Tensor = getattr(ops, name)(*(operands[::-1] if swap else operands))
         return result
 
     return method
+
+
+def _operators(name: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    return _operator(name), _operator(name, swap=True)
 
 
 class Tensor(Operand):
@@ -61,10 +70,30 @@ class Tensor(Operand):
     def __bool__(self) -> bool:
         raise InvalidState("A tensor has no truth value. Read it with .numpy() first.")
 
-    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swap=True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("subtract")
+    __mul__, __rmul__ = _operators("multiply")
+    __truediv__, __rtruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__ = _operators("remainder")
+    __pow__, __rpow__ = _operators("power")
+    __matmul__, __rmatmul__ = _operators("matmul")
+    __lshift__, __rlshift__ = _operators("left_shift")
+    __rshift__, __rrshift__ = _operators("right_shift")
+    __xor__, __rxor__ = _operators("bitwise_xor")
+    __and__, __rand__ = _operators("bitwise_and")
+    __or__, __ror__ = _operators("bitwise_or")
+    __lt__, __gt__ = _operators("less")
+    __le__, __ge__ = _operators("less_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
+    __hash__ = object.__hash__
+    __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("invert")
+
+    def __getitem__(self, key: Any) -> Tensor:
+        """Integers, slices, None and `...`, as in NumPy. Outside a program the result is a copy."""
+        from devmem.ops.views import subscript
+
+        return subscript(self, key)
 
     @property
     def ndim(self) -> int:

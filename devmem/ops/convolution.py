@@ -5,14 +5,23 @@ from math import prod
 
 from devmem.errors import ShapeError
 from devmem.graph.operator import empty, operator
-from devmem.ops import product, winograd
-from devmem.ops.checks import FLOATS, TensorLike, check_shape, check_tensor, integers, one_of
+from devmem.ops import winograd
+from devmem.ops.checks import (
+    FLOATS,
+    TensorLike,
+    check_shape,
+    check_tensor,
+    integers,
+    one_of,
+    slides_of,
+)
 from devmem.ops.expression import Expression
+from devmem.ops.grouped import correlate_groups, in_planes, slides
 from devmem.ops.integer_convolution import correlate_fixed_point
 from devmem.ops.integer_product import check_terms
 from devmem.ops.layout import CHANNELS_FIRST, CHANNELS_LAST, permuted, split
 from devmem.tensor import Tensor
-from devmem_shaders.kernels.window import Slide, Window
+from devmem_shaders.kernels.window import Window
 
 Pair = int | Sequence[int]
 
@@ -76,19 +85,11 @@ def window_of(
     name: str, extents: Sequence[int], size: Pair, strides: Pair, pads: Pair, dilations: Pair
 ) -> Window:
     """A checked window over an input of this height and width."""
-    padding = integers(f"{name}: pads", pads, 4, least=0)
-    window = Window(*map(
-        Slide,
-        integers(f"{name}: the window's size", size, 2, least=1),
-        integers(f"{name}: strides", strides, 2, least=1),
-        padding[:2],
-        padding[2:],
-        integers(f"{name}: dilations", dilations, 2, least=1),
-    ))  # fmt: skip
+    window = Window(*slides_of(name, 2, size, strides, pads, dilations))
     if any(slide.outputs(n) < 1 or n < 1 for slide, n in zip(window, extents, strict=True)):
         raise ShapeError(
             f"{name}: a window that spans {window.y.span}x{window.x.span} does not fit an input "
-            f"of {extents[0]}x{extents[1]} with pads {padding}."
+            f"of {extents[0]}x{extents[1]} with pads {pads}."
         )
     return window
 
@@ -104,22 +105,21 @@ def correlate(
     channels_last: bool,
     epilogue: Expression | None = None,
 ) -> Tensor:
-    """The result lies channels-last in memory, whatever its axes' order at the interface."""
+    """The result lies channels-last in memory, except that a depthwise one keeps x's layout."""
     epilogue = epilogue or Expression.result(x.dtype)
     x = x if channels_last else permuted(x, CHANNELS_LAST)
     batch, height, width, _ = x.shape
     shape = batch, window.y.outputs(height), window.x.outputs(width), weights.shape[0]
-    out = empty(shape, epilogue.dtype)
+    filters = permuted(split(weights, 0, groups), (0, 3, 4, 2, 1))
+    out = empty(shape, epilogue.dtype, CHANNELS_FIRST if in_planes(x, filters) else None)
     result = out if channels_last else permuted(out, CHANNELS_FIRST)
     views = [v if channels_last else permuted(v, CHANNELS_LAST) for v in epilogue.views(result)]
-    if method == "auto" and (size := winograd.tile_size(x, weights, out, window)):
+    if (
+        method == "auto"
+        and not slides(filters)
+        and (size := winograd.tile_size(x, weights, out, window))
+    ):
         winograd.convolve(views, epilogue, x, weights, bias, window, size)
         return result
-
-    def grouped(tensor: Tensor) -> Tensor:
-        return permuted(split(tensor, 3, groups), (3, 0, 1, 2, 4))
-
-    filters = permuted(split(weights, 0, groups), (0, 3, 4, 2, 1))
-    bias = None if bias is None else split(bias, 0, groups)
-    product.multiply([*map(grouped, views)], epilogue, grouped(x), filters, bias, window)
+    correlate_groups(views, epilogue, x, filters, bias, window)
     return result

@@ -1,100 +1,68 @@
-"""Elementwise operators. They broadcast as in NumPy, and never convert a tensor unasked."""
+"""Evaluates elementwise formulas. They broadcast as in NumPy, and never convert a tensor unasked."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-import devmem_shaders as kl
-from devmem.errors import DtypeError, ShapeError
+from devmem.errors import DtypeError
 from devmem.graph.operator import empty, launch, operator, target
 from devmem.ops.checks import TensorLike, check_tensor
-from devmem.ops.expression import Expression
-from devmem.ops.layout import memory_order, merged, permuted
-from devmem.spec import Dtype, checked_dtype
+from devmem.ops.expression import Expression, passing
+from devmem.ops.layout import (
+    broadcast_shapes,
+    layout_of,
+    memory_order,
+    merged,
+    permuted,
+    vector_lanes,
+)
+from devmem.spec import Dtype, Shape, checked_dtype
 from devmem.tensor import Tensor
-from devmem_shaders.kernels.elementwise import elementwise
-from devmem_shaders.kernels.formula import Apply, Formula
-from devmem_shaders.types import ELEMENT_TYPES
+from devmem_shaders.kernels.elementwise import Sweep, elementwise, elementwise_in_tiles
 
 Operand: TypeAlias = TensorLike | float
 _SERIAL_SPAN = 4096
 
 
-def add(a: Operand, b: Operand) -> Tensor:
-    return _apply("add", "iuf", a, b)
-
-
-def subtract(a: Operand, b: Operand) -> Tensor:
-    return _apply("subtract", "iuf", a, b)
-
-
-def multiply(a: Operand, b: Operand) -> Tensor:
-    return _apply("multiply", "iuf", a, b)
-
-
-def divide(a: Operand, b: Operand) -> Tensor:
-    return _apply("divide", "f", a, b)
-
-
-def sqrt(x: TensorLike) -> Tensor:
-    return _apply("sqrt", "f", x)
-
-
-def relu(x: TensorLike) -> Tensor:
-    return _apply("relu", "iuf", x)
-
-
 def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
     """Integers wrap. Floats truncate and saturate, and NaN becomes 0."""
     check_tensor("cast: x", x)
-    dtype = checked_dtype(dtype)
-    return evaluate(Expression(Apply(ELEMENT_TYPES[dtype], (0,)), (x,), dtype))
+    return evaluate(Expression.of(x).cast(checked_dtype(dtype)))
 
 
-def _apply(function: str, kinds: str, *operands: Any) -> Tensor:
+def apply(function: str, kinds: str, *operands: Any, result: Dtype | None = None) -> Tensor:
+    """A function of `kernels.functions`, of operands whose dtype is of one of NumPy's `kinds`."""
+    arguments = alike(function, kinds, operands)
+    dtype = arguments[0].dtype if result is None else result
+    return evaluate(Expression.apply(function, arguments, dtype))
+
+
+def alike(name: str, kinds: str, operands: Sequence[Any]) -> list[Expression]:
+    """Tensors of one dtype, and numbers that take that dtype."""
     dtypes = {x.dtype for x in operands if isinstance(x, Tensor | np.ndarray)}
     if len(dtypes) != 1:
         found = " and ".join(sorted(map(str, dtypes))) or "none"
-        raise DtypeError(f"{function} needs tensors of one dtype, but got {found}. Use ops.cast.")
+        raise DtypeError(f"{name} needs tensors of one dtype, but got {found}. Use ops.cast.")
     (dtype,) = dtypes
     if dtype.kind not in kinds:
-        raise DtypeError(f"{function} is not defined for {dtype}. Use ops.cast.")
-    leaves: list[Formula] = []
-    values = list(operands)
-    for k, operand in enumerate(operands):
-        if isinstance(operand, Tensor | np.ndarray):
-            leaves.append(k)
-        else:
-            values[k] = _scalar(function, operand, dtype)
-            leaves.append(Apply(kl.f32 if dtype.kind == "f" else ELEMENT_TYPES[dtype], (k,)))
-    return evaluate(Expression(Apply(function, tuple(leaves)), tuple(values), dtype))
-
-
-def _scalar(function: str, number: Any, dtype: Dtype) -> float:
-    element = ELEMENT_TYPES[dtype]
-    if dtype.kind == "f" and isinstance(number, int | float | np.integer | np.floating):
-        return float(number)
-    if isinstance(number, int | np.integer) and element.lowest <= number <= element.highest:
-        return int(number)
-    raise DtypeError(f"{function}: {number!r} is not a value of {dtype}.")
+        raise DtypeError(f"{name} is not defined for {dtype}. Use ops.cast.")
+    return [
+        Expression.of(x)
+        if isinstance(x, Tensor | np.ndarray)
+        else Expression.number(name, x, dtype)  # type: ignore[arg-type]
+        for x in operands
+    ]
 
 
 @operator
 def evaluate(expression: Expression) -> Tensor:
     tensors = expression.tensors
-    try:
-        shape = np.broadcast_shapes(*(tensor.shape for tensor in tensors))
-    except ValueError:
-        shapes = " and ".join(str(tensor.shape) for tensor in tensors)
-        raise ShapeError(f"Cannot broadcast the shapes {shapes} together.") from None
+    shape = broadcast_shapes(*(tensor.shape for tensor in tensors))
     # The result keeps its operands' layout, so that a program transposes only at its ends.
-    full = (
-        x
-        for x in tensors
-        if x.shape == shape and all(x.strides[k] or n == 1 for k, n in enumerate(shape))
-    )
-    out = empty(shape, expression.dtype, next(map(memory_order, full), None))
+    layouts = (layout_of(x) for x in tensors if x.shape == shape)
+    out = empty(shape, expression.dtype, next(filter(None, layouts), None))
     assign(out, expression)
     return out
 
@@ -102,12 +70,52 @@ def evaluate(expression: Expression) -> Tensor:
 def assign(out: Tensor, source: Tensor | Expression) -> None:
     """Inside an operator: fill any strided view."""
     expression = Expression.of(source) if isinstance(source, Tensor) else source
-    order = memory_order(out)
-    views = merged([permuted(tensor, order) for tensor in expression.views(out)])
+    views = in_memory_order(expression.views(out))
+    crossing = [x.strides.index(1) for x in views if 1 in x.strides and x.strides[-1] not in (0, 1)]
+    if crossing and not target().emulated:
+        _assign_in_tiles(views, expression, crossing[0])
+        return
+    grid, sweep = sweep_of(views)
+    wrap = passing(views, len(grid), 1 + expression.numbers)
+    launch(elementwise, grid, expression.output(views, wrap), sweep)
+
+
+def in_memory_order(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Tensors of one shape, with few axes, and those in the order of the first one's memory."""
+    order = memory_order(tensors[0])
+    return merged([permuted(tensor, order) for tensor in tensors])
+
+
+def sweep_of(views: Sequence[Tensor]) -> tuple[Shape, Sweep]:
+    """The grid that covers the first view with vectors that suit them all."""
     *outer, width = views[0].shape
-    lanes = target().lanes(max(tensor.dtype.itemsize for tensor in views))
-    lanes = min(lanes, target().lanes(), 1 << max(width - 1, 0).bit_length())
-    span = _SERIAL_SPAN if target().serial else lanes
-    too_many_words = (len(outer) + 1) * (len(views) + 2) + len(expression.operands) > 28
-    output = expression.output(views, kl.fixed) if too_many_words else expression.output(views)
-    launch(elementwise, (*outer, -(-width // span)), output, lanes, span)
+    lanes = vector_lanes(width, _most_lanes(views))
+    span = _SERIAL_SPAN if target().serial and width > lanes else lanes
+    grid = outer if outer and 0 < width <= span else [*outer, -(-width // span)]
+    return tuple(grid), Sweep(lanes, span)
+
+
+def _most_lanes(views: Sequence[Tensor]) -> int:
+    return target().lanes(max(4, *(tensor.dtype.itemsize for tensor in views)))
+
+
+def _assign_in_tiles(views: Sequence[Tensor], expression: Expression, axis: int) -> None:
+    """Some operand is contiguous along `axis`, where the result is along its last."""
+    last = views[0].ndim - 1
+    outer = [k for k in range(last) if k != axis]
+    turned = [x.strides[axis] == 1 and x.strides[last] not in (0, 1) for x in views]
+    turned[0] = False
+    views = [
+        permuted(x, [*outer, last, axis] if swap else [*outer, axis, last])
+        for x, swap in zip(views, turned, strict=True)
+    ]
+    *others, height, width = views[0].shape
+    lanes = vector_lanes(width, _most_lanes(views))
+    # Each row repeats the formula's code. Eight rows of f32 fill a sector of a GPU's cache.
+    rows = vector_lanes(height, 4 if expression.terms > 8 else max(_most_lanes(views), 8))
+    grid = (*others, -(-height // rows), -(-width // lanes))
+    output = expression.output(views, passing(views, len(grid), 2 + expression.numbers))
+    numbers = [k for k, operand in enumerate(expression.operands) if isinstance(operand, Tensor)]
+    swapped = tuple(k for k, swap in zip(numbers, turned[1:], strict=True) if swap)
+    ragged = bool(height % rows or width % lanes)
+    launch(elementwise_in_tiles, grid, output, rows, lanes, ragged, swapped)

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import devmem_shaders as kl
+from devmem.errors import DtypeError
 from devmem.ops.layout import broadcast
 from devmem.spec import Dtype
 from devmem.tensor import Tensor
-from devmem_shaders.kernels.formula import Apply, Formula, Output, Source
+from devmem_shaders.kernels.formula import Apply, Formula, Function, Output, Source
 from devmem_shaders.module import MAX_WORDS
+from devmem_shaders.types import ELEMENT_TYPES
 
 
 class Expression(NamedTuple):
@@ -28,6 +32,27 @@ class Expression(NamedTuple):
         """The epilogue that changes nothing."""
         return cls(0, (None,), dtype)
 
+    @classmethod
+    def number(cls, what: str, number: Any, dtype: Dtype) -> Expression:
+        """A Python number as a value of `dtype`. Floats stay f32, like all arithmetic."""
+        element = ELEMENT_TYPES[dtype]
+        if dtype.kind == "f" and isinstance(number, int | float | np.integer | np.floating):
+            return cls(Apply(kl.f32, (0,)), (float(number),), dtype)
+        highest = 1 if dtype.kind == "b" else element.highest
+        if isinstance(number, int | np.integer | np.bool_) and element.lowest <= number <= highest:
+            return cls(Apply(element, (0,)), (int(number),), dtype)
+        raise DtypeError(f"{what}: {number!r} is not a value of {dtype}.")
+
+    @classmethod
+    def apply(cls, function: Function, arguments: Sequence[Expression], dtype: Dtype) -> Expression:
+        formulas: list[Formula] = []
+        operands: list[Tensor | float | None] = []
+        for each in arguments:
+            leaves = range(len(operands), len(operands) + len(each.operands))
+            formulas.append(_substitute(each.formula, leaves))
+            operands += each.operands
+        return cls(Apply(function, tuple(formulas)), tuple(operands), dtype)
+
     @property
     def tensors(self) -> list[Tensor]:
         return [operand for operand in self.operands if isinstance(operand, Tensor)]
@@ -40,7 +65,7 @@ class Expression(NamedTuple):
     def numbers(self) -> int:
         return sum(isinstance(operand, int | float) for operand in self.operands)
 
-    def then(self, function: Callable[..., kl.Value] | str | kl.Type, *more: Any) -> Expression:
+    def then(self, function: Function, *more: Any) -> Expression:
         """function(self, *more). The further arguments are f32 numbers, or tensors."""
         leaves = range(len(self.operands), len(self.operands) + len(more))
         formula = Apply(function, (self.formula, *leaves))
@@ -60,6 +85,15 @@ class Expression(NamedTuple):
         formula = _substitute(inner.formula, [number(operand) for operand in inner.operands])
         leaves = [formula if operand is value else number(operand) for operand in self.operands]
         return Expression(_substitute(self.formula, leaves), tuple(operands), self.dtype)
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> Expression:
+        """The same formula of other tensors, such as parts of its own."""
+        others = iter(tensors)
+        operands = [next(others) if isinstance(x, Tensor) else x for x in self.operands]
+        return self._replace(operands=tuple(operands))
+
+    def cast(self, dtype: Dtype) -> Expression:
+        return Expression.apply(ELEMENT_TYPES[dtype], [self], dtype)
 
     def views(self, out: Tensor) -> list[Tensor]:
         """`out`, then the operands broadcast to it."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from devmem.errors import ShapeError
 from devmem.spec import Shape
 from devmem.tensor import Tensor
@@ -37,6 +39,19 @@ def expanded(x: Tensor, axes: Sequence[int]) -> Tensor:
         shape.insert(axis, 1)
         strides.insert(axis, 0)
     return view(x, shape, strides)
+
+
+def stacked(x: Tensor, count: int, step: int) -> Tensor:
+    """With a new first axis: `count` such views, each `step` elements after the one before."""
+    return view(x, (count, *x.shape), (step, *x.strides))
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(str, shapes))
+        raise ShapeError(f"Cannot broadcast the shapes {listed} together.") from None
 
 
 def broadcast(x: Tensor, shape: Shape) -> Tensor:
@@ -91,6 +106,14 @@ def merged(tensors: Sequence[Tensor]) -> list[Tensor]:
 def memory_order(x: Tensor) -> list[int]:
     """The axes from slowest to fastest."""
     return sorted(range(x.ndim), key=lambda axis: (x.shape[axis] != 1, -abs(x.strides[axis])))
+
+
+def layout_of(x: Tensor) -> list[int] | None:
+    """The `order` for a result like x: None, for row-major, unless x clearly lies otherwise."""
+    order = memory_order(x)
+    moving = [axis for axis in order if x.strides[axis]]
+    repeated = any(n > 1 and not stride for n, stride in zip(x.shape, x.strides, strict=True))
+    return None if repeated or moving == sorted(moving) else order
 
 
 def without(shape: Shape, axes: Sequence[int], *, keepdims: bool = False) -> Shape:

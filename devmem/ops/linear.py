@@ -3,13 +3,27 @@
 from math import prod
 
 from devmem.errors import ShapeError
-from devmem.graph.operator import empty, operator
+from devmem.graph.operator import empty, is_constant, operator
 from devmem.ops import product
-from devmem.ops.checks import FLOATS, TensorLike, check_shape, check_tensor, real
-from devmem.ops.elementwise import add, multiply
+from devmem.ops.arithmetic import add, multiply
+from devmem.ops.checks import FLOATS, NUMBERS, TensorLike, check_shape, check_tensor, real
+from devmem.ops.convolution import Pair, window_of
+from devmem.ops.elementwise import assign
 from devmem.ops.expression import Expression
-from devmem.ops.layout import broadcast, permuted
+from devmem.ops.indexing import pad
+from devmem.ops.layout import (
+    broadcast,
+    broadcast_shapes,
+    expanded,
+    narrowed,
+    permuted,
+    reshaped,
+    view,
+    without,
+)
+from devmem.ops.lines import reduce_into
 from devmem.tensor import Tensor
+from devmem_shaders.kernels.lines import SUM
 
 
 def gemm(
@@ -42,22 +56,65 @@ def gemm(
     return add(result, c if beta == 1 else multiply(c, beta))
 
 
+def matmul(a: TensorLike, b: TensorLike) -> Tensor:
+    """NumPy's `a @ b`: the last two axes are matrices, and the others broadcast."""
+    check_tensor("matmul: a", a, rank=range(1, 9), dtypes=NUMBERS)
+    check_tensor("matmul: b", b, rank=range(1, 9), dtypes=[a.dtype])
+    if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ShapeError(f"matmul: cannot multiply the shapes {a.shape} and {b.shape}.")
+    return matrix_product(a, b, None, False, False)  # type: ignore[arg-type]
+
+
 def fully_connected(
-    x: Tensor, w: TensorLike, bias: TensorLike | None = None, *, transpose_weights: bool = True
+    x: Tensor,
+    w: TensorLike,
+    bias: TensorLike | None = None,
+    *,
+    transpose_weights: bool = True,
+    weights_reshaped: bool = False,
+    retain_weights: bool = False,
 ) -> Tensor:
     """x, flattened to (N, K), times w (M, K) transposed, plus bias (M).
 
-    Without `transpose_weights`, w is (K, M).
+    w is (K, M) without `transpose_weights`, or with `weights_reshaped`. With `retain_weights`, a
+    program reads w and the bias only when it is first compiled, not again for other shapes of x.
     """
     check_tensor("fully_connected: x", x, rank=range(1, 9), dtypes=FLOATS)
     check_tensor("fully_connected: w", w, rank=2, dtypes=[x.dtype])
-    outputs, depth = w.shape[:: 1 if transpose_weights else -1]
+    transposed = bool(transpose_weights) and not weights_reshaped
+    outputs, depth = w.shape[:: 1 if transposed else -1]
     if prod(x.shape[1:]) != depth:
         raise ShapeError(f"fully_connected: x of shape {x.shape} needs {depth} values in a row.")
     if bias is not None:
         check_tensor("fully_connected: bias", bias, dtypes=[x.dtype])
         check_shape("fully_connected: bias", bias, (outputs,))
-    return matrix_product(x.reshape(x.shape[0], depth), w, bias, False, bool(transpose_weights))  # type: ignore[arg-type]
+    return matrix_product(x.reshape(x.shape[0], depth), w, bias, False, transposed)  # type: ignore[arg-type]
+
+
+@operator
+def locally_connected(
+    x: Tensor, w: Tensor, bias: Tensor | None = None, *, strides: Pair = 1, pads: Pair = 0
+) -> Tensor:
+    """As `conv2d`, with filters w (OH, OW, M, C, kh, kw) and bias (OH, OW, M) for each position."""
+    name = "locally_connected"
+    check_tensor(f"{name}: x", x, rank=4, dtypes=FLOATS)
+    check_tensor(f"{name}: w", w, rank=6, dtypes=[x.dtype])
+    batch, channels, *size = x.shape
+    down, across = window_of(name, size, w.shape[4:], strides, pads, 1)
+    positions, filters = (down.outputs(size[0]), across.outputs(size[1])), w.shape[2]
+    check_shape(f"{name}: w", w, (*positions, filters, channels, *w.shape[4:]))
+    epilogue = None
+    if bias is not None:
+        check_tensor(f"{name}: bias", bias, dtypes=[x.dtype])
+        check_shape(f"{name}: bias", bias, (*positions, filters))
+        epilogue = Expression.result(x.dtype).then("add", expanded(bias, [2]))
+    margins = [(0, 0), (0, 0), (down.before, down.after), (across.before, across.after)]
+    x = pad(x, margins) if any(map(any, margins)) else x
+    steps = x.strides[2] * down.stride, x.strides[3] * across.stride
+    patches = view(x, (*positions, batch, *w.shape[3:]), (*steps, *x.strides))
+    depth = prod(w.shape[3:])
+    a, b = patches.reshape(*positions, batch, depth), w.reshape(*positions, filters, depth)
+    return permuted(matrix_product(a, b, None, False, True, epilogue), (2, 3, 0, 1))
 
 
 @operator
@@ -69,13 +126,58 @@ def matrix_product(
     trans_b: bool,
     epilogue: Expression | None = None,
 ) -> Tensor:
+    """`bias` has one value for each column. A vector is one row of a, or one column of b."""
     epilogue = epilogue or Expression.result(a.dtype)
-    a, b = (permuted(x, (1, 0)) if flip else x for x, flip in ((a, trans_a), (b, trans_b)))
-    out = empty((a.shape[0], b.shape[1]), epilogue.dtype)
+    row, column = a.ndim == 1, b.ndim == 1
+    a = expanded(a, [0]) if row else _swapped(a) if trans_a else a
+    b = expanded(b, [1]) if column else _swapped(b) if trans_b else b
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    out = empty((*batch, a.shape[-2], b.shape[-1]), epilogue.dtype)
+    dropped = [axis for axis, drop in enumerate((row, column), len(batch)) if drop]
+    result = view(out, without(out.shape, dropped), without(out.strides, dropped))
+    views = [expanded(each, dropped) for each in epilogue.views(result)]
+    thin = (a.shape[-2] == 1 and not is_constant(b)) or b.shape[-1] == 1
+    if out.size:
+        method = _multiply_in_lines if thin or a.dtype.kind != "f" else _multiply_in_tiles
+        method(views, epilogue, a, b, bias)
+    return result
 
-    def lifted(matrix: Tensor) -> Tensor:
-        return broadcast(matrix, (1, 1, 1, *matrix.shape))
 
-    bias = None if bias is None else broadcast(bias, (1, bias.size))
-    product.multiply([*map(lifted, epilogue.views(out))], epilogue, lifted(a), lifted(b), bias)
-    return out
+def _swapped(x: Tensor) -> Tensor:
+    return permuted(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+
+def _multiply_in_lines(
+    views: list[Tensor], epilogue: Expression, a: Tensor, b: Tensor, bias: Tensor | None
+) -> None:
+    """A reduction of products. It reads a matrix where it lies, when packing would not pay."""
+    depth_axis = views[0].ndim - 1
+    shape = (*views[0].shape[:-1], *b.shape[-2:])
+    factors = [expanded(a, [a.ndim]), expanded(b, [b.ndim - 2])]
+    larger, smaller = factors if a.size > b.size else factors[::-1]
+    if bias is not None:
+        biased = Expression.result(a.dtype).then("add", bias)
+        epilogue = epilogue.with_tensors(views[1:]).inline(None, biased)
+        views = epilogue.views(views[0])
+    views = [expanded(each, [depth_axis]) for each in views]
+    terms = Expression.of(larger).then("multiply", smaller)
+    reduce_into(views, epilogue, terms, shape, [depth_axis], SUM)
+
+
+def _multiply_in_tiles(
+    views: list[Tensor], epilogue: Expression, a: Tensor, b: Tensor, bias: Tensor | None
+) -> None:
+    batch, count = views[0].shape[:-2], prod(views[0].shape[:-2])
+    stacks = [reshaped(each, (count, *each.shape[-2:])) for each in views]
+    if any(stack is None for stack in stacks):  # an operand broadcasts along some of the batch
+        plain = empty(views[0].shape, "float32")
+        _multiply_in_tiles([plain], Expression.result(plain.dtype), a, b, bias)
+        assign(views[0], epilogue.with_tensors(views[1:]).inline(None, Expression.of(plain)))
+        return
+    a, b = (broadcast(x, (*batch, *x.shape[-2:])).reshape(count, *x.shape[-2:]) for x in (a, b))
+    # Matrices that share b are rows of one image; otherwise each is a group.
+    shared = b.strides[0] == 0
+    a, *views = (expanded(x, (0, 1) if shared else (1, 2)) for x in (a, *stacks) if x is not None)
+    filters = expanded(narrowed(b, 0, range(a.shape[0])), (1, 2))
+    bias = None if bias is None else broadcast(bias, (a.shape[0], bias.size))
+    product.multiply(views, epilogue, a, filters, bias)

@@ -1,6 +1,7 @@
 """Schedules work on lines: reductions, and what needs a line's statistics."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -9,6 +10,7 @@ from devmem.ops.elementwise import assign
 from devmem.ops.expression import Expression, passing
 from devmem.ops.layout import (
     broadcast,
+    layout_of,
     memory_order,
     merged,
     resized,
@@ -19,11 +21,13 @@ from devmem.ops.layout import (
 from devmem.spec import Dtype, Shape
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.lines import (
+    SUM,
     Crew,
     Normalization,
     Reduction,
     normalize_lines,
     reduce_lines,
+    scan_lines,
 )
 
 _MOST_STEPS = 512
@@ -36,16 +40,19 @@ class Lines:
     """Tensors of one shape, rearranged for the kernels of `kernels.lines`.
 
     The lines run along `axes`, which must merge into one. The first tensor decides the order.
+    Unless lines are `shared`, a crew is one invocation.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], axes: Sequence[int]) -> None:
+    def __init__(
+        self, tensors: Sequence[Tensor], axes: Sequence[int], *, shared: bool = True
+    ) -> None:
         order = memory_order(tensors[0])
         kept = _merged_part(tensors, [axis for axis in order if axis not in axes])
         runs = _merged_part(tensors, [axis for axis in order if axis in axes])
         (self.length,), (*self.outer, self.count) = runs[0].shape, kept[0].shape
         step, between = abs(runs[0].strides[0]), abs(kept[0].strides[-1])
         along = self.count == 1 or 0 < step < between
-        self.crew = self._crew(along)
+        self.crew = self._crew(along, shared)
         self.views = []
         for lines, run in zip(kept, runs, strict=True):
             at = lines.ndim - (not along)
@@ -68,14 +75,20 @@ class Lines:
         fewest = _MOST_STEPS if target().serial else _FEWEST_STEPS
         return crew.stride * min(max(wanted & -4, fewest), _MOST_STEPS)
 
-    def _crew(self, along: bool) -> Crew:
+    def shortened(self, x: Tensor, length: int) -> Tensor:
+        """One of the views, with lines of another length."""
+        return view(x, resized(x.shape, x.ndim - 1 - (not self.crew.along), length), x.strides)
+
+    def _crew(self, along: bool, shared: bool) -> Crew:
         machine = target()
         extent, lanes = self.length if along else self.count, machine.lanes()
-        if machine.serial:  # several registers at once hide the latency of a sum
+        if machine.serial and (
+            shared or not along
+        ):  # several registers at once hide the latency of a sum
             lanes *= next((k for k in (4, 2) if extent >= k * lanes * (2 if along else 1)), 1)
         lanes = vector_lanes(extent, lanes)
         alone = Crew(along, lanes, extent % lanes != 0)
-        if machine.serial or machine.emulated:
+        if machine.serial or machine.emulated or not shared:
             return alone
         size = min(_GROUP_SIZE, machine.group_size) if machine.group_size > 1 else _GROUP_SIZE
         members = vector_lanes(-(-self.length // alone.stride) // 4, size)
@@ -143,16 +156,20 @@ def reduce_parts(
 ) -> Tensor:
     """Reduce each `span` elements of a run of axes. The results lie along its last axis."""
     sources = [broadcast(tensor, shape) for tensor in x.tensors]
-    axis, parts = run[-1], max(1, -(-prod(shape[k] for k in run) // span))
-    partial_shape = resized(without(shape, run, keepdims=True), axis, parts)
+    parts = max(1, -(-prod(shape[k] for k in run) // span))
+    partial_shape = resized(without(shape, run, keepdims=True), run[-1], parts) if run else shape
     partial = empty(partial_shape, sum_dtype(x.dtype), memory_order(sources[0]))
-    # Stretched to x's shape, with the step between parts as the step between a line's elements.
-    strides, step = list(partial.strides), partial.strides[axis]
-    for k in reversed(run):
-        strides[k], step = step, step * shape[k]
-    lines = Lines([*sources, view(partial, shape, strides)], run)
+    lines = Lines([*sources, _stretched(partial, shape, run)], run)
     _launch_reduction(lines, lines.views[-1:], Expression.result(partial.dtype), x, reduction, span)
     return partial
+
+
+def _stretched(partial: Tensor, shape: Shape, run: Sequence[int]) -> Tensor:
+    """With the source's shape, and the step between parts as that between a line's elements."""
+    strides = list(partial.strides)
+    for inner, outer in pairwise(reversed(run)):
+        strides[outer] = strides[inner] * shape[inner]
+    return view(partial, shape, strides)
 
 
 def _launch_reduction(
@@ -164,13 +181,31 @@ def _launch_reduction(
     span: int,
 ) -> None:
     parts = max(1, -(-lines.length // span))
-    at = views[0].ndim - 1 - (not lines.crew.along)
-    views = [view(each, resized(each.shape, at, parts), each.strides) for each in views]
+    views = [lines.shortened(each, parts) for each in views]
     grid = (*lines.outer, parts, lines.blocks)
     wrap = passing(lines.views, len(grid), 3 + x.numbers + epilogue.numbers)
     operands = epilogue.output(views, wrap), x.source(lines.views, wrap)
     sizes = lines.count, lines.length, span
     launch(reduce_lines, grid, *operands, reduction, lines.crew, *sizes, group=lines.crew.group)
+
+
+def scan_into(out: Tensor, x: Tensor, axis: int) -> None:
+    """Inside an operator: running sums. Long lines first get the sum at the end of each span."""
+    if out.size == 0:
+        return
+    lines, totals = Lines([x, out], [axis], shared=False), None
+    span = lines.span
+    parts = -(-lines.length // span)
+    if parts > 1:
+        sums = reduce_parts(Expression.of(x), x.shape, [axis], SUM, span)
+        running = empty(sums.shape, sums.dtype, memory_order(sums))
+        scan_into(running, sums, axis)
+        lines = Lines([x, out, _stretched(running, x.shape, [axis])], [axis], shared=False)
+        totals = lines.shortened(lines.views[2], parts)
+    grid = (*lines.outer, parts, lines.blocks)
+    wrap = passing(lines.views, len(grid), 3)
+    operands = wrap(lines.views[1]), wrap(lines.views[0]), None if totals is None else wrap(totals)
+    launch(scan_lines, grid, *operands, lines.crew, lines.count, lines.length, span)
 
 
 def normalize(
@@ -182,7 +217,7 @@ def normalize(
 ) -> Tensor:
     """Inside an operator: one launch if the lines are short, else one more for each statistic."""
     epilogue = epilogue or Expression.result(x.dtype)
-    out = empty(x.shape, epilogue.dtype, memory_order(x))
+    out = empty(x.shape, epilogue.dtype, layout_of(x))
     if out.size == 0:
         return out
     tensors = [x, *epilogue.views(out)]
@@ -198,7 +233,7 @@ def normalize(
             return out
     known: list[Tensor | float] = [float(prod(x.shape[axis] for axis in axes)), parameter]
     for reduction, term in normalization.statistics:
-        statistic = empty(without(x.shape, axes, keepdims=True), "float32", memory_order(x))
+        statistic = empty(without(x.shape, axes, keepdims=True), "float32", layout_of(x))
         terms = Expression.of(x).then(term, *known)
         reduce_into(
             [statistic], Expression.result(statistic.dtype), terms, x.shape, axes, reduction
@@ -206,7 +241,7 @@ def normalize(
         known.append(statistic)
     normalized = Expression.of(x).then(normalization.finish, *known)
     if len(epilogue.tensors) + len(normalized.tensors) >= target().bindings:
-        plain = empty(x.shape, "float32", memory_order(x))
+        plain = empty(x.shape, "float32", layout_of(x))
         assign(plain, normalized)
         normalized = Expression.of(plain)
     assign(out, epilogue.inline(None, normalized))

@@ -1,15 +1,41 @@
 """Normalising operators."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from devmem.errors import InvalidArgument
-from devmem.graph.operator import operator
-from devmem.ops.checks import FLOATS, TensorLike, axis_of, check_shape, check_tensor, real
-from devmem.ops.elementwise import sqrt
+from devmem.graph.operator import empty, operator
+from devmem.ops.arithmetic import sqrt
+from devmem.ops.checks import (
+    FLOATS,
+    TensorLike,
+    axes_of,
+    axis_of,
+    check_shape,
+    check_tensor,
+    integers,
+    one_of,
+    real,
+)
+from devmem.ops.expression import Expression
+from devmem.ops.layout import layout_of, memory_order, permuted
 from devmem.ops.lines import normalize
+from devmem.ops.slide import slide
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.lines import Normalization
-from devmem_shaders.kernels.normalization import LOG_SOFTMAX, SOFTMAX
+from devmem_shaders.kernels.normalization import (
+    LOG_SOFTMAX,
+    ROOT_MEAN_SQUARE,
+    SOFTMAX,
+    STANDARD,
+    UNIT_LENGTH,
+    damped,
+)
+from devmem_shaders.kernels.slide import Pooling
+from devmem_shaders.kernels.window import Slide, Window
+
+_RESPONSE_AXES = {"cross_map": (1,), "in_map_1d": (3,), "in_map_2d": (2, 3)}
 
 
 def softmax(x: Tensor, axis: int = -1, beta: float = 1.0) -> Tensor:
@@ -28,9 +54,106 @@ def _softmax(name: str, kind: Normalization, x: Tensor, axis: int, beta: float) 
     return normalized(x, (axis_of(name, axis, x.ndim),), kind, float(beta))
 
 
+def l2_normalize(x: Tensor, axis: int = -1, epsilon: float = 0.0) -> Tensor:
+    """x / sqrt(max(sum(x**2), epsilon)) along the axis. A zero denominator gives 0."""
+    check_tensor("l2_normalize: x", x, dtypes=FLOATS)
+    axes = (axis_of("l2_normalize", axis, x.ndim),)
+    return normalized(x, axes, UNIT_LENGTH, real("l2_normalize: epsilon", epsilon))
+
+
+def layer_norm(
+    x: Tensor,
+    scale: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    *,
+    axis: int | Sequence[int] = -1,
+    epsilon: float = 1e-5,
+) -> Tensor:
+    """(x - mean) / sqrt(variance + epsilon) * scale + bias, where scale and bias broadcast.
+
+    The statistics cover `axis` and all axes after it, or exactly the axes of a sequence.
+    """
+    return _rescaled("layer_norm", STANDARD, x, scale, bias, axis, epsilon)
+
+
+def rms_norm(
+    x: Tensor,
+    scale: TensorLike | None = None,
+    *,
+    axis: int | Sequence[int] = -1,
+    epsilon: float = 1e-5,
+) -> Tensor:
+    """x / sqrt(mean(x**2) + epsilon) * scale, over the same axes as `layer_norm`."""
+    return _rescaled("rms_norm", ROOT_MEAN_SQUARE, x, scale, None, axis, epsilon)
+
+
+def _rescaled(
+    name: str, kind: Normalization, x: Tensor, scale: Any, bias: Any, axis: Any, epsilon: float
+) -> Tensor:
+    check_tensor(f"{name}: x", x, dtypes=FLOATS)
+    for what, value in (("scale", scale), ("bias", bias)):
+        if value is not None:
+            check_tensor(f"{name}: {what}", value, dtypes=[x.dtype])
+    axes = axis if isinstance(axis, Sequence) else range(axis_of(name, axis, x.ndim), x.ndim)
+    epsilon = real(f"{name}: epsilon", epsilon)
+    return normalized(x, axes_of(name, axes, x.ndim), kind, epsilon, scale, bias)
+
+
 @operator
-def normalized(x: Tensor, axes: tuple[int, ...], kind: Normalization, parameter: float) -> Tensor:
-    return normalize(x, axes, kind, parameter)
+def normalized(
+    x: Tensor,
+    axes: tuple[int, ...],
+    kind: Normalization,
+    parameter: float,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    epilogue = Expression.result(x.dtype)
+    epilogue = epilogue if scale is None else epilogue.then("multiply", scale)
+    epilogue = epilogue if bias is None else epilogue.then("add", bias)
+    return normalize(x, axes, kind, parameter, epilogue)
+
+
+@operator
+def local_response_norm(
+    x: Tensor,
+    size: int,
+    *,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    bias: float = 1.0,
+    mode: str = "cross_map",
+    scaled: bool = True,
+) -> Tensor:
+    """x / (bias + c * S)**beta, where S sums squares in a centred window clipped to x (N, C, H, W).
+
+    The window runs along C ("cross_map"), W ("in_map_1d") or H and W ("in_map_2d"). c is alpha,
+    divided by the window's taps if `scaled`.
+    """
+    name = "local_response_norm"
+    check_tensor(f"{name}: x", x, rank=4, dtypes=FLOATS)
+    axes = _RESPONSE_AXES[one_of(f"{name}: mode", mode, _RESPONSE_AXES)]
+    (size,) = integers(f"{name}: size", size, 1, least=1)
+    if size % 2 == 0:
+        raise InvalidArgument(f"{name}: size must be odd, not {size}.")
+    factor = real(f"{name}: alpha", alpha) / (size ** len(axes) if scaled else 1)
+    numbers = factor, real(f"{name}: bias", bias), real(f"{name}: beta", beta)
+    epilogue = Expression.result(x.dtype).then(damped, x, *numbers)
+    out = empty(x.shape, x.dtype, layout_of(x))
+
+    # The kernel slides along its height and width, and its vectors follow the fastest axis.
+    *slower, fastest = memory_order(out)
+    *others, third = sorted(slower, key=axes.__contains__)
+    planar = fastest in axes
+    if planar:
+        roles = [others[0], third, fastest, others[1]]
+    else:
+        roles = [others[0], third, others[1], fastest]
+    reaches = [min(size // 2, x.shape[axis]) if axis in axes else 0 for axis in roles[1:3]]
+    window = Window(*(Slide(2 * reach + 1, 1, reach, reach) for reach in reaches))
+    views = [permuted(each, roles) for each in epilogue.views(out)]
+    slide(views, epilogue, views[1], window, lambda _: Pooling("sum of squares"), planar)
+    return out
 
 
 def batch_norm(

@@ -4,13 +4,18 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
+import numpy as np
+
+from devmem.errors import ShapeError
 from devmem.graph.operator import empty, operator
-from devmem.ops.checks import FLOATS, NUMBERS, axes_of, check_tensor
+from devmem.ops.checks import FLOATS, NUMBERS, axes_of, axis_of, check_tensor
+from devmem.ops.elementwise import assign
 from devmem.ops.expression import Expression
-from devmem.ops.layout import expanded, memory_order, view, without
-from devmem.ops.lines import reduce_into
+from devmem.ops.layout import expanded, layout_of, narrowed, view, without
+from devmem.ops.lines import reduce_into, scan_into
 from devmem.tensor import Tensor
-from devmem_shaders.kernels.lines import MAXIMUM, MINIMUM, PRODUCT, SUM, Reduction
+from devmem_shaders.kernels.formula import Apply
+from devmem_shaders.kernels.lines import MAXIMUM, MINIMUM, PRODUCT, SUM, Reduction, index_if_equal
 
 Axes: TypeAlias = int | Sequence[int] | None
 _REDUCTIONS: dict[str, Reduction] = {
@@ -19,7 +24,10 @@ _REDUCTIONS: dict[str, Reduction] = {
     "prod": PRODUCT,
     "max": MAXIMUM,
     "min": MINIMUM,
+    "any": MAXIMUM,
+    "all": MINIMUM,
 }
+_INT32 = np.dtype("int32")
 
 
 def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -27,16 +35,58 @@ def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 
 def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    check_tensor("mean: x", x, dtypes=FLOATS)
-    return _reduce("mean", x, axis, keepdims)
+    return _reduce("mean", x, axis, keepdims, FLOATS)
+
+
+def prod(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce("prod", x, axis, keepdims)
 
 
 def max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    return _reduce("max", x, axis, keepdims)
+    """NaN wins. The maximum of nothing is minus infinity, or the dtype's lowest value."""
+    return _reduce("max", x, axis, keepdims, ())
 
 
-def _reduce(name: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-    check_tensor(f"{name}: x", x, dtypes=NUMBERS)
+def min(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """NaN wins. The minimum of nothing is infinity, or the dtype's highest value."""
+    return _reduce("min", x, axis, keepdims, ())
+
+
+def any(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce("any", x, axis, keepdims, ["bool"])
+
+
+def all(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce("all", x, axis, keepdims, ["bool"])
+
+
+def argmax(
+    x: Tensor, axis: int | None = None, *, keepdims: bool = False, last: bool = False
+) -> Tensor:
+    """The int64 index of the first maximum, or of the `last`. NaN wins."""
+    return _locate("argmax", MAXIMUM, x, axis, keepdims, last)
+
+
+def argmin(
+    x: Tensor, axis: int | None = None, *, keepdims: bool = False, last: bool = False
+) -> Tensor:
+    """The int64 index of the first minimum, or of the `last`. NaN wins."""
+    return _locate("argmin", MINIMUM, x, axis, keepdims, last)
+
+
+def cumsum(
+    x: Tensor, axis: int | None = None, *, exclusive: bool = False, reverse: bool = False
+) -> Tensor:
+    """Running sums. An `exclusive` one leaves out its own element. Without an axis, x is flattened."""
+    check_tensor("cumsum: x", x, dtypes=NUMBERS)
+    x, axis = (x.reshape(x.size), 0) if axis is None else (x, axis_of("cumsum", axis, x.ndim))
+    return _cumsum(x, axis, bool(exclusive), bool(reverse))
+
+
+def _reduce(
+    name: str, x: Tensor, axis: Axes, keepdims: bool, dtypes: Sequence[str] = NUMBERS
+) -> Tensor:
+    check_tensor(f"{name}: x", x, dtypes=dtypes)
     return reduce(x, name, axes_of(name, axis, x.ndim), bool(keepdims))
 
 
@@ -44,13 +94,60 @@ def _reduce(name: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
 def reduce(
     x: Tensor, name: str, axes: tuple[int, ...], keepdims: bool, epilogue: Expression | None = None
 ) -> Tensor:
-    epilogue = epilogue or Expression.result(x.dtype)
+    terms, total = Expression.of(x), Expression.result(x.dtype)
     if name == "mean":
-        count = float(math.prod(x.shape[axis] for axis in axes))
-        epilogue = epilogue.inline(None, Expression.result(x.dtype).then("divide", count))
+        total = total.then("divide", float(math.prod(x.shape[axis] for axis in axes)))
+    if x.dtype.kind == "b":
+        terms, total = terms.cast(np.dtype("uint8")), total.cast(x.dtype)
+    epilogue = total if epilogue is None else epilogue.inline(None, total)
+    return _reduced(terms, x, axes, keepdims, _REDUCTIONS[name], epilogue)
+
+
+def _reduced(
+    terms: Expression,
+    x: Tensor,
+    axes: Sequence[int],
+    keepdims: bool,
+    reduction: Reduction,
+    epilogue: Expression,
+) -> Tensor:
     kept = without(x.shape, axes, keepdims=True)
-    out = empty(kept, epilogue.dtype, memory_order(x))
+    out = empty(kept, epilogue.dtype, layout_of(x))
     result = out if keepdims else view(out, without(kept, axes), without(out.strides, axes))
     views = [expanded(each, () if keepdims else axes) for each in epilogue.views(result)]
-    reduce_into(views, epilogue, Expression.of(x), x.shape, axes, _REDUCTIONS[name])
+    reduce_into(views, epilogue, terms, x.shape, axes, reduction)
     return result
+
+
+def _locate(
+    name: str, reduction: Reduction, x: Tensor, axis: int | None, keepdims: bool, last: bool
+) -> Tensor:
+    check_tensor(f"{name}: x", x, dtypes=NUMBERS)
+    if axis is None:
+        index = _locate(name, reduction, x.reshape(x.size), 0, False, last)
+        return index.reshape((1,) * x.ndim) if keepdims else index
+    axis = axis_of(name, axis, x.ndim)
+    if x.shape[axis] == 0:
+        raise ShapeError(f"{name}: axis {axis} of the shape {x.shape} is empty.")
+    return locate(x, reduction, axis, bool(keepdims), bool(last))
+
+
+@operator
+def locate(x: Tensor, reduction: Reduction, axis: int, keepdims: bool, last: bool) -> Tensor:
+    """Find the extreme value, and then the extreme index among the elements that equal it."""
+    extreme = _reduced(Expression.of(x), x, [axis], True, reduction, Expression.result(x.dtype))
+    other = -1 if last else x.shape[axis]
+    indices = Expression(Apply(index_if_equal, (0, 1, 2, 3)), (x, extreme, None, other), _INT32)
+    widened = Expression.result(_INT32).cast(np.dtype("int64"))
+    return _reduced(indices, x, [axis], keepdims, MAXIMUM if last else MINIMUM, widened)
+
+
+@operator
+def _cumsum(x: Tensor, axis: int, exclusive: bool, reverse: bool) -> Tensor:
+    out = empty(x.shape, x.dtype, layout_of(x))
+    order = range(x.shape[axis])[:: -1 if reverse else 1]
+    if exclusive:
+        assign(narrowed(out, axis, order[:1]), Expression.number("cumsum", 0, x.dtype))
+    written, read = (order[1:], order[:-1]) if exclusive else (order, order)
+    scan_into(narrowed(out, axis, written), narrowed(x, axis, read), axis)
+    return out

@@ -1,14 +1,21 @@
 """Operators that only rearrange. Inside a program they move no data unless they must."""
 
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, TypeAlias
 
-from devmem.errors import InvalidArgument
+import numpy as np
+
+from devmem.errors import InvalidArgument, OutOfRange, ShapeError
 from devmem.graph.operator import empty, operator
-from devmem.ops.checks import axis_of, check_tensor
+from devmem.ops.checks import axes_of, axis_of, check_tensor, integers
 from devmem.ops.elementwise import assign
-from devmem.ops.layout import permuted, reshaped, view
-from devmem.spec import Shape, dense_strides
+from devmem.ops.layout import broadcast, expanded, narrowed, permuted, picked, reshaped, view
+from devmem.spec import Shape, checked_shape, dense_strides
 from devmem.tensor import Tensor
+
+Part: TypeAlias = int | range | None
+"""What is taken of an axis. None adds one."""
 
 
 @operator
@@ -19,6 +26,79 @@ def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     if sorted(order) != list(range(x.ndim)):
         raise InvalidArgument(f"transpose: {axes} is not a permutation of {x.ndim} axes.")
     return permuted(x, order)
+
+
+@operator
+def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
+    check_tensor("broadcast_to: x", x)
+    return broadcast(x, checked_shape(shape))
+
+
+def flip(x: Tensor, axis: int | Sequence[int] | None = None) -> Tensor:
+    """Reverse the order along these axes, or along all."""
+    check_tensor("flip: x", x)
+    axes = axes_of("flip", axis, x.ndim)
+    return subscript(x, tuple(slice(None, None, -1 if k in axes else 1) for k in range(x.ndim)))
+
+
+def split(x: Tensor, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+    """Cut into this many equal parts, or at these indices."""
+    check_tensor("split: x", x)
+    axis = axis_of("split", axis, x.ndim)
+    if not np.iterable(sections):
+        (count,) = integers("split: sections", sections, 1, least=1)
+        if x.shape[axis] % count or count > max(x.shape[axis], 1):
+            raise ShapeError(f"split: an extent of {x.shape[axis]} has no {count} equal parts.")
+        sections = [x.shape[axis] // count * k for k in range(1, count)]
+    cuts = pairwise([None, *sections, None])  # type: ignore[misc]
+    return list(sliced(x, [_parts(x, (*[slice(None)] * axis, slice(*cut))) for cut in cuts]))
+
+
+def subscript(x: Tensor, key: Any) -> Tensor:
+    """x[key], for integers, slices, None and `...`."""
+    return sliced(x, [_parts(x, key if isinstance(key, tuple) else (key,))])[0]
+
+
+def _parts(x: Tensor, key: tuple[Any, ...]) -> tuple[Part, ...]:
+    missing = x.ndim - sum(item is not None and item is not ... for item in key)
+    ellipses = [k for k, item in enumerate(key) if item is ...] or [len(key)]
+    if missing < 0 or len(ellipses) > 1:
+        raise OutOfRange(f"The index {key} does not fit a tensor of shape {x.shape}.")
+    items = (*key[: ellipses[0]], *[slice(None)] * missing, *key[ellipses[0] + 1 :])
+    extents = iter(x.shape)
+    return tuple(None if item is None else _part(item, next(extents)) for item in items)
+
+
+def _part(item: Any, extent: int) -> Part:
+    try:
+        if not isinstance(item, bool):
+            part: Part = range(extent)[item]
+            return part
+    except IndexError:
+        raise OutOfRange(f"The index {item} is outside an axis of extent {extent}.") from None
+    except (TypeError, ValueError):
+        pass
+    raise InvalidArgument(
+        f"Cannot index a tensor with {item!r}. Use integers, slices, None, `...` or ops.gather."
+    )
+
+
+@operator
+def sliced(x: Tensor, selections: Sequence[Sequence[Part]]) -> list[Tensor]:
+    results = []
+    for parts in selections:
+        result = x
+        for k, part in enumerate(parts):
+            axis = sum(not isinstance(earlier, int) for earlier in parts[:k])
+            if part is None:
+                result = expanded(result, [axis])
+            elif isinstance(part, range):
+                result = narrowed(result, axis, part)
+            else:
+                result = picked(result, axis, part)
+        checked_shape(result.shape)
+        results.append(result)
+    return results
 
 
 @operator

@@ -66,6 +66,13 @@ class Buffer:
             return join([self._load(offset + k * step, 1, _rest(count, k)) for k in range(lanes)])
         return self._load(offset, lanes, limit)
 
+    def gather(self, place: tuple[Index, ...]) -> Value:
+        """Read a vector lane by lane. Any of the indices may be a vector."""
+        offsets = convert(0, i32)
+        for index, stride in zip(place, self.strides, strict=True):
+            offsets = offsets + index * stride
+        return join([self._load(offset, 1, ()) for offset in offsets])
+
     def store(self, place: Place, value: Number, *, count: Index | None = None) -> None:
         """Write a scalar or a vector. Lanes from `count` on are left out."""
         lanes = value.lanes if isinstance(value, Value) else 1

@@ -1,15 +1,10 @@
-"""Numeric functions. The transcendental ones are polynomials, so that every device agrees."""
+"""Numeric functions that need no approximation."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import overload
 
 from devmem_shaders.types import Type, f32, i32
-from devmem_shaders.values import Index, Number, Value, apply, constant, join, select
-
-# ln 2 in two parts. The first has few bits, so its product with an exponent is exact.
-_LN2_HIGH = 355 / 512
-_LN2_LOW = math.log(2) - _LN2_HIGH
+from devmem_shaders.values import Index, Number, Value, apply, constant, join
 
 
 @overload
@@ -77,36 +72,20 @@ def isnan(x: Value) -> Value:
     return (x.bitcast(i32) & 0x7FFFFFFF) > 0x7F800000
 
 
+def signbit(x: Value) -> Value:
+    return x.bitcast(i32) < 0
+
+
+def copysign(magnitude: Value, sign: Value) -> Value:
+    return (abs(magnitude).bitcast(i32) | sign.bitcast(i32) & i32.lowest).bitcast(f32)
+
+
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Horner's rule. The coefficients start with the constant term."""
     result = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         result = fma(result, x, coefficient)
     return result
-
-
-def exp(x: Value) -> Value:
-    x = clamp(x, -104.0, 89.0)
-    n = round(x * math.log2(math.e))
-    # Not two `fma`s, which a shader compiler may regroup so that the parts become one again.
-    rest = fma(n, -_LN2_LOW, x - n * _LN2_HIGH)
-    power = polynomial(rest, [1 / math.factorial(k) for k in range(8)])
-    exponent = (n + 1.5 * 2**23).bitcast(i32) - 0x4B400000  # the sum holds n in its low bits
-    half = exponent >> 1  # two factors, since 2**n itself may be out of range
-    return power * _power_of_two(half) * _power_of_two(exponent - half)
-
-
-def log(x: Value) -> Value:
-    tiny = x < 2.0**-126
-    bits = select(tiny, x * 2.0**24, x).bitcast(i32)
-    exponent = (bits - 0x3F3504F3) >> 23  # leaves the mantissa in [sqrt(1/2), sqrt(2))
-    mantissa = (bits - (exponent << 23)).bitcast(f32)
-    s = (mantissa - 1.0) / (mantissa + 1.0)
-    series = s * polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)])
-    n = (exponent - select(tiny, 24, 0)).cast(f32)
-    result = fma(n, _LN2_HIGH, fma(n, _LN2_LOW, series))
-    result = select(x > 0.0, result, select(x == 0.0, -math.inf, math.nan))
-    return select(x == math.inf, x, result)
 
 
 def lane_numbers(lanes: int) -> Value:
@@ -121,5 +100,6 @@ def fold_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
     return x if x.lanes == 1 else combine(fold_lanes(combine, x[1:]), x[0])
 
 
-def _power_of_two(exponent: Value) -> Value:
+def power_of_two(exponent: Value) -> Value:
+    """2**exponent as an f32, for exponents from -126 to 127. -127 gives 0."""
     return ((exponent + 127) << 23).bitcast(f32)

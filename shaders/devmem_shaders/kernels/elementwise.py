@@ -1,22 +1,74 @@
-"""The kernel behind every elementwise operator, copy and transposition."""
+"""The kernels behind every elementwise operator, copy and transposition."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import devmem_shaders as kl
 from devmem_shaders.kernels.formula import Output
 
 
+class Sweep(NamedTuple):
+    """How a grid covers a tensor: each position takes `span` elements of the last axis."""
+
+    lanes: int
+    span: int
+
+    def vectors(self, out: kl.Buffer) -> Iterator[tuple[tuple[kl.Index, ...], kl.Index | None]]:
+        """The place and the count of each vector. A grid one axis short takes whole rows."""
+        position, width = kl.position(), out.shape[-1]
+        *outer, part = position if len(position) == len(out.shape) else (*position, 0)
+        start = part * self.span
+        if self.span == self.lanes:
+            yield (*outer, start), width - start
+            return
+        length = kl.minimum(self.span, width - start)
+        whole = length & -self.lanes
+        for column in kl.loop(0, whole, self.lanes):
+            yield (*outer, start + column), None
+        with kl.when(whole < length):
+            yield (*outer, start + whole), length - whole
+
+
 @kl.Kernel
-def elementwise(out: Output, lanes: int, span: int) -> None:
-    """Each position covers `span` elements of the last axis."""
-    *outer, part = kl.position()
-    width = out.buffer.shape[-1]
-    start = part * span
-    nothing = kl.constant(0, kl.i32.with_lanes(lanes))
-    if span == lanes:
-        out.store((*outer, start), nothing, count=width - start)
-        return
-    end = kl.minimum(start + span, width)
-    whole = end & -lanes
-    for column in kl.loop(start, whole, lanes):
-        out.store((*outer, column), nothing)
-    with kl.when(whole < end):
-        out.store((*outer, whole), nothing, count=end - whole)
+def elementwise(out: Output, sweep: Sweep) -> None:
+    for place, count in sweep.vectors(out.buffer):
+        out.store(place, kl.constant(0, kl.i32.with_lanes(sweep.lanes)), count)
+
+
+@kl.Kernel
+def elementwise_in_tiles(
+    out: Output, rows: int, lanes: int, ragged: bool, turned: tuple[int, ...]
+) -> None:
+    """The `turned` operands have their last two axes swapped, and are transposed in registers."""
+    *outer, down, across = kl.position()
+    height, width = out.buffer.shape[-2:]
+    top, left = down * rows, across * lanes
+    columns = [kl.minimum(left + k, width - 1) if ragged else left + k for k in range(lanes)]
+    tiles = {}
+    for k, operand in enumerate(out.operands):
+        if k in turned and isinstance(operand, kl.Buffer):
+            count = height - top if ragged else None
+            tiles[k] = _transposed(
+                [operand.load((*outer, x, top), rows, count=count) for x in columns]
+            )
+    for row in range(rows):
+        operands = [tiles[k][row] if k in tiles else each for k, each in enumerate(out.operands)]
+        with kl.when(top + row < height if ragged else True):
+            nothing = kl.constant(0, kl.i32.with_lanes(lanes))
+            count = width - left if ragged else None
+            out._replace(operands=tuple(operands)).store((*outer, top + row, left), nothing, count)
+
+
+def _transposed(columns: list[kl.Value]) -> list[kl.Value]:
+    """Each round of taking even lanes, then odd ones, rotates the bits of an element's number."""
+    rows, lanes, vectors = columns[0].lanes, len(columns), columns
+    while vectors[0].lanes < lanes:
+        vectors = [kl.join(vectors[k : k + 2]) for k in range(0, len(vectors), 2)]
+    width = vectors[0].lanes
+    for _ in range(rows.bit_length() - 1):
+        vectors = [
+            kl.shuffle(vectors[k : k + 2], range(odd, 2 * width, 2))
+            for odd in (0, 1)
+            for k in range(0, len(vectors), 2)
+        ]
+    return [vector[k : k + lanes] for vector in vectors for k in range(0, width, lanes)]

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import devmem_shaders as kl
+from devmem_shaders.kernels.functions import FUNCTIONS
 
-FUNCTIONS: dict[str, Callable[..., kl.Value]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "sqrt": kl.sqrt,
-    "relu": lambda x: kl.maximum(x, 0),
-}
+Function: TypeAlias = Callable[..., kl.Value] | str | kl.Type
+"""A function of traced values, a name in `FUNCTIONS`, or the type to cast to."""
 
 
 class Apply(NamedTuple):
-    function: Callable[..., kl.Value] | str | kl.Type
-    """A function of traced values, a name in `FUNCTIONS`, or the type to cast to."""
+    function: Function
     arguments: tuple[Formula, ...]
 
 

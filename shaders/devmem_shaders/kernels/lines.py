@@ -34,6 +34,12 @@ MAXIMUM = Reduction(kl.maximum, -math.inf)
 MINIMUM = Reduction(kl.minimum, math.inf)
 
 
+def index_if_equal(x: kl.Value, extreme: kl.Value, index: kl.Value, other: kl.Value) -> kl.Value:
+    """A NaN in a line is that line's extreme."""
+    found = (x == extreme) | kl.isnan(x) if x.type.kind == "f" else x == extreme
+    return kl.select(found, index, other)
+
+
 class Crew(NamedTuple):
     """How invocations share the lines."""
 
@@ -80,7 +86,7 @@ class Walk:
             number = kl.minimum(wanted, (lines - 1) // crew.lines)
             self._exists = number == wanted
         self._line = number * crew.lines
-        self._count = lines - self._line if crew.ragged and not crew.along else None
+        self.count = lines - self._line if crew.ragged and not crew.along else None
 
     def place(self, index: kl.Index) -> Place:
         last = (self._line, index) if self._crew.along else (index, self._line)
@@ -92,7 +98,7 @@ class Walk:
         width = crew.lanes if crew.along else 1
         whole = self._length & -width
         for at in kl.loop(self._turn * width, whole, crew.stride):
-            yield self.place(self._start + at), self._count
+            yield self.place(self._start + at), self.count
         if crew.along and crew.ragged:
             with kl.when((self._turn == 0) & (whole < self._length)):
                 yield self.place(self._start + whole), self._length - whole
@@ -114,7 +120,7 @@ class Walk:
 
     def store_result(self, out: Output, index: kl.Index, result: kl.Value) -> None:
         with kl.when(self._exists & (self._turn == 0)):
-            out.store(self.place(index), result, self._count)
+            out.store(self.place(index), result, self.count)
 
     def store_each(self, out: Output, value: Callable[[Place, kl.Index | None], kl.Value]) -> None:
         with kl.when(self._exists):
@@ -149,12 +155,25 @@ def reduce_lines(
     length: kl.Int,
     span: kl.Int,
 ) -> None:
-    """Element k of a line of `out` combines elements from k * span to (k + 1) * span of x's."""
+    """Element k of a line of `out` combines elements from k * span to (k + 1) * span of x's.
+
+    Among x's operands, None stands for the element's index in its line.
+    """
+    walk, part = _walk_part(crew, lines, length, span)
+
+    def term(place: Place, count: kl.Index | None) -> kl.Value:
+        index = place[-1] + kl.lane_numbers(crew.lanes) if crew.along else place[-2]
+        return x.load(place, crew.lanes, count, kl.convert(index, kl.i32.with_lanes(crew.lanes)))
+
+    walk.store_result(out, part, walk.reduce(reduction, term))
+
+
+def _walk_part(
+    crew: Crew, lines: kl.Value, length: kl.Value, span: kl.Value
+) -> tuple[Walk, kl.Value]:
     *outer, part, number = kl.position()
     start = part * (span & -4)  # tells the compiler that it is a multiple of four
-    walk = Walk(crew, (*outer, number), lines, start, kl.minimum(span, length - start))
-    total = walk.reduce(reduction, lambda place, count: x.load(place, crew.lanes, count))
-    walk.store_result(out, part, total)
+    return Walk(crew, (*outer, number), lines, start, kl.minimum(span, length - start)), part
 
 
 class Statistic(NamedTuple):
@@ -189,3 +208,28 @@ def normalize_lines(
     for reduction, term in normalization.statistics:
         known.append(walk.reduce(reduction, of_elements(term)))
     walk.store_each(out, of_elements(normalization.finish))
+
+
+@kl.Kernel
+def scan_lines(
+    out: kl.Buffer,
+    x: kl.Buffer,
+    totals: kl.Buffer | None,
+    crew: Crew,
+    lines: kl.Int,
+    length: kl.Int,
+    span: kl.Int,
+) -> None:
+    """Running sums, `span` elements at a position. `totals` has them at the end of each span."""
+    walk, part = _walk_part(crew, lines, length, span)
+    carry = kl.variable(0, x.value_type.with_lanes(crew.lines))
+    if totals is not None:
+        place = walk.place(kl.maximum(part - 1, 0))
+        carry.set(totals.load(place, crew.lines, count=walk.count, when=part > 0))
+    for place, count in walk.steps():
+        sums = x.load(place, crew.lanes, count=count)
+        for level in range(crew.lanes.bit_length() - 1 if crew.along else 0):
+            first = crew.lanes - (1 << level)
+            sums += kl.shuffle([kl.constant(0, sums.type), sums], range(first, first + crew.lanes))
+        out.store(place, sums + carry, count=count)
+        carry += sums[-1] if crew.along else sums

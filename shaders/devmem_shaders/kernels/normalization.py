@@ -8,11 +8,11 @@ from devmem_shaders.kernels.lines import SUM, Normalization, Reduction, Statisti
 
 # Cheaper than `maximum`. It may miss a NaN, which reaches the sum that follows anyway.
 _PEAK = Statistic(Reduction(lambda a, b: kl.select(a > b, a, b), -math.inf), lambda x, *_: x)
-_EXPONENTIALS = Statistic(SUM, lambda x, n, beta, peak: kl.exp((x - peak) * beta))
+_EXPONENTIALS = Statistic(SUM, lambda x, n, beta, peak: kl.exp_of_negative((x - peak) * beta))
 
 SOFTMAX = Normalization(
     (_PEAK, _EXPONENTIALS),
-    lambda x, n, beta, peak, total: kl.exp((x - peak) * beta) * (1.0 / total),
+    lambda x, n, beta, peak, total: kl.exp_of_negative((x - peak) * beta) * (1.0 / total),
 )
 LOG_SOFTMAX = Normalization(
     (_PEAK, _EXPONENTIALS), lambda x, n, beta, peak, total: (x - peak) * beta - kl.log(total)
@@ -40,3 +40,8 @@ ROOT_MEAN_SQUARE = Normalization(
     (_SQUARES,), lambda x, n, epsilon, squares: x * (1.0 / kl.sqrt(squares / n + epsilon))
 )
 UNIT_LENGTH = Normalization((_SQUARES,), _unit_length)
+
+
+def damped(squares: Value, x: Value, factor: Value, bias: Value, beta: Value) -> Value:
+    """Local response normalisation."""
+    return x * kl.power(kl.fma(squares, factor, bias), -beta)

@@ -1,0 +1,194 @@
+"""Operators that copy elements to new places: joining, repeating, padding and gathering."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from devmem.errors import InvalidArgument, OutOfRange, ShapeError
+from devmem.graph.operator import empty, launch, operator
+from devmem.ops.checks import INTEGERS, TensorLike, axis_of, check_tensor, integers, one_of
+from devmem.ops.elementwise import assign, in_memory_order, sweep_of
+from devmem.ops.expression import Expression, passing
+from devmem.ops.layout import (
+    broadcast,
+    expanded,
+    layout_of,
+    memory_order,
+    narrowed,
+    permuted,
+    picked,
+    resized,
+    stacked,
+    view,
+    without,
+)
+from devmem.spec import host_array
+from devmem.tensor import Tensor
+from devmem_shaders.kernels import indexing as kernels
+
+PAD_MODES = ("constant", "reflect", "edge", "wrap")
+
+
+@operator
+def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Join tensors along an axis that they have."""
+    _check_alike("concat", tensors)
+    first = tensors[0]
+    axis = axis_of("concat", axis, first.ndim)
+    if any(
+        x.ndim != first.ndim or without(x.shape, [axis]) != without(first.shape, [axis])
+        for x in tensors
+    ):
+        shapes = ", ".join(str(x.shape) for x in tensors)
+        raise ShapeError(f"concat: the shapes {shapes} differ outside axis {axis}.")
+    shape = resized(first.shape, axis, sum(x.shape[axis] for x in tensors))
+    out = empty(shape, first.dtype, next(filter(None, map(layout_of, tensors)), None))
+    start = 0
+    for x in tensors:
+        assign(narrowed(out, axis, range(start, start + x.shape[axis])), x)
+        start += x.shape[axis]
+    return out
+
+
+@operator
+def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Join tensors of one shape along a new axis."""
+    _check_alike("stack", tensors)
+    axis = axis_of("stack", axis, tensors[0].ndim + 1)
+    if len(shapes := {x.shape for x in tensors}) > 1:
+        raise ShapeError(f"stack needs tensors of one shape, not {sorted(shapes)}.")
+    return concat([expanded(x, [axis]) for x in tensors], axis)
+
+
+def _check_alike(name: str, tensors: Sequence[Tensor]) -> None:
+    if not isinstance(tensors, list | tuple) or not tensors:
+        raise InvalidArgument(f"{name} needs a list of at least one tensor.")
+    for k, x in enumerate(tensors):
+        check_tensor(f"{name}: tensor {k}", x, dtypes=[tensors[0].dtype] if k else ())
+
+
+@operator
+def tile(x: Tensor, repeats: int | Sequence[int]) -> Tensor:
+    """Repeat the whole tensor so many times along each of its last axes."""
+    check_tensor("tile: x", x)
+    counts = integers("tile: repeats", repeats, np.size(repeats), least=0)
+    x = expanded(x, range(len(counts) - x.ndim))
+    counts = (1,) * (x.ndim - len(counts)) + counts
+    out = empty([count * n for count, n in zip(counts, x.shape, strict=True)], x.dtype)
+    shape, strides = [], []
+    for count, extent, stride in zip(counts, x.shape, out.strides, strict=True):
+        shape += count, extent
+        strides += extent * stride, stride
+    assign(view(out, shape, strides), expanded(x, range(0, 2 * x.ndim, 2)))
+    return out
+
+
+@operator
+def pad(x: Tensor, pad_width: Any, mode: str = "constant", value: float = 0) -> Tensor:
+    """Extend each axis. `pad_width` is (before, after) for each axis or for all, or one number.
+
+    A negative width crops. "reflect" mirrors without repeating the edge.
+    """
+    check_tensor("pad: x", x)
+    one_of("pad: mode", mode, PAD_MODES)
+    filler = Expression.number("pad", value, x.dtype)
+    widths = _pad_widths(pad_width, x.ndim)
+    for axis, (before, after) in enumerate(widths):
+        kept = range(max(-before, 0), x.shape[axis] - max(-after, 0))
+        if kept.stop < kept.start:
+            raise ShapeError(f"pad: cannot crop {(before, after)} from {x.shape[axis]} elements.")
+        x, widths[axis] = narrowed(x, axis, kept), (max(before, 0), max(after, 0))
+    out = empty(
+        [n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)], x.dtype, layout_of(x)
+    )
+    if x.size == 0 and out.size and mode != "constant":
+        raise ShapeError(f"pad: the mode {mode!r} cannot extend the empty shape {x.shape}.")
+    if x.size == 0 or x.shape == out.shape:
+        assign(out, x if x.size else filler)
+        return out
+    order = [axis for axis in memory_order(out) if out.shape[axis] > 1]
+    margins = tuple(
+        kernels.Margin(
+            widths[k][0], mode if any(widths[k]) else "none", max(widths[k]) >= x.shape[k]
+        )
+        for k in order
+    )
+    views = [permuted(out, order), permuted(x, order)]
+    grid, sweep = sweep_of(views)
+    wrap = passing(views, len(grid), 2 + len(order))
+    launch(kernels.pad, grid, *map(wrap, views), margins, filler.source([]), sweep)
+    return out
+
+
+def _pad_widths(pad_width: Any, rank: int) -> list[tuple[int, int]]:
+    try:
+        widths = np.broadcast_to(pad_width, (rank, 2))
+        if widths.dtype.kind in "iu" or rank == 0:
+            return [(int(before), int(after)) for before, after in widths]
+    except ValueError:
+        pass
+    raise InvalidArgument(f"pad: {pad_width!r} is not (before, after) for each of {rank} axes.")
+
+
+def gather(x: TensorLike, indices: Tensor | ArrayLike, axis: int = 0) -> Tensor:
+    """The slices at these indices of an axis, as `numpy.take`. Negative ones count from the end.
+
+    An index outside the axis is an error if it is on the host, and gives 0 if it is in a tensor.
+    """
+    return take(x, *_checked_indices("gather", x, indices, axis), False)  # type: ignore[arg-type]
+
+
+def gather_elements(x: TensorLike, indices: Tensor | ArrayLike, axis: int = 0) -> Tensor:
+    """One element for each index, as `numpy.take_along_axis`. The result has the indices' shape."""
+    found, axis = _checked_indices("gather_elements", x, indices, axis)
+    extents = zip(without(found.shape, [axis]), without(x.shape, [axis]), strict=False)
+    if found.ndim != x.ndim or any(wanted > extent for wanted, extent in extents):
+        raise ShapeError(f"gather_elements: indices of shape {found.shape} do not fit {x.shape}.")
+    return take(x, found, axis, True)  # type: ignore[arg-type]
+
+
+def _checked_indices(name: str, x: TensorLike, indices: Any, axis: int) -> tuple[Any, int]:
+    check_tensor(f"{name}: x", x)
+    axis = axis_of(name, axis, x.ndim)
+    indices = indices if isinstance(indices, Tensor) else host_array(indices)
+    check_tensor(f"{name}: the indices", indices, dtypes=INTEGERS)
+    extent = x.shape[axis]
+    if isinstance(indices, np.ndarray) and indices.size:
+        for index in (int(indices.min()), int(indices.max())):
+            if not -extent <= index < extent:
+                raise OutOfRange(f"{name}: the index {index} is outside an axis of {extent}.")
+    return indices, axis
+
+
+@operator
+def take(x: Tensor, indices: Tensor, axis: int, elementwise: bool) -> Tensor:
+    extent, step, source = x.shape[axis], x.strides[axis], picked(x, axis, 0)
+    if elementwise:
+        out = empty(indices.shape, x.dtype)
+        source = view(source, out.shape, expanded(source, [axis]).strides)
+    else:
+        shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+        out = empty(shape, x.dtype, layout_of(x) if indices.ndim == 1 else None)
+        source = expanded(source, range(axis, axis + indices.ndim))
+        indices = expanded(indices, range(indices.ndim, out.ndim - axis))
+    if x.size == 0:
+        assign(out, Expression.number("gather", 0, x.dtype))
+        return out
+    views = in_memory_order([out, broadcast(source, out.shape), broadcast(indices, out.shape)])
+    grid, sweep = sweep_of(views)
+    # Any index may come, so an axis that one binding cannot hold takes a launch for each part.
+    most = bindable_extent(x, axis)
+    for first in range(0, extent, most):
+        part = narrowed(stacked(views[1], extent, step), 0, range(extent)[first : first + most])
+        operands = [views[0], part, views[2]]
+        wrap = passing(operands, len(grid), 5)
+        launch(kernels.gather, grid, *map(wrap, operands), sweep, extent, first, first > 0)
+    return out
+
+
+def bindable_extent(x: Tensor, axis: int) -> int:
+    """How much of an axis surely fits one binding."""
+    step = abs(x.strides[axis]) * x.dtype.itemsize
+    return max(1, x.device.limits.max_binding * 3 // 4 // max(step, 1))

@@ -1,0 +1,226 @@
+"""Resizing, as ONNX defines it. The host tabulates each axis's indices and weights."""
+
+from collections.abc import Sequence
+from math import ceil, prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from devmem.errors import InvalidArgument, LimitExceeded, ShapeError
+from devmem.graph.operator import constant, empty, launch, operator
+from devmem.ops.arithmetic import where
+from devmem.ops.checks import FLOATS, axes_of, check_tensor, integers, one_of, real
+from devmem.ops.elementwise import in_memory_order, sweep_of
+from devmem.ops.expression import passing
+from devmem.ops.indexing import bindable_extent
+from devmem.ops.layout import (
+    broadcast,
+    expanded,
+    layout_of,
+    memory_order,
+    narrowed,
+    picked,
+    resized,
+    stacked,
+    view,
+)
+from devmem.ops.slide import MOST_TAPS
+from devmem.spec import checked_shape
+from devmem.tensor import Tensor
+from devmem_shaders.kernels.indexing import resample
+
+Array = NDArray[Any]
+_COORDINATES = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_crop_and_resize",
+)
+_ROUNDINGS = {
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+class _Table(NamedTuple):
+    axis: int
+    first: Array
+    """For each output, the index of its first tap."""
+    weights: Array
+    """(taps, outputs)."""
+
+
+@operator
+def resize(
+    x: Tensor,
+    sizes: Sequence[int] | None = None,
+    *,
+    scales: Sequence[float] | None = None,
+    axes: Sequence[int] | None = None,
+    mode: str = "nearest",
+    coordinates: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: bool = False,
+    antialias: bool = False,
+    roi: Sequence[float] | None = None,
+    extrapolation_value: float = 0,
+) -> Tensor:
+    """Resample to these `sizes`, or by these `scales`, along `axes`: by default the last ones.
+
+    `mode` is "nearest", "linear" or "cubic", and `coordinates` is ONNX's
+    `coordinate_transformation_mode`. With both `sizes` and `scales`, the scales place the samples.
+    """
+    one_of("resize: mode", mode, ("nearest", "linear", "cubic"))
+    one_of("resize: coordinates", coordinates, _COORDINATES)
+    rounding = _ROUNDINGS[one_of("resize: nearest_mode", nearest_mode, _ROUNDINGS)]
+    sharpness = real("resize: cubic_coeff_a", cubic_coeff_a) if mode == "cubic" else None
+    check_tensor("resize: x", x, dtypes=() if mode == "nearest" else FLOATS)
+    if sizes is None and scales is None:
+        raise InvalidArgument("resize needs `sizes` or `scales`.")
+    count = np.size(scales if sizes is None else sizes)  # type: ignore[arg-type]
+    axes = axes_of("resize", range(-count, 0) if axes is None else axes, x.ndim)
+    extents, count = [x.shape[axis] for axis in axes], len(axes)
+    if scales is not None:
+        scales = _reals("scales", scales, count)
+        if min(scales, default=1) <= 0:
+            raise InvalidArgument(f"resize: scales must be positive, not {scales}.")
+    if sizes is None:
+        sizes = [int(n * scale) for n, scale in zip(extents, scales or (), strict=True)]
+    sizes = integers("resize: sizes", sizes, count, least=0)
+    shape = checked_shape([sizes[axes.index(k)] if k in axes else n for k, n in enumerate(x.shape)])
+    if prod(shape) == 0:
+        return empty(shape, x.dtype)
+    if x.size == 0:
+        raise ShapeError(f"resize: cannot make the shape {shape} of the empty shape {x.shape}.")
+    crops = [0.0] * count + [1.0] * count if roi is None else _reals("roi", roi, 2 * count)
+
+    tables, masks = [], []
+    for k, (axis, extent, size) in enumerate(zip(axes, extents, sizes, strict=True)):
+        scale, length = (scales[k], extent * scales[k]) if scales else (size / extent, size)
+        at = _positions(coordinates, extent, size, scale, length, *crops[k::count])
+        if coordinates == "tf_crop_and_resize":
+            masks.append((axis, (at >= 0) & (at <= extent - 1)))
+        at = np.clip(at, -1, extent)
+        if mode == "nearest":
+            tables.append(_Table(axis, rounding(at), np.ones((1, size))))
+        elif size != extent or (at != np.arange(size)).any():
+            stretch = min(scale, 1) if antialias else 1
+            tables.append(_filtered(axis, at, extent, stretch, sharpness, exclude_outside))
+    result = _resample_all(x, tables)
+    for axis, inside in masks:
+        if not inside.all():
+            mask = constant(inside.reshape(-1, *[1] * (x.ndim - axis - 1)))
+            result = where(mask, result, extrapolation_value)
+    return result
+
+
+def _reals(what: str, values: Any, count: int) -> list[float]:
+    numbers = [real(f"resize: {what}", value) for value in np.ravel(values)]
+    if len(numbers) != count or not all(abs(number) < 2**30 for number in numbers):
+        raise InvalidArgument(f"resize: {what} must be {count} numbers below 2**30, not {values}.")
+    return numbers
+
+
+def _positions(
+    coordinates: str, extent: int, size: int, scale: float, length: float, start: float, end: float
+) -> Array:
+    """Where each output lies in the input. `length` is the size before it was rounded down."""
+    index = np.arange(size, dtype=np.float64)
+    if coordinates == "asymmetric":
+        return index / scale
+    if coordinates == "align_corners":
+        return index * (extent - 1) / (length - 1) if length > 1 else index * 0
+    if coordinates == "tf_crop_and_resize":
+        if length <= 1:
+            return index + (start + end) / 2 * (extent - 1)
+        return start * (extent - 1) + index * (end - start) * (extent - 1) / (length - 1)
+    if coordinates == "pytorch_half_pixel" and length <= 1:
+        return index * 0
+    shift = extent / 2 * (1 - size / length) if coordinates == "half_pixel_symmetric" else 0
+    return shift + (index + 0.5) / scale - 0.5
+
+
+def _filtered(
+    axis: int, at: Array, extent: int, stretch: float, a: float | None, exclude_outside: bool
+) -> _Table:
+    """Weights of a triangle, or of Keys's cubic with the coefficient `a`, widened by 1 / stretch."""
+    reach = ceil((1 if a is None else 2) / stretch)
+    if 2 * reach > MOST_TAPS:
+        raise LimitExceeded(f"resize: a filter has at most {MOST_TAPS:,} taps, not {2 * reach:,}.")
+    first = np.floor(at) - reach + 1
+    taps = first + np.arange(2 * reach)[:, None]
+    d = np.abs(taps - at) * stretch
+    if a is None:
+        weights = np.maximum(1 - d, 0)
+    else:
+        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
+        weights = np.where(d <= 1, near, np.where(d < 2, far, 0))
+    if exclude_outside:
+        weights = weights * ((taps >= 0) & (taps < extent))
+    total = weights.sum(0)
+    return _Table(axis, first, weights / np.where(total, total, 1))
+
+
+def _resample_all(x: Tensor, tables: list[_Table]) -> Tensor:
+    """Two axes share a pass if they have few taps. Those that shrink most go first."""
+    dtype, order = x.dtype, memory_order(x)
+    tables = [
+        t
+        for t in tables
+        if len(t.weights) > 1 or not np.array_equal(t.first, range(x.shape[t.axis]))
+    ]
+    tables.sort(key=lambda t: (len(t.first) / x.shape[t.axis], -order.index(t.axis)))
+    while tables:
+        together = 2 if prod(len(table.weights) for table in tables[:2]) <= 4 else 1
+        chosen, tables = tables[:together], tables[together:]
+        shape = x.shape
+        for table in chosen:
+            shape = resized(shape, table.axis, len(table.first))
+        blends = bool(tables) and len(chosen[0].weights) > 1
+        out = empty(shape, "float32" if blends else dtype, layout_of(x))
+        _resample(out, x, sorted(chosen, key=lambda table: order.index(table.axis)))
+        x = out
+    return x
+
+
+def _resample(out: Tensor, x: Tensor, tables: list[_Table]) -> None:
+    axis, first, weights = tables[0]
+    if x.shape[axis] > bindable_extent(x, axis) and len(first) > 1:
+        # The device cannot know what a table holds, so each half is given only what it reads.
+        for half in (range(len(first) // 2), range(len(first) // 2, len(first))):
+            low, high = np.clip(
+                [first[half].min(), first[half].max() + len(weights) - 1], 0, x.shape[axis] - 1
+            )
+            table = _Table(axis, first[half] - low, weights[:, half])
+            source = narrowed(x, axis, range(int(low), int(high) + 1))
+            _resample(narrowed(out, axis, half), source, [table, *tables[1:]])
+        return
+    axes = [table.axis for table in tables]
+    uploaded = [constant(_packed(table)) for table in tables]
+    lookups = [
+        broadcast(expanded(picked(rows, 0, 0), range(1, out.ndim - k)), out.shape)
+        for k, rows in zip(axes, uploaded, strict=True)
+    ]
+    rest = view(x, out.shape, [0 if k in axes else step for k, step in enumerate(x.strides)])
+    out, source, *lookups = in_memory_order([out, rest, *lookups])
+    for k in reversed(axes):
+        source = stacked(source, x.shape[k], x.strides[k])
+    lookups = [
+        stacked(lookup, rows.shape[0], rows.strides[0])
+        for lookup, rows in zip(lookups, uploaded, strict=True)
+    ]
+    grid, sweep = sweep_of([out, source])
+    wrap = passing([out, source, *lookups], len(grid), 4)
+    taps = tuple(len(table.weights) for table in tables)
+    launch(resample, grid, wrap(out), wrap(source), tuple(map(wrap, lookups)), taps, sweep)
+
+
+def _packed(table: _Table) -> Array:
+    first, weights = table.first.astype(np.int32), table.weights.astype(np.float32)
+    return first[None] if len(weights) == 1 else np.vstack([first, weights.view(np.int32)])
