@@ -35,7 +35,10 @@ def _binary(name: str, kinds: str, doc: str = "") -> Callable[[Operand, Operand]
 def _comparison(name: str, kinds: str) -> Callable[[Operand, Operand], Tensor]:
     def compare(a: Operand, b: Operand) -> Tensor:
         # Rounded to the tensor's dtype, so that a half made from 0.1 equals 0.1.
-        sides = [x if x.tensors else x.cast(x.dtype) for x in alike(name, kinds, (a, b))]
+        sides = [
+            x.cast(x.dtype) if x.numbers and x.dtype == np.float16 else x
+            for x in alike(name, kinds, (a, b))
+        ]
         return evaluate(Expression.apply(name, sides, _BOOL))
 
     return _named(compare, name, "")

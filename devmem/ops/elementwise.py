@@ -1,4 +1,4 @@
-"""Evaluates elementwise formulas. They broadcast as in NumPy, and never convert a tensor unasked."""
+"""Evaluates elementwise formulas. They broadcast as in NumPy, and convert no tensor unasked."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias

@@ -18,7 +18,7 @@ _SMALL = (1, 2, 4, 8)
 
 
 def slides(filters: Tensor) -> bool:
-    """Whether a group is too small to fill a product's tile, so that a vector should span several."""
+    """Whether a group is too small for a product's tile, so that a vector should span several."""
     groups, height, width, depth, count = filters.shape
     small = depth in _SMALL and count in _SMALL and height * width <= MOST_TAPS
     return small and (groups > 1 or depth * count == 1)

@@ -77,7 +77,7 @@ def argmin(
 def cumsum(
     x: Tensor, axis: int | None = None, *, exclusive: bool = False, reverse: bool = False
 ) -> Tensor:
-    """Running sums. An `exclusive` one leaves out its own element. Without an axis, x is flattened."""
+    """Running sums, of x flattened if there is no axis. An `exclusive` one starts with 0."""
     check_tensor("cumsum: x", x, dtypes=NUMBERS)
     x, axis = (x.reshape(x.size), 0) if axis is None else (x, axis_of("cumsum", axis, x.ndim))
     return _cumsum(x, axis, bool(exclusive), bool(reverse))

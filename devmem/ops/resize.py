@@ -149,7 +149,7 @@ def _positions(
 def _filtered(
     axis: int, at: Array, extent: int, stretch: float, a: float | None, exclude_outside: bool
 ) -> _Table:
-    """Weights of a triangle, or of Keys's cubic with the coefficient `a`, widened by 1 / stretch."""
+    """Weights of a triangle, or of Keys's cubic with coefficient `a`, widened by 1 / stretch."""
     reach = ceil((1 if a is None else 2) / stretch)
     if 2 * reach > MOST_TAPS:
         raise LimitExceeded(f"resize: a filter has at most {MOST_TAPS:,} taps, not {2 * reach:,}.")

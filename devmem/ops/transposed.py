@@ -38,7 +38,7 @@ def conv_transpose2d(
     (groups,) = integers(f"{name}: groups", groups, 1, least=1)
     if w.shape[0] != x.shape[1] or w.shape[0] % groups:
         raise ShapeError(
-            f"{name}: weights of shape {w.shape} in {groups} groups do not fit {x.shape[1]} channels."
+            f"{name}: weights of shape {w.shape} in {groups} groups do not fit x of {x.shape}."
         )
     if bias is not None:
         check_tensor(f"{name}: bias", bias, dtypes=[x.dtype])
