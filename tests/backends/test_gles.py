@@ -99,15 +99,14 @@ def test_an_applications_context_is_left_alone(mesa, error_checking):
 
 def test_plain_es_3_1_needs_no_extension(mesa):
     script = """
-        import numpy as np
         import devmem
-        from devmem import ops
+        from devmem_conformance.catalogue import all_cases
 
         device = devmem.device("gles")
-        x = np.float32([[0.5, -3, 9, 2], [1, np.nan, 0, 1]])
-        expected = np.exp(x) / np.exp(x).sum(1, keepdims=True)
-        np.testing.assert_allclose(ops.softmax(device.tensor(x)).numpy(), expected, rtol=1e-5)
-        np.testing.assert_array_equal(ops.relu(device.tensor(x)).numpy(), np.maximum(x, 0))
+        cases = [case for case in all_cases() if case.id.startswith("kernels/floats/")]
+        assert cases
+        for case in cases:
+            case.run(device)
         print(device.adapter.driver)
     """
     plain = {

@@ -3,18 +3,30 @@
 from devmem_shaders.dialects.glsl import Glsl
 from devmem_shaders.dialects.renderer import Source
 
+# `precise` and `fma` come with an extension. Without it, what keeps a compiler from rearranging
+# float arithmetic is that operands pass through a uniform, which nobody sets and so holds 0.
 _HEADER = """\
 #version 310 es
 #ifdef GL_EXT_gpu_shader5
 #extension GL_EXT_gpu_shader5 : require
+#define opaque(x) x
 #else
 #define precise
 #define fma(a, b, c) ((a) * (b) + (c))
+#define opaque(x) uintBitsToFloat(floatBitsToUint(x) | zero)
 #endif
 precision highp float;
-precision highp int;"""
+precision highp int;
+uniform uint zero;"""
 
 
 class Essl(Glsl):
+    templates = {
+        **Glsl.templates,
+        "add.f": "opaque({0}) + opaque({1})",
+        "sub.f": "opaque({0}) - {1}",
+        "mul.f": "opaque({0}) * opaque({1})",
+    }
+
     def preamble(self, source: Source) -> list[str]:
         return [_HEADER, f"uniform int words[{max(source.words, 1)}];"]
