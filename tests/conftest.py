@@ -111,3 +111,32 @@ def validation_messages():
     yield log and log.read
     if log and (messages := log.read()):
         pytest.fail(f"The Vulkan validation layer reported:\n{messages[:4000]}", pytrace=False)
+
+
+@pytest.fixture(scope="session")
+def pretrained(request):
+    """Give the ONNX file of a network by name. Without network access: skip, but fail in CI."""
+    from devmem.demo import networks
+
+    def fetch(name):
+        if request.config.getoption("seeded_weights"):
+            pytest.skip("needs the real weights, and --seeded-weights was given")
+        try:
+            networks.labels()
+            return networks.model_path(name)
+        except networks.DownloadFailed as error:
+            if os.environ.get("CI") == "true":
+                raise
+            pytest.skip(str(error))
+
+    return fetch
+
+
+@pytest.fixture(scope="session")
+def network(request, pretrained):
+    """As `pretrained`, for tests that any weights can serve: it obeys `--seeded-weights`."""
+    from devmem.demo import networks
+
+    if request.config.getoption("seeded_weights"):
+        return functools.partial(networks.model_path, seeded=True)
+    return pretrained

@@ -1,0 +1,46 @@
+# Each target sets up .venv on first use. To use an environment that you already have instead,
+# name its interpreter: `make gpu PYTHON=python3`. ARGS goes to the target's main command.
+
+ifeq ($(origin PYTHON),command line)
+environment =
+export PYTHONPATH := $(CURDIR):$(CURDIR)/backends:$(CURDIR)/shaders:$(CURDIR)/conformance$(if $(PYTHONPATH),:$(PYTHONPATH))
+else
+PYTHON := .venv/bin/python
+environment = $(addprefix .venv/.has-,$(1))
+endif
+
+NVIDIA := $(if $(shell command -v nvidia-smi),cuda)
+GPU_BACKENDS := import devmem; print(*{f"--backend={d.backend}": 0 for d in devmem.devices() if d.kind == "gpu"})
+
+.PHONY: demo test lint bench gpu
+.NOTPARALLEL:
+
+demo: $(call environment,all $(NVIDIA))
+	$(PYTHON) -m devmem demo $(ARGS)
+
+test: $(call environment,test)
+	$(PYTHON) -m pytest -ra $(ARGS)
+
+lint: $(call environment,test lint)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
+
+bench: $(call environment,bench $(NVIDIA))
+	$(PYTHON) -m benchmarks $(ARGS)
+
+# The conformance suite, then the benchmarks even if it failed, on each backend that has a real GPU.
+gpu: $(call environment,bench $(NVIDIA))
+	@backends=$$($(PYTHON) -c '$(GPU_BACKENDS)') || exit; \
+	if [ -z "$$backends" ]; then echo "No GPU was found:"; $(PYTHON) -m devmem devices; exit 1; fi; \
+	mkdir -p out; \
+	$(PYTHON) -m devmem.conformance $$backends --json out/conformance.json; conformance=$$?; \
+	$(PYTHON) -m benchmarks $$backends --json out/benchmarks.json $(ARGS) && exit $$conformance
+
+.venv/pyvenv.cfg:
+	python3 -m venv .venv || { rm -f $@; exit 1; }
+
+.venv/.has-%: pyproject.toml | .venv/pyvenv.cfg
+	.venv/bin/python -m pip install --quiet --editable '.[$*]'
+	@touch $@

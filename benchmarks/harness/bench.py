@@ -1,0 +1,33 @@
+"""The settings of one run of the benchmarks, and the tables that it has filled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import devmem
+from benchmarks.harness.table import Table
+from devmem_cpu import host
+
+
+@dataclass
+class Bench:
+    devices: Sequence[devmem.Device]
+    seconds: float = 1.0
+    only: str = ""
+    seeded_weights: bool = False
+    tables: list[Table] = field(default_factory=list)
+
+    @property
+    def threads(self) -> int:
+        """As many as the CPU backend uses. Give a peer the same."""
+        return host._threads()
+
+    def wants(self, case: str) -> bool:
+        """Tell whether `--only` keeps this case, so that a family can skip costly setup."""
+        return self.only.lower() in case.lower()
+
+    def table(self, title: str, device: devmem.Device | None = None, *, unit: str = "s") -> Table:
+        if device:
+            title = f"{title} on {device.id} ({device.name})"
+        table = Table(title, unit, self.seconds, self.wants)
+        self.tables.append(table)
+        return table
