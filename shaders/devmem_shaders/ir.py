@@ -13,6 +13,7 @@
 | fma select                           | three                  |                           |
 | dot (only where `byte_dot` is set)   | bytes, words, total    | the instruction           |
 | shuffle                              | the sources            | (source, lane) per lane   |
+| permute (lane numbers are in range)  | vector, lane numbers   |                           |
 | variable                             | first value            |                           |
 | get; set                             | variable; and a value  |                           |
 | load; prefetch                       | index[, count]; index  | the Memory                |

@@ -193,6 +193,19 @@ class _Renderer:
             result = self._let(f"insertelement {type} {result}, {element}, i32 {place}")
         return result
 
+    def _on_permute(self, node: Node, vector: Node, numbers: Node) -> str:
+        """LLVM has no such instruction, but its code generators recognise this pattern."""
+        if node.type.lanes == 1:
+            return self._let(f"extractelement {self._typed(vector)}, {self._typed(numbers)}")
+        result, type = "poison", _type(node.type)
+        for lane in range(node.type.lanes):
+            number = self._let(f"extractelement {self._typed(numbers)}, i32 {lane}")
+            element = self._let(f"extractelement {self._typed(vector)}, i32 {number}")
+            result = self._let(
+                f"insertelement {type} {result}, {_type(node.type.scalar)} {element}, i32 {lane}"
+            )
+        return result
+
     def _splat(self, scalar: str, type: Type) -> str:
         vector = _type(type)
         first = self._let(f"insertelement {vector} poison, {scalar}, i32 0")

@@ -256,6 +256,19 @@ def shuffle(sources: Sequence[Value], lanes: Sequence[int]) -> Value:
     return Value(current().emit("shuffle", type, tuple(nodes), order))
 
 
+def permute(vector: Value, lanes: Value) -> Value:
+    """Pick lanes by run-time numbers, which wrap around. `vector` has a power of two of lanes.
+
+    On a serial target, this is one instruction for a native vector and as many numbers.
+    """
+    if vector.lanes & vector.lanes - 1 or vector.type.kind == "b" or not lanes.type.is_integer:
+        raise KernelError(f"Cannot permute {vector.type} by {lanes.type}.")
+    if vector.lanes == 1:
+        return shuffle([vector], [0] * lanes.lanes)
+    numbers = lanes.cast(i32) & vector.lanes - 1
+    return emit("permute", vector.type.with_lanes(lanes.lanes), vector, numbers)
+
+
 def join(parts: Sequence[Value]) -> Value:
     """One vector of all the parts' lanes."""
     return shuffle(parts, range(sum(part.lanes for part in parts)))

@@ -109,7 +109,10 @@ def _resample(
     room = LINE - (columns.taps + 4 + 2 * pitch) * channels - 2 * lanes
     span = room // pitch // lanes * lanes
     if target().serial and source.shape[1] >= lanes and span > 0:
-        launch(resample_by_lines, (height, -(-width // span)), *arguments, span, 0)
+        vectors = column_table[0].reshape(-1, lanes)
+        reach = (vectors.max(axis=1) - vectors[:, 0]).max() + channels
+        window = next((count for count in (1, 2, 4) if reach <= count * lanes), 0)
+        launch(resample_by_lines, (height, -(-width // span)), *arguments, span, window)
     else:
         launch(resample, (height, -(-width // 4)), *arguments)
 

@@ -16,9 +16,10 @@ class Border(NamedTuple):
         last = extent - 1
         if self.fill is not None:
             return kl.clamp(index, 0, last)
-        found = kl.variable(index)
-        with kl.when(outside(index, extent) & (self.mirror != 0)):
-            found.set(last - abs(index % (2 * last) - last))
+        found = kl.variable(kl.select(self.mirror != 0, last - abs(last - abs(index)), index))
+        with kl.when((found < 0) & (self.mirror != 0)):  # a small image, reflected many times
+            period = kl.convert(2 * last, kl.i32).cast(kl.u32)
+            found.set(last - abs((abs(index).cast(kl.u32) % period).cast(kl.i32) - last))
         return kl.clamp(found, 0, last)
 
     def filled(self, pixels: kl.Value, is_outside: kl.Value, weight: int = 1) -> kl.Value:

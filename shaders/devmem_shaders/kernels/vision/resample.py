@@ -112,7 +112,14 @@ def resample_by_lines(
         line.store(x - start, _blend(rows, y, 1, partial(source, x), arithmetic, lanes))
 
     def pick(left: kl.Value, dx: kl.Index) -> kl.Value:
-        return kl.join([line[k + dx * channels] for k in left - start])
+        if not window:
+            return kl.join([line[k + dx * channels] for k in left - start])
+        base = kl.maximum(left[0] - (channels - 1), start)
+        offsets, at = left - base, base - start + dx * channels
+        picked = kl.permute(line.load(at, lanes), offsets)
+        for k in range(lanes, window * lanes, lanes):
+            picked = kl.select(offsets >= k, kl.permute(line.load(at + k, lanes), offsets), picked)
+        return picked
 
     for x in kl.loop(first, end, lanes):
         left = columns.table.load((0, x), lanes)

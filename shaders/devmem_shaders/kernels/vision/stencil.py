@@ -112,10 +112,14 @@ class _Rows:
         self.height, self.width = image.shape
         self.halo = taps.radii[1] * layout.channels
         self.wanted = [centre + k for k in range(-taps.radii[0], taps.radii[0] + 1)]
+        self.are_inside = (self.wanted[0] >= 0) & (self.wanted[-1] < self.height)
 
     def located(self) -> list[kl.Value]:
+        rows = [kl.variable(row) for row in self.wanted]
+        with kl.when(~self.are_inside):
+            for row in rows:
+                row.set(self.border.locate(row.get(), self.height))
         # The clamp changes no row. It tells the launch which part of the image is read.
-        rows = (self.border.locate(row, self.height) for row in self.wanted)
         return [kl.clamp(row, self.wanted[0], self.wanted[-1]) for row in rows]
 
     def lines(self, rows: Sequence[kl.Value], x: kl.Value, lanes: int) -> list[kl.Value]:
@@ -157,8 +161,9 @@ def _lines_in_cache(rows: _Rows, part: kl.Value) -> Iterator[tuple[kl.Value, _Re
         x = kl.minimum(x, stop - lanes)  # the last vector overlaps the one before
         keep(x, rows.lines(located, x, lanes))
     left = kl.maximum(start - (first - halo), 0)
-    for k in kl.loop(left + kl.maximum(end + halo - stop, 0)):
+    for k in kl.loop(2 * halo + lanes):  # the few elements that no vector covered
         x = kl.select(k < left, start - left, stop - left) + k
+        kl.break_if(x >= end + halo)
         keep(x, rows.bordered_lines(located, x))
 
     def read(x: kl.Value, number: int, shift: int) -> kl.Value:
@@ -176,8 +181,7 @@ def _lines_in_registers(rows: _Rows, part: kl.Value) -> Iterator[tuple[kl.Value,
     first = part * length
     vector = rows.layout.line.with_lanes(length + 2 * halo)
     lines = [kl.variable(0, vector) for _ in rows.taps.columns]
-    inside = (first >= margin) & (first + length + margin <= rows.width)
-    inside &= (rows.wanted[0] >= 0) & (rows.wanted[-1] < rows.height)
+    inside = (first >= margin) & (first + length + margin <= rows.width) & rows.are_inside
     with kl.when(inside):
         values = rows.lines(rows.wanted, first - margin, length + 2 * margin)
         for line, value in zip(lines, values, strict=True):
