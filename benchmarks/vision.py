@@ -49,7 +49,9 @@ def run(bench: Bench) -> None:
                     table.compare(
                         f"{name} {label}",
                         ours=partial(_devmem, case, image, device, mode),
-                        peers={"OpenCV UMat" if on_opencl else "OpenCV": partial(peer, case, image)},
+                        peers={
+                            "OpenCV UMat" if on_opencl else "OpenCV": partial(peer, case, image)
+                        },
                         check=partial(_check, expected, case.tolerance),
                     )
 

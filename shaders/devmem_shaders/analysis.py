@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from devmem_shaders.ir import ACCESSES, Function, Memory, Node, ancestors
+from devmem_shaders.ir import ACCESSES, Function, Memory, Node, ancestors, breaks_out
 from devmem_shaders.types import Type, i32
 
 Interval = tuple[Any, Any]
@@ -145,7 +145,10 @@ def _work(block: list[Node], known: dict[Node, Interval]) -> int:
     total = 0
     for node in block:
         if node.body:
-            total += _trips(node, known) * (1 + _work(node.body, known))
+            trips = _trips(node, known)
+            if node.op == "loop" and breaks_out(node):  # its bound is for the worst case
+                trips = min(trips, 2)
+            total += trips * (1 + _work(node.body, known))
         elif node.op not in ("get", "set", "shuffle"):
             total += node.op not in ("add", "mul") or node.type != i32
     return total

@@ -95,6 +95,11 @@ def walk(block: list[Node]) -> Iterator[Node]:
             yield from walk(node.body)
 
 
+def breaks_out(node: Node) -> bool:
+    """Whether a `break` in this loop's body leaves this loop."""
+    return any(n.op == "break" or (n.op == "if" and breaks_out(n)) for n in node.body or [])
+
+
 def ancestors(roots: list[Node], through: frozenset[str] | None = None) -> set[Node]:
     """`roots` and what they are computed from, following only the given operations."""
     found: set[Node] = set()

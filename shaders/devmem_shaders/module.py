@@ -4,10 +4,10 @@ from functools import cached_property
 
 from devmem_shaders.analysis import Analysis
 from devmem_shaders.errors import KernelError
-from devmem_shaders.ir import ATOMICS, WRITES, Function, ancestors
+from devmem_shaders.ir import ATOMICS, WRITES, Function, breaks_out, ancestors
 from devmem_shaders.lowering.edge_cases import DefineEdgeCases
 from devmem_shaders.lowering.grid import GridMapping, MapGrid
-from devmem_shaders.lowering.workgroups import SerialiseWorkgroup, breaks_out, has_barrier
+from devmem_shaders.lowering.workgroups import SerialiseWorkgroup, has_barrier
 from devmem_shaders.targets import Target
 
 MAX_WORDS = 32

@@ -65,5 +65,7 @@ def as_rows(x: Tensor) -> Tensor:
 
 
 def rows_argument(x: Tensor) -> Any:
-    """An image as a kernel's argument. Only where words matter is alignment worth a build."""
-    return kl.general(as_rows(x)) if target().serial else as_rows(x)
+    """An image as a kernel's argument. Rows of whole words get their own build where it pays."""
+    rows = as_rows(x)
+    in_words = rows.aligned and rows.shape[0] > 1 and rows.shape[1] % 4 == rows.strides[0] % 4 == 0
+    return rows if in_words and not target().serial else kl.general(rows)

@@ -110,8 +110,8 @@ def _resample(
     span = room // pitch // lanes * lanes
     if target().serial and source.shape[1] >= lanes and span > 0:
         vectors = column_table[0].reshape(-1, lanes)
-        reach = (vectors.max(axis=1) - vectors[:, 0]).max() + channels
-        window = next((count for count in (1, 2, 4) if reach <= count * lanes), 0)
+        reach = (vectors.max(axis=1) - vectors[:, 0]).max() + max(columns.taps, 1) * channels
+        window = next((count for count in range(1, 5) if reach <= count * lanes), 0)
         launch(resample_by_lines, (height, -(-width // span)), *arguments, span, window)
     else:
         launch(resample, (height, -(-width // 4)), *arguments)

@@ -86,8 +86,3 @@ class SerialiseWorkgroup(Rewriter):
 
 def has_barrier(node: Node) -> bool:
     return any(inner.op == "barrier" for inner in walk([node]))
-
-
-def breaks_out(node: Node) -> bool:
-    """Whether a `break` in this loop's body leaves this loop."""
-    return any(n.op == "break" or (n.op == "if" and breaks_out(n)) for n in node.body or [])

@@ -36,17 +36,20 @@ def convert_pixels(
     """Each position turns the channels `picks` of `span` pixels into a value for each plane."""
     y, part = kl.position()
     first = part * span
-    end = kl.minimum(first + span, planes[0].shape[1])
+    width = planes[0].shape[1]
+    end = kl.minimum(first + span, width)
+    # A core takes channels apart faster from a whole register, so it reads a little ahead.
+    read = 1 << (lanes * channels - 1).bit_length() if kl.target().serial else lanes * channels
 
     def visit(x: kl.Value, count: kl.Value | None) -> None:
         elements = None if count is None else count * channels
-        pixels = image.load((y, x * channels), lanes * channels, count=elements)
-        values = convert([pixels[channel::channels] for channel in picks])
+        pixels = image.load((y, x * channels), read, count=elements)
+        values = convert([pixels[channel::channels][:lanes] for channel in picks])
         for plane, value in zip(planes, values, strict=True):
             plane.store((y, x), value, count=count)
 
-    whole = end & -lanes
+    whole = kl.clamp(width - (-(-read // channels) - lanes) & -lanes, first, end)
     for x in kl.loop(first, whole, lanes):
         visit(x, None)
-    with kl.when(whole < end):
-        visit(whole, end - whole)
+    for x in kl.loop(whole, end, lanes):
+        visit(x, kl.minimum(width - x, lanes))

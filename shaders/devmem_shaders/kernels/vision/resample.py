@@ -90,7 +90,7 @@ def resample_by_lines(
 ) -> None:
     """Each position blends its source rows into a line, then makes `span` outputs from that.
 
-    The first taps of a vector of outputs lie within `window` vectors of the line. At 0, they
+    All the taps of a vector of outputs lie within `window` vectors of the line. At 0, they
     lie too far apart, and are read one by one. A source row has at least one vector.
     """
     y, part = kl.position()
@@ -112,18 +112,21 @@ def resample_by_lines(
         line.store(x - start, _blend(rows, y, 1, partial(source, x), arithmetic, lanes))
 
     def pick(left: kl.Value, dx: kl.Index) -> kl.Value:
-        if not window:
-            return kl.join([line[k + dx * channels] for k in left - start])
-        base = kl.maximum(left[0] - (channels - 1), start)
-        offsets, at = left - base, base - start + dx * channels
-        picked = kl.permute(line.load(at, lanes), offsets)
-        for k in range(lanes, window * lanes, lanes):
-            picked = kl.select(offsets >= k, kl.permute(line.load(at + k, lanes), offsets), picked)
+        return kl.join([line[k + dx * channels] for k in left])
+
+    def pick_nearby(left: kl.Value, vectors: list[kl.Value], dx: kl.Index) -> kl.Value:
+        at = left + dx * channels
+        picked = kl.permute(vectors[0], at)
+        for k, vector in enumerate(vectors[1:], 1):
+            picked = kl.select(at >= k * lanes, kl.permute(vector, at), picked)
         return picked
 
     for x in kl.loop(first, end, lanes):
-        left = columns.table.load((0, x), lanes)
-        total = _blend(columns, x, lanes, partial(pick, left), arithmetic)
+        left = columns.table.load((0, x), lanes) - start
+        base = kl.maximum(left[0] - (channels - 1), 0)
+        vectors = [line.load(base + k * lanes, lanes) for k in range(window)]
+        tap = partial(pick_nearby, left - base, vectors) if window else partial(pick, left)
+        total = _blend(columns, x, lanes, tap, arithmetic)
         store_in_row(out, y, x, arithmetic.finish(total, out.dtype))
 
 
