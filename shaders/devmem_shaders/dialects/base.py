@@ -13,7 +13,7 @@ from devmem_shaders.lowering.int64 import EmulateInt64
 from devmem_shaders.lowering.narrow import WidenNarrowIntegers
 from devmem_shaders.lowering.partial import ExpandCounts
 from devmem_shaders.lowering.storage import ChooseStorage
-from devmem_shaders.lowering.vectors import SplitVectors
+from devmem_shaders.lowering.vectors import ExpandPermutations, SplitVectors
 from devmem_shaders.module import Module
 from devmem_shaders.types import Type, i32, u32
 
@@ -104,6 +104,8 @@ class Dialect(ABC):
     def lower_types(self, function: Function) -> Function:
         """Remove partial accesses, and the types that the language lacks."""
         function = ExpandCounts(function).run()
+        if any(node.op == "permute" for node in function.nodes()):
+            function = ExpandPermutations(function).run()
         if "to_half" not in self.templates and any("half" in n.op for n in function.nodes()):
             function = EmulateHalves(function).run()
         if "i64" not in self.types and any(

@@ -114,6 +114,9 @@ class OpenClClang(OpenCl):
     def template(
         self, op: str, type: Type, memory: Memory | None = None, source: Source | None = None
     ) -> str:
+        if op == "permute":  # Clang's code generator makes one instruction of this
+            picks = [f"{{0}}[{{1}}[{lane}]]" for lane in range(type.lanes)]
+            return self.pack(picks, type) if type.lanes > 1 else "{0}[{1}]"
         if type.lanes == 1 or op not in self.vector_templates:
             return super().template(op, type, memory, source)
         text = self.vector_templates[op].replace("LANES", str(type.lanes))

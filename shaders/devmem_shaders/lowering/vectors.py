@@ -2,9 +2,17 @@
 
 from devmem_shaders.ir import VOID, Node
 from devmem_shaders.lowering.rewriter import Rewriter
-from devmem_shaders.values import Value, constant, emit, join
+from devmem_shaders.values import Value, constant, emit, join, select
 
 Lanes = list[Value]
+
+
+class ExpandPermutations(Rewriter):
+    def on_permute(self, node: Node, vector: Value, numbers: Value) -> Value:
+        picked = vector[[0] * numbers.lanes]
+        for lane in range(1, vector.lanes):
+            picked = select(numbers == lane, vector[lane], picked)
+        return picked
 
 
 class SplitVectors(Rewriter):
