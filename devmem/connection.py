@@ -10,10 +10,13 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from devmem.driver import Adapter, Backend, Driver
 from devmem.errors import DeviceLost, DriverError, Error, InvalidState
+
+if TYPE_CHECKING:
+    from devmem.memory.lease import HostView
 
 AnyDriver = Driver[Any, Any, Any]
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
@@ -30,6 +33,8 @@ class Connection:
         self._lock = threading.RLock()
         self._refusal: tuple[type[Error], str] | None = None
         self._deferred: deque[Callable[[AnyDriver], None]] = deque()
+        self.views: weakref.WeakSet[HostView] = weakref.WeakSet()
+        """NumPy views of the driver's memory. It outlives them, even if the device is closed."""
         _connections.add(self)
 
     def __enter__(self) -> AnyDriver:
@@ -56,6 +61,10 @@ class Connection:
     def usable(self) -> bool:
         return self._refusal is None
 
+    @property
+    def opened(self) -> bool:
+        return self._driver is not None
+
     def synchronize(self) -> None:
         """Wait for every queue, then release what was waiting for that."""
         with self as driver:
@@ -80,7 +89,7 @@ class Connection:
                 with suppress(DriverError):
                     self.synchronize()
                 driver, self._driver = self._driver, None
-                driver.close()
+                _close_after(list(self.views), driver)
             self._refusal = InvalidState, f"{self._name} is closed."
 
     def _abandon_after_fork(self) -> None:
@@ -95,6 +104,20 @@ class Connection:
 
 
 _inherited: list[AnyDriver] = []
+
+
+def _close_after(views: list[HostView], driver: AnyDriver) -> None:
+    remaining, process = {id(view) for view in views}, os.getpid()
+
+    def forget(view: int) -> None:
+        remaining.remove(view)
+        if not remaining and os.getpid() == process:
+            driver.close()
+
+    for view in views:
+        weakref.finalize(view, forget, id(view)).atexit = False
+    if not views:
+        driver.close()
 
 
 @atexit.register

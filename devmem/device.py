@@ -14,9 +14,11 @@ from devmem.errors import InvalidArgument
 from devmem.graph.context import active
 from devmem.graph.eager import EagerRunner
 from devmem.graph.library import KernelLibrary
-from devmem.memory.allocator import CachingAllocator, Stats
-from devmem.region import Region, whole_number
-from devmem.spec import Spec, host_array
+from devmem.memory.allocator import CachingAllocator, checked_alignment
+from devmem.memory.statistics import Holder, Stats
+from devmem.queues import Queue, Queues
+from devmem.region import Region, shared_bytes, whole_number
+from devmem.spec import Spec, dense_form, host_array
 from devmem.tensor import Tensor
 
 
@@ -34,7 +36,8 @@ class Device:
         self.plugin = plugin
         self.adapter = adapter
         self.connection = Connection(self.id, plugin, adapter)
-        self.allocator = CachingAllocator(self.id, self.connection, self.limits)
+        self.queues = Queues(self)
+        self.allocator = CachingAllocator(self)
         self.kernels = KernelLibrary(self.connection, self.target)
         self.eager = EagerRunner(self)
 
@@ -50,14 +53,21 @@ class Device:
     def allocate(self, nbytes: int, alignment: int = 1, *, name: str = "a region") -> Region:
         """Bytes with unspecified contents, from the caching allocator."""
         nbytes = whole_number(nbytes, "A region's size")
-        return Region(self, self.allocator.allocate(nbytes, alignment, name), 0, nbytes)
+        lease = self.allocator.allocate(nbytes, checked_alignment(alignment), str(name))
+        return Region(self, lease, 0, nbytes)
+
+    def import_memory(self, memory: Any) -> Region:
+        """A caller's array or buffer, shared without a copy. It is never pooled or freed."""
+        shared = shared_bytes(memory)
+        return Region(self, self.allocator.wrap(shared), 0, shared.size)
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Tensor:
         """A tensor with unspecified contents."""
-        spec = Spec(shape, dtype)
         if context := active():
-            return context.empty(self, spec)
-        return Tensor(self, spec.shape, spec.dtype, self.allocate(spec.nbytes, name="a tensor"))
+            return context.empty(self, Spec(shape, dtype))
+        extents, element, strides, nbytes, name = dense_form(shape, dtype)
+        region = Region(self, self.allocator.allocate(nbytes, 1, name), 0, nbytes)
+        return Tensor(self, extents, element, region, strides)
 
     def tensor(self, data: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
         """A copy of `data` on this device."""
@@ -68,12 +78,33 @@ class Device:
         tensor.region.write(array)
         return tensor
 
+    def queue(self, number: int = 0) -> Queue:
+        """Work goes to queue 0 outside `with queue:`. Numbers wrap at `limits.queues`."""
+        return self.queues.all[whole_number(number, "A queue's number") % self.limits.queues]
+
     def synchronize(self) -> None:
         """Wait for all queued work."""
         self.connection.synchronize()
 
     def stats(self) -> Stats:
         return self.allocator.stats()
+
+    def reset_peaks(self) -> None:
+        self.allocator.reset_peaks()
+
+    def holders(self) -> list[Holder]:
+        """The live allocations by name, largest first."""
+        return self.allocator.holders()
+
+    @property
+    def memory_limit(self) -> int:
+        """The most bytes to reserve from the driver. Setting None restores the device's own."""
+        return self.allocator.limit
+
+    @memory_limit.setter
+    def memory_limit(self, limit: int | None) -> None:
+        limit = self.limits.memory if limit is None else whole_number(limit, "A memory limit")
+        self.allocator.set_limit(min(limit, self.limits.memory))
 
     def trim(self) -> None:
         """Give cached memory back to the driver."""
@@ -99,7 +130,9 @@ class Device:
 
     def close(self) -> None:
         """Release the driver. Using the device or its memory afterwards is an error."""
-        if self.connection.usable:
-            self.eager.clear()
-            self.allocator.close()
-        self.connection.close()
+        try:
+            if self.connection.usable and self.connection.opened:
+                self.eager.clear()
+                self.allocator.close()
+        finally:
+            self.connection.close()

@@ -5,17 +5,21 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from devmem.driver import Bytes
-from devmem.errors import DeviceMismatch, DtypeError, InvalidArgument, OutOfRange, UseAfterFree
+from devmem.errors import DtypeError, InvalidArgument, OutOfRange, Unsupported, UseAfterFree
+from devmem.graph.context import require_device
+from devmem.memory.lease import HostView, Lease
 
 if TYPE_CHECKING:
     from devmem.device import Device
-    from devmem.memory.allocator import Block, Lease
+    from devmem.memory.spans import Block
+    from devmem.queues import Event
     from devmem.tensor import Tensor
 
 
@@ -62,10 +66,19 @@ class Region:
         lease, offset = self._backing.locate()
         return lease, offset + self._offset
 
-    def address(self) -> tuple[Block, int]:
-        """The driver's block, and the offset in it."""
+    def place(self) -> tuple[Block, int]:
+        """The driver's block and the offset in it, while the connection's lock is held.
+
+        The next allocation may move the bytes.
+        """
         lease, offset = self.locate()
-        return lease.block, offset
+        return lease.span.block, offset
+
+    def address(self) -> tuple[Block, int]:
+        """The driver's block, and the offset in it. From now on the bytes stay there."""
+        with self.device.connection:
+            self.locate()[0].span.pinned = True
+            return self.place()
 
     def subregion(self, offset: int, size: int) -> Region:
         """Any range of these bytes. It keeps them alive."""
@@ -81,45 +94,71 @@ class Region:
         return Region(self.device, self, offset, size)
 
     def write(self, data: Any) -> None:
-        """Copy an array's or a buffer's bytes to the start of the region."""
+        """Queue a copy of an array's or a buffer's bytes to the start of the region."""
         source = _bytes_of(data)
-        block, offset = self.address()
         if source.size > self.nbytes:
             raise OutOfRange(f"{source.size:,} bytes do not fit a region of {self.nbytes:,}.")
-        if source.size:
-            with self.device.connection as driver:
-                driver.write(0, block.handle, offset, source)
+        with self.device.connection as driver:
+            block, offset = self.place()
+            if source.size:
+                driver.write(self.device.queues.claim((self,)), block.handle, offset, source)
 
     def read(self) -> Bytes:
-        """A copy of the bytes, after all queued work."""
-        block, offset = self.address()
+        """A copy of the bytes, after the queued work that uses them."""
         out = np.empty(self.nbytes, np.uint8)
-        if out.size:
-            with self.device.connection as driver:
-                driver.read(0, block.handle, offset, out)
+        with self.device.connection as driver:
+            block, offset = self.place()
+            if out.size:
+                driver.read(self.device.queues.claim((self,)), block.handle, offset, out)
         return out
+
+    def read_async(self) -> Download:
+        """Queue a snapshot of the bytes, and return without waiting. Later work may change them."""
+        snapshot = self.device.allocate(self.nbytes, name="a download")
+        snapshot.copy_from(self)
+        return Download(snapshot, self.device.queues.current.record())
 
     def copy_from(self, source: Region) -> None:
         """Queue a copy of all of `source` to the start of the region. They may overlap."""
-        if source.device is not self.device:
-            raise DeviceMismatch(f"Cannot copy from {source.device.id} to {self.device.id}.")
+        if not isinstance(source, Region):
+            raise DtypeError(f"Expected a region, not {type(source).__name__}. Use `write`.")
+        require_device(self.device, source.device)
         size = source.nbytes
-        (target, to), (origin, at) = self.subregion(0, size).address(), source.address()
-        if target is origin and abs(to - at) < size:
-            with self.device.allocate(size) as between:
-                between.copy_from(source)
-                self.copy_from(between)
-        elif size:
-            with self.device.connection as driver:
-                driver.copy(0, target.handle, to, origin.handle, at, size)
+        with self.device.connection as driver:
+            (target, to), (origin, at) = self.subregion(0, size).place(), source.place()
+            if target is origin and abs(to - at) < size:
+                with self.device.allocate(size) as between:
+                    between.copy_from(source)
+                    self.copy_from(between)
+            elif size:
+                queue = self.device.queues.claim((self, source))
+                driver.copy(queue, target.handle, to, origin.handle, at, size)
+
+    @property
+    def mapped(self) -> bool:
+        """Whether the host can use the bytes where they lie."""
+        with self.device.connection:
+            return self.place()[0].host is not None
+
+    def host_view(self) -> Bytes:
+        """The bytes themselves, after all queued work. The view keeps them alive."""
+        if not self.mapped:
+            raise Unsupported(
+                f"The host cannot reach the memory of {self.device.id} directly. "
+                "Map it first (`with x.map() as host:`), or copy it (`numpy()`, `read`, `write`)."
+            )
+        with self.device.connection:
+            self.device.synchronize()
+            _, offset = self.address()
+            view = HostView(self.locate()[0], offset, self.nbytes)
+            self.device.connection.views.add(view)
+        return np.asarray(view)
 
     @contextmanager
     def map(self) -> Iterator[Bytes]:
         """Wait for queued work and expose the bytes. Leaving the block publishes changes."""
-        lease, offset = self.locate()
-        if lease.block.host is not None:
-            self.device.synchronize()
-            yield lease.host_view(offset, self.nbytes)
+        if self.mapped:
+            yield self.host_view()
             return
         staged = self.read()
         try:
@@ -135,11 +174,34 @@ class Region:
 
         spec = Spec(shape, dtype)
         part = self.subregion(0, spec.nbytes)
-        if part.address()[1] % spec.dtype.itemsize:
+        with self.device.connection:
+            block, offset = part.place()
+            start = 0 if block.host is None else block.host.ctypes.data
+        if (start + offset) % spec.dtype.itemsize:
             raise InvalidArgument(
                 f"A {spec.dtype} tensor must start at a multiple of {spec.dtype.itemsize} bytes."
             )
         return Tensor(self.device, spec.shape, spec.dtype, part)
+
+
+@dataclass(frozen=True)
+class Download:
+    """What `read_async` gives."""
+
+    snapshot: Region
+    event: Event
+
+    def done(self) -> bool:
+        return self.event.done()
+
+    def result(self) -> Bytes:
+        """The bytes as they were when the download was queued."""
+        with self.snapshot.device.connection:
+            block, offset = self.snapshot.place()
+            if block.host is None:
+                return self.snapshot.read()
+            self.event.wait()
+            return block.host[offset : offset + self.snapshot.nbytes].copy()
 
 
 def whole_number(value: Any, what: str) -> int:
@@ -148,7 +210,19 @@ def whole_number(value: Any, what: str) -> int:
     return int(value)
 
 
+def shared_bytes(data: Any) -> Bytes:
+    """The bytes of an array or a buffer, without a copy."""
+    array = _array_of(data)
+    if not (array.flags.c_contiguous and array.flags.writeable):
+        raise InvalidArgument("Only contiguous, writable memory can be imported.")
+    return _bytes_of(array)
+
+
 def _bytes_of(data: Any) -> Bytes:
+    return np.ascontiguousarray(_array_of(data)).reshape(-1).view(np.uint8)
+
+
+def _array_of(data: Any) -> NDArray[Any]:
     if not isinstance(data, np.ndarray):
         try:
             data = np.asarray(memoryview(data))
@@ -156,4 +230,4 @@ def _bytes_of(data: Any) -> Bytes:
             raise DtypeError(f"Expected an array or bytes, not {type(data).__name__}.") from None
     if data.dtype.hasobject:
         raise DtypeError("An array of Python objects has no bytes to copy.")
-    return np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+    return np.asarray(data)

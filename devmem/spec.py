@@ -6,7 +6,8 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -36,6 +37,32 @@ class Spec:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+class DenseForm(NamedTuple):
+    shape: Shape
+    dtype: Dtype
+    strides: Shape
+    nbytes: int
+    name: str
+
+
+def dense_form(shape: Any, dtype: Any) -> DenseForm:
+    """All that a new tensor needs. Checking it takes longer than allocating, so it is cached."""
+    try:
+        # As keys, 2.0 and 2 are equal, but only one of them is an extent.
+        if type(shape) is int or (type(shape) is tuple and type(sum(shape)) is int):
+            return _dense_form(shape, dtype)
+    except TypeError:  # something unhashable, which the checks will name
+        pass
+    return _dense_form(checked_shape(shape), checked_dtype(dtype))
+
+
+@lru_cache(maxsize=4096)
+def _dense_form(shape: Any, dtype: Any) -> DenseForm:
+    spec = Spec(shape, dtype)
+    name = f"tensor {spec.dtype}{list(spec.shape)}"
+    return DenseForm(spec.shape, spec.dtype, dense_strides(spec.shape), spec.nbytes, name)
 
 
 def checked_shape(shape: Any) -> Shape:

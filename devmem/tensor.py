@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -122,9 +123,25 @@ class Tensor(Operand):
             )
         return self.storage
 
-    def numpy(self) -> NDArray[Any]:
-        """A copy on the host, after all queued work."""
-        return self.region.read().view(self.dtype).reshape(self.shape)
+    def numpy(self, *, copy: bool = True) -> NDArray[Any]:
+        """The elements on the host, after the queued work that writes them.
+
+        Without `copy` it is a writable view that keeps the memory alive, if that is mapped.
+        """
+        region = self.region
+        return (region.read() if copy else region.host_view()).view(self.dtype).reshape(self.shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        array = self.numpy(copy=copy is not False)
+        # A write to a copy that nobody asked for would be lost without a trace.
+        array.flags.writeable = copy is not None
+        return array
+
+    @contextmanager
+    def map(self) -> Iterator[NDArray[Any]]:
+        """Expose the elements on any device. Leaving the block publishes changes."""
+        with self.region.map() as host:
+            yield host.view(self.dtype).reshape(self.shape)
 
     def free(self) -> None:
         self.region.free()

@@ -60,8 +60,11 @@ class Configuration:
         if executable.steps:
             pool = self._group.acquire()
             try:
-                key = tuple([region.address() for region in given + pool.regions])
-                self._recordings.replay(key, dispatches)
+                regions = given + pool.regions
+                with self._device.connection as driver:
+                    key = tuple([region.place() for region in regions])
+                    recording = self._recordings.get(driver, key, dispatches)
+                    driver.replay(self._device.queues.claim(regions), recording)
             finally:
                 self._group.release()
         return executable.results(outputs)

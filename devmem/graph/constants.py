@@ -47,6 +47,8 @@ def prepare(device: Device, schedule: Schedule, store: Store) -> dict[Slot, Regi
     device.kernels.build(launch.build for launch in launches + schedule.launches)
     made = _allocate(device, missing)
     _fill(device, made, launches)
+    if made and device.queues.several:
+        device.synchronize()  # runs on any queue read constants without claiming them
     store.update({keys[slot]: region for slot, region in made.items()})
     return found | made
 
@@ -122,9 +124,10 @@ def _fill(device: Device, kept: dict[Slot, Region], launches: list[Launch]) -> N
                 regions[slot] = device.allocate(slot.nbytes, name=slot.name)
                 if slot.data is not None:
                     regions[slot].write(slot.data)
-        addresses = {slot: regions[slot].address() for slot in launch.slots}
         with device.connection as driver:
-            driver.launch(0, dispatches_of(steps_of([launch]), addresses))
+            addresses = {slot: regions[slot].place() for slot in launch.slots}
+            queue = device.queues.claim(regions[slot] for slot in launch.slots)
+            driver.launch(queue, dispatches_of(steps_of([launch]), addresses))
         for slot in set(launch.slots):
             if last_use.get(slot) is launch:
                 del regions[slot]

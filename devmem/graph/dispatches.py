@@ -7,7 +7,7 @@ from typing import NamedTuple
 from devmem.driver import Binding, Dispatch
 from devmem.graph.schedule import Launch, Slot
 from devmem.graph.windows import binding_granule, windows_of
-from devmem.memory.allocator import Block
+from devmem.memory.spans import Block
 
 Address = tuple[Block, int]
 _MOST_UNORDERED = 64

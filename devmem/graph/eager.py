@@ -64,7 +64,8 @@ class EagerRunner:
             if executable.steps:
                 slots = executable.schedule.inputs + owned
                 addresses = executable.addresses(slots, given + regions)
-                driver.launch(0, dispatches_of(executable.steps, addresses))
+                queue = self._device.queues.claim(given + regions)
+                driver.launch(queue, dispatches_of(executable.steps, addresses))
         return executable.results(regions)
 
     def _lower(

@@ -26,12 +26,13 @@ class Executable:
         self._addresses = {slot: region.address() for slot, region in self._constants.items()}
 
     def allocate(self, slots: list[Slot]) -> list[Region]:
-        return [self.device.allocate(slot.nbytes, name=slot.name) for slot in slots]
+        device, allocate = self.device, self.device.allocator.allocate
+        return [Region(device, allocate(x.nbytes, 1, x.name), 0, x.nbytes) for x in slots]
 
     def addresses(self, slots: Sequence[Slot], regions: Sequence[Region]) -> dict[Slot, Address]:
-        """The constants' addresses, with those of the other slots."""
+        """The constants' addresses, with those of the other slots, which hold under the lock."""
         pairs = zip(slots, regions, strict=True)
-        return self._addresses | {slot: region.address() for slot, region in pairs}
+        return self._addresses | {slot: region.place() for slot, region in pairs}
 
     def results(self, outputs: list[Region]) -> Any:
         regions = iter(outputs)

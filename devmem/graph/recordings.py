@@ -19,17 +19,18 @@ class Recordings:
         for recording in self._recorded.values():
             self._connection.defer(partial(_discard, recording))
 
-    def replay(self, key: Hashable, dispatches: Callable[[], list[Dispatch]]) -> None:
-        with self._connection as driver:
-            recording = self._recorded.pop(key, None)
-            if recording is None:
-                if len(self._recorded) >= _MOST_RECORDINGS:
-                    oldest = self._recorded.pop(next(iter(self._recorded)))
-                    self._connection.defer(partial(_discard, oldest))
-                self._connection.collect(backlog=_MOST_RECORDINGS)
-                recording = driver.record(dispatches())
-            self._recorded[key] = recording  # the most recently used come last
-            driver.replay(0, recording)
+    def get(
+        self, driver: AnyDriver, key: Hashable, dispatches: Callable[[], list[Dispatch]]
+    ) -> Any:
+        recording = self._recorded.pop(key, None)
+        if recording is None:
+            if len(self._recorded) >= _MOST_RECORDINGS:
+                oldest = self._recorded.pop(next(iter(self._recorded)))
+                self._connection.defer(partial(_discard, oldest))
+            self._connection.collect(backlog=_MOST_RECORDINGS)
+            recording = driver.record(dispatches())
+        self._recorded[key] = recording  # the most recently used come last
+        return recording
 
 
 def _discard(recording: Any, driver: AnyDriver) -> None:

@@ -1,218 +1,232 @@
-"""The caching allocator: best fit inside the driver's blocks, with splitting and coalescing."""
+"""The caching allocator: best fit inside the driver's blocks, within a budget near peak use.
+
+A freed span is reusable at once: on one queue its next user runs behind its last, and `Queues`
+orders the others. When nothing fits and a new block would exceed the budget, idle blocks go back
+to the driver first, and then the tenants of sparse blocks move into tight ones. So an address
+holds only while the connection's lock is held and nothing is allocated, unless its span is pinned.
+"""
 
 from __future__ import annotations
 
-import itertools
+import gc
 from collections import deque
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-from sortedcontainers import SortedList
 
-from devmem.connection import Connection
-from devmem.driver import Bytes, Limits
-from devmem.errors import AllocationTooLarge, InvalidArgument, OutOfDeviceMemory
+from devmem.driver import Bytes
+from devmem.errors import AllocationTooLarge, InvalidArgument, OutOfDeviceMemory, Unsupported
+from devmem.memory.heap import Heap
+from devmem.memory.lease import Lease
+from devmem.memory.spans import Span
+from devmem.memory.statistics import Holder, Stats, holders_of, shortage
 
-_SMALLEST_BLOCK = 1 << 20
+if TYPE_CHECKING:
+    from devmem.device import Device
+
 _LARGEST_ALIGNMENT = 1 << 21
+_SMALLEST_BLOCK = 1 << 18
+_BUDGET = 1.125
+"""Reserved bytes, relative to peak use."""
+_PATIENCE = 16
+_CONCESSION = 1.02
+"""Work that keeps exceeding the budget without a new peak raises it, so that it settles."""
 
 
-@dataclass(frozen=True)
-class Stats:
-    """Bytes, except for the count of `driver_allocations` since the device was opened."""
+class Observer(Protocol):
+    def allocated(self, span: Span) -> None: ...
 
-    in_use: int
-    reserved: int
-    peak: int
-    """The most that was ever in use."""
-    driver_allocations: int
+    def freed(self, span: Span) -> None: ...
 
-
-@dataclass(eq=False)
-class Block:
-    """One allocation of the driver."""
-
-    handle: Any
-    nbytes: int
-    alignment: int
-    host: Bytes | None
-    cached: bool
-    """Whether it is kept for reuse when it falls idle."""
-
-
-@dataclass(eq=False, slots=True)
-class _Span:
-    block: Block
-    offset: int
-    size: int
-    previous: _Span | None = None
-    next: _Span | None = None
-    listing: tuple[int, int, _Span] | None = None
-    """Its entry among the free spans."""
-
-
-class Lease:
-    """Holds a span until the last region or host view that uses it is gone."""
-
-    __slots__ = ("__weakref__", "_returned", "_span", "block")
-
-    def __init__(self, span: _Span, returned: deque[_Span]) -> None:
-        self.block = span.block
-        self._span = span
-        self._returned = returned
-
-    def __del__(self) -> None:
-        # The collector can run this in the middle of an allocation, so it only leaves a note.
-        self._returned.append(self._span)
-
-    def locate(self) -> tuple[Lease, int]:
-        return self, self._span.offset
-
-    def host_view(self, offset: int, nbytes: int) -> Bytes:
-        host: Any = self.block.host
-        return np.asarray(_HostView(self, host[offset : offset + nbytes]))
-
-
-class _HostView:
-    """The base of a NumPy view, which keeps the lease alive."""
-
-    def __init__(self, lease: Lease, memory: Bytes) -> None:
-        self.lease = lease
-        self.memory = memory
-        self.__array_interface__ = memory.__array_interface__
+    def moved(self, span: Span) -> None: ...
 
 
 class CachingAllocator:
-    """A freed span is reusable at once, because its next user queues behind its last."""
-
-    def __init__(self, name: str, connection: Connection, limits: Limits) -> None:
+    def __init__(self, device: Device) -> None:
+        limits = device.limits
         self.granule = max(64, limits.binding_alignment)
         """Every size and offset is a multiple of this."""
         self.largest = limits.max_allocation // self.granule * self.granule
-        self._name = name
-        self._connection = connection
-        self._free: SortedList = SortedList()
-        self._returned: deque[_Span] = deque()
-        self._blocks: set[Block] = set()
-        self._order = itertools.count()
-        self._in_use = self._peak = self._driver_allocations = 0
+        self.observers: list[Observer] = []
+        self._device = device
+        self._connection = device.connection
+        self._heap = Heap(device.connection, self.granule, limits.memory, self._moved)
+        self._returned: deque[Span] = deque()
+        self._requested = self._in_use = self._peak = 0
+        self._strained_at = self._strains = 0
+        """The peak at which the budget was last exceeded, and how often it was at that peak."""
 
     def allocate(self, nbytes: int, alignment: int, name: str, *, cached: bool = True) -> Lease:
         """Unless `cached`, the bytes get a block of their own, which is freed with them."""
-        alignment = max(checked_alignment(alignment), self.granule)
-        size = round_up(max(nbytes, 1), self.granule)
-        if size > self.largest:
-            raise AllocationTooLarge(
-                f"Cannot allocate {nbytes:,} bytes for {name}: {self._name} allows "
-                f"{self.largest:,} bytes in one allocation."
+        granule = self.granule
+        size = (nbytes + granule - 1) & -granule or granule
+        ordinary = alignment <= granule and cached
+        with self._connection:
+            span = self._take_back(size if ordinary else 0) if self._returned else None
+            if span is None:
+                alignment = max(alignment, granule)
+                span = self._heap.free.take(size, alignment) if cached else None
+                span = span or self._grow(size, alignment, name, cached)
+            span.holder, span.requested, span.pinned = name, nbytes, not ordinary
+            self._requested += nbytes
+            self._in_use += size
+            if self._in_use > self._peak:
+                self._peak = self._in_use
+            lease = Lease(span, self._returned)
+            for observer in self.observers:
+                observer.allocated(span)
+        return lease
+
+    def wrap(self, memory: Bytes) -> Lease:
+        """A caller's memory. It is never pooled or freed, and no statistic counts it."""
+        device, address = self._device, memory.ctypes.data
+        multiple = device.limits.import_alignment
+        if multiple is None:
+            raise Unsupported(f"{device.id} cannot import host memory. Copy it with `tensor`.")
+        if not memory.size or memory.size % multiple or address % multiple:
+            raise InvalidArgument(
+                f"{device.id} imports memory whose address and size are positive multiples of "
+                f"{multiple:,}, not {memory.size:,} bytes at {address:#x}."
             )
+        self._require_one_block(memory.size, "imported memory")
         with self._connection:
             self._take_back()
-            span = self._reuse(size, alignment) if cached else None
-            span = span or self._grow(size, alignment, name, cached)
-            if span.size > size:
-                self._list(self._split(span, size))
-            self._in_use += size
-            self._peak = max(self._peak, self._in_use)
+            span = self._heap.wrap(memory).first
+            span.holder, span.requested, span.pinned = "imported memory", memory.size, True
             return Lease(span, self._returned)
+
+    @property
+    def limit(self) -> int:
+        return self._heap.limit
+
+    def set_limit(self, limit: int) -> None:
+        with self._connection:
+            self._take_back()
+            self._shed(limit, self._heap.limit)
+            if self._heap.reserved > limit:
+                raise InvalidArgument(
+                    f"{self._device.id} cannot keep to a limit of {limit:,} bytes: it needs "
+                    f"{self._heap.reserved:,} for what is allocated now."
+                )
+            self._heap.limit = limit
 
     def stats(self) -> Stats:
         with self._connection:
             self._take_back()
-            reserved = sum(block.nbytes for block in self._blocks)
-            return Stats(self._in_use, reserved, self._peak, self._driver_allocations)
+            heap = self._heap
+            return Stats(
+                requested=self._requested,
+                in_use=self._in_use,
+                reserved=heap.reserved,
+                peak=self._peak,
+                peak_reserved=heap.peak,
+                largest_free=heap.free.largest,
+                limit=heap.limit,
+                driver_allocations=heap.driver_allocations,
+            )
+
+    def live(self) -> list[Span]:
+        with self._connection:
+            self._take_back()
+            return [x for block in self._heap.blocks if not block.imported for x in block.tenants()]
+
+    def holders(self) -> list[Holder]:
+        with self._connection:
+            return holders_of(self.live())
+
+    def reset_peaks(self) -> None:
+        with self._connection:
+            self._take_back()
+            self._peak, self._heap.peak = self._in_use, self._heap.reserved
 
     def trim(self) -> None:
         with self._connection:
             self._take_back()
-            idle = [span for size, _, span in self._free if size == span.block.nbytes]
-            for span in idle:
-                self._unlist(span)
-            self._release([span.block for span in idle])
+            self._heap.drop_idle(0)
 
     def close(self) -> None:
+        """Blocks under a host view stay, and go with the driver."""
         with self._connection:
             self._take_back()
-            self._free.clear()
-            self._release(list(self._blocks))
+            viewed = {view.lease.span.block for view in self._connection.views}
+            self._heap.release([block for block in self._heap.blocks if block not in viewed])
 
-    def _reuse(self, size: int, alignment: int) -> _Span | None:
-        for _, _, span in self._free.irange((size + alignment - self.granule,)):
-            if span.block.alignment >= alignment:
-                self._unlist(span)
-                if padding := -span.offset % alignment:
-                    head, span = span, self._split(span, padding)
-                    self._list(head)
-                return span  # type: ignore[no-any-return]
-        return None
-
-    def _grow(self, size: int, alignment: int, name: str, cached: bool) -> _Span:
-        try:
-            wanted = min(max(size, _SMALLEST_BLOCK), self.largest) if cached else size
-            return self._new_block(wanted, alignment, cached)
-        except OutOfDeviceMemory:
-            self.trim()
-        try:
-            return self._new_block(size, alignment, cached)
-        except OutOfDeviceMemory as error:
-            raise OutOfDeviceMemory(
-                f"Cannot allocate {size:,} bytes for {name}: {self._name} is out of memory, "
-                f"with {self._in_use:,} bytes in use."
-            ) from error
-
-    def _new_block(self, nbytes: int, alignment: int, cached: bool) -> _Span:
-        with self._connection as driver:
-            handle = driver.allocate(nbytes, alignment)
-            block = Block(handle, nbytes, alignment, driver.host_view(handle), cached)
-        self._blocks.add(block)
-        self._driver_allocations += 1
-        return _Span(block, 0, nbytes)
-
-    def _release(self, blocks: list[Block]) -> None:
-        with self._connection as driver:
-            self._connection.synchronize()
-            for block in blocks:
-                self._blocks.remove(block)
-                driver.free(block.handle)
-                block.handle = block.host = None
-
-    def _take_back(self) -> None:
+    def _take_back(self, wanted: int = 0) -> Span | None:
+        """Free the returned spans, but for one of the `wanted` size, which is given as it is."""
+        kept, finished = None, []
         while self._returned:
             span = self._returned.popleft()
+            if span.pinned:
+                span.epochs = self._device.queues.now()
+                if not span.block.cached:
+                    finished.append(span.block)
+                if span.block.imported:
+                    continue
+            self._requested -= span.requested
             self._in_use -= span.size
-            if not span.block.cached:
-                self._release([span.block])
-                continue
-            if span.next and span.next.listing:
-                self._unlist(span.next)
-                _absorb(span, span.next)
-            if span.previous and span.previous.listing:
-                self._unlist(span.previous)
-                span = _absorb(span.previous, span)
-            self._list(span)
+            for observer in self.observers:
+                observer.freed(span)
+            if span.size == wanted and kept is None and not span.pinned:
+                kept = span
+            elif span.block.cached:
+                self._heap.free.give_back(span)
+        if finished:
+            self._heap.release(finished)
+        return kept
 
-    def _split(self, span: _Span, size: int) -> _Span:
-        rest = _Span(span.block, span.offset + size, span.size - size, span, span.next)
-        if span.next:
-            span.next.previous = rest
-        span.size, span.next = size, rest
-        return rest
+    def _grow(self, size: int, alignment: int, name: str, cached: bool) -> Span:
+        self._require_one_block(size, name)
+        heap = self._heap
+        shared = max(_SMALLEST_BLOCK, heap.reserved // 32 & -self.granule)
+        wanted = min(shared, self.largest) if cached and size < shared // 2 else size
+        if size <= heap.limit:
+            self._keep_to_budget(size, wanted)
+        with suppress(OutOfDeviceMemory):
+            return self._new_span(size, wanted, alignment, cached)
+        gc.collect()  # reference cycles may hold tensors
+        self._device.eager.clear()
+        self._take_back()
+        if cached and (span := heap.free.take(size, alignment)):
+            return span
+        self._shed(0, heap.limit)
+        try:
+            return self._new_span(size, size, alignment, cached)
+        except OutOfDeviceMemory as error:
+            message = shortage(self._device.id, size, name, self.stats(), self.holders())
+            raise OutOfDeviceMemory(message) from error
 
-    def _list(self, span: _Span) -> None:
-        span.listing = span.size, next(self._order), span
-        self._free.add(span.listing)
+    def _keep_to_budget(self, size: int, wanted: int) -> None:
+        peak = max(self._peak, self._in_use + size)
+        if peak != self._strained_at:
+            self._strained_at, self._strains = peak, 0
+        concession = _CONCESSION ** max(self._strains - _PATIENCE, 0)
+        budget = int(max(peak * _BUDGET, peak + _SMALLEST_BLOCK) * concession)
+        budget = min(budget, self._heap.limit)
+        if self._heap.reserved + wanted > budget:
+            self._strains += budget < self._heap.limit
+            self._shed(budget - wanted, max(budget, self._heap.reserved + wanted))
 
-    def _unlist(self, span: _Span) -> None:
-        self._free.remove(span.listing)
-        span.listing = None
+    def _shed(self, target: int, ceiling: int) -> None:
+        self._heap.drop_idle(target)
+        self._heap.compact(target, ceiling)
 
+    def _new_span(self, size: int, block_size: int, alignment: int, cached: bool) -> Span:
+        span = self._heap.grow(block_size, alignment, cached=cached).first
+        if block_size > size:
+            self._heap.free.add(span.split(size))
+        return span
 
-def _absorb(span: _Span, following: _Span) -> _Span:
-    span.size, span.next = span.size + following.size, following.next
-    if span.next:
-        span.next.previous = span
-    return span
+    def _moved(self, span: Span) -> None:
+        for observer in self.observers:
+            observer.moved(span)
+
+    def _require_one_block(self, size: int, name: str) -> None:
+        if size > self.largest:
+            raise AllocationTooLarge(
+                f"Cannot allocate {size:,} bytes for {name}: {self._device.id} allows "
+                f"{self.largest:,} bytes in one allocation."
+            )
 
 
 def round_up(number: int, multiple: int) -> int:

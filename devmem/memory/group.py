@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from numpy.typing import DTypeLike
 
 from devmem.errors import AllocationTooLarge, InvalidArgument, InvalidState
-from devmem.memory.allocator import Lease, checked_alignment, round_up
+from devmem.memory.allocator import checked_alignment, round_up
+from devmem.memory.lease import Lease
 from devmem.memory.lifetimes import Layout
 from devmem.memory.planning import Buffer
 from devmem.region import Region

@@ -1,0 +1,33 @@
+"""A lease keeps a span for as long as a region or a host view refers to it."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+from devmem.memory.spans import Span
+
+
+class Lease:
+    __slots__ = ("_returned", "span")
+
+    def __init__(self, span: Span, returned: deque[Span]) -> None:
+        self.span = span
+        self._returned = returned
+
+    def __del__(self) -> None:
+        # The collector can run this in the middle of an allocation, so it only leaves a note.
+        self._returned.append(self.span)
+
+    def locate(self) -> tuple[Lease, int]:
+        return self, self.span.offset
+
+
+class HostView:
+    """The base of a NumPy view of mapped memory, which keeps the lease alive."""
+
+    def __init__(self, lease: Lease, offset: int, nbytes: int) -> None:
+        host: Any = lease.span.block.host
+        self.lease = lease
+        self.memory = host[offset : offset + nbytes]
+        self.__array_interface__ = self.memory.__array_interface__
