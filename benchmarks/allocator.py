@@ -1,4 +1,4 @@
-"""The caching allocator beside pyopencl's pool: time for a tensor, and bytes held on real traces."""
+"""The caching allocator beside pyopencl's pool: time for a tensor, bytes held on real traces."""
 
 import random
 from collections.abc import Callable, Iterator

@@ -89,7 +89,7 @@ class Region:
             raise DtypeError(f"A range is two integers, not {offset!r} and {size!r}.") from None
         if offset < 0 or size < 0 or offset + size > self.nbytes:
             raise OutOfRange(
-                f"{size:,} bytes at offset {offset:,} lie outside a region of {self.nbytes:,} bytes."
+                f"{size:,} bytes at offset {offset:,} lie outside a region of {self.nbytes:,}."
             )
         return Region(self.device, self, offset, size)
 

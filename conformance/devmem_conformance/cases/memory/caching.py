@@ -35,7 +35,9 @@ def scattered_free_space_makes_room_or_is_shown(device: Device, one_block: bool)
         for number, region in enumerate(kept):
             region.write(np.full(_MIB, number, np.uint8))
         if one_block:
-            facts = "(?s)4,194,304 .*16,777,216 .*8,388,608 are free.*range is 1,048,576.*8 x a surv"
+            facts = (
+                "(?s)4,194,304 .*16,777,216 .*8,388,608 are free.*range is 1,048,576.*8 x a surv"
+            )
             with check.raises(errors.OutOfDeviceMemory, facts):
                 own.allocate(4 * _MIB)
         else:
