@@ -105,6 +105,7 @@ def freed_bytes_outlast_their_queued_work(device: Device, rng: Generator) -> Non
         for trim in (False, True):
             data, target = noise(rng, 2 * _MIB), own.allocate(2 * _MIB)
             with own.tensor(data).region as source:
+                check.exact(source.read(), data)
                 target.copy_from(source)
             if trim:
                 own.trim()
