@@ -16,6 +16,7 @@ from devmem.graph.constants import Store
 from devmem.graph.context import active, require_device
 from devmem.graph.eager import on_device, signature_of
 from devmem.graph.fusion import fuse
+from devmem.graph.mutation import isolate_kernel_operands
 from devmem.graph.schedule import Signature
 from devmem.graph.shrinking import fit
 from devmem.graph.tracing import Graph
@@ -96,6 +97,7 @@ class Program:
             graph = Graph(self.device, signatures)
             graph.trace(self._function)
             fuse(graph)
+            isolate_kernel_operands(graph)
             schedule = fit(graph.schedule, self.manager, self._limit)
             configuration = Configuration(schedule, self.manager, self._store)
             if len(self._configurations) >= _MOST_CONFIGURATIONS:

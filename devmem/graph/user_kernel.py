@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from devmem.errors import DtypeError, InvalidArgument, KernelError
+from devmem.errors import DtypeError, InvalidArgument, KernelError, OutOfRange
+from devmem.graph.launch import Launch, slot_of
 from devmem.graph.operator import launch, operator
-from devmem.graph.schedule import slot_of
 from devmem.graph.trees import map_tensors, tensors_in
 from devmem.ops.elementwise import assign
 from devmem.ops.views import dense
@@ -52,11 +52,29 @@ def launch_in_place(
     # A user's kernel may index flat, so it sees dense tensors whatever layout a program chose.
     copies = {id(tensor): (tensor, dense(tensor)) for tensor in tensors_in(arguments)}
     made = launch(kernel, grid, *map_tensors(lambda x: copies[id(x)][1], arguments), group=group)
+    if made:
+        _refuse_overruns(made)
     for original, seen in copies.values():
         if seen is not original and made and slot_of(seen) in made.written:
             assign(original, seen)
 
 
+def _refuse_overruns(made: Launch) -> None:
+    """Catch a grid that does not fit its tensors, at its first and its last position."""
+    module = made.build.module
+    tensors = dict(zip(module.buffers, made.operands, strict=True))
+    for position in zip(*[(axis[0], axis[-1]) for axis in made.box], strict=True):
+        for buffer, element in module.analysis.certain_accesses(position, made.words):
+            if not 0 <= element < tensors[buffer].size:
+                raise OutOfRange(
+                    f"{made.kernel.name}: at position {position} of its grid, it touches element "
+                    f"{element:,} of a tensor of shape {tensors[buffer].shape}. Launch a smaller "
+                    "grid, or guard the access with `when` or `count`."
+                )
+
+
 def kernel(function: Callable[..., None]) -> UserKernel:
     """Make a function in the kernel language callable on any device, eagerly and in programs."""
+    if not inspect.isfunction(function):
+        raise KernelError(f"@devmem.kernel marks a Python function, not {function!r}.")
     return UserKernel(function)

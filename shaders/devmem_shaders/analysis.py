@@ -32,7 +32,9 @@ class Analysis:
     def effort(self, box: Box, words: Sequence[int]) -> Effort:
         anywhere = [(axis[0], axis[-1]) for axis in box]
         typical = [(axis[len(axis) // 2],) * 2 for axis in box]
-        bounds, usual = (self._evaluate(self._control_inputs, p, words) for p in (anywhere, typical))
+        bounds, usual = (
+            self._evaluate(self._control_inputs, p, words) for p in (anywhere, typical)
+        )
         return Effort(_iterations(self._function.body, bounds), _work(self._function.body, usual))
 
     def footprints(self, boxes: Sequence[Box], words: Sequence[int]) -> dict[Memory, Interval]:
@@ -47,6 +49,22 @@ class Analysis:
             reach[memory] = np.minimum(lowest, low + first), np.maximum(highest, high + last)
         return reach
 
+    def certain_accesses(
+        self, position: Sequence[int], words: Sequence[int]
+    ) -> Iterator[tuple[Memory, int]]:
+        """Elements that the invocation at this position is sure to touch."""
+        unguarded = [
+            node
+            for node in self._function.body
+            if node.op in ACCESSES and node.attr.space == "buffer" and not _has_count(node)
+        ]
+        inputs = self._inputs_of([node.args[0] for node in unguarded])
+        known = self._evaluate(inputs, [(k, k) for k in position], words)
+        for node in unguarded:
+            low, high = known[node.args[0]]
+            if low == high:
+                yield from ((node.attr, int(low) + lane) for lane in (0, _lanes(node) - 1))
+
     @cached_property
     def _accesses(self) -> dict[tuple[Memory, Node], tuple[int, int]]:
         """The constant offsets from each index that are accessed, for most differ only in those."""
@@ -56,7 +74,7 @@ class Analysis:
                 base, first = node.args[0], 0
                 if base.op == "add" and base.args[1].op == "constant":
                     base, first = base.args[0], base.args[1].attr
-                last = first + (node.args[1] if node.op == "store" else node).type.lanes - 1
+                last = first + _lanes(node) - 1
                 low, high = offsets.get((node.attr, base), (first, last))
                 offsets[node.attr, base] = min(low, first), max(high, last)
         return offsets
@@ -152,6 +170,14 @@ def _work(block: list[Node], known: dict[Node, Interval]) -> int:
         elif node.op not in ("get", "set", "shuffle"):
             total += node.op not in ("add", "mul") or node.type != i32
     return total
+
+
+def _lanes(access: Node) -> int:
+    return (access.args[1] if access.op == "store" else access).type.lanes
+
+
+def _has_count(access: Node) -> bool:
+    return (access.op, len(access.args)) in (("load", 2), ("store", 3))
 
 
 def _is_exact(node: Node) -> bool:

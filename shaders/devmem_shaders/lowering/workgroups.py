@@ -40,7 +40,8 @@ class SerialiseWorkgroup(Rewriter):
         needed = {
             arg for node in self.source.nodes() if node not in self._turn for arg in node.args
         }
-        for self._member in loop(self._size):
+        for member in loop(self._size):
+            self._member = member
             for node in statements:
                 super().block([node])
                 if node in needed and node.op != "variable":

@@ -73,3 +73,20 @@ def a_kernel_writes_in_place_as_it_does_eagerly(device: Device, rng: Generator) 
     for results in (steps(device.tensor(x)), program(x), program(x)):
         for result, wanted in zip(results, expected, strict=True):
             check.exact(result, wanted)
+
+
+@case()
+def a_write_reaches_reshapes_but_not_transposes(device: Device, rng: Generator) -> None:
+    def steps(x: Tensor) -> tuple[Tensor, ...]:
+        source = x + 1
+        changed, kept = ops.transpose(source), ops.transpose(source)
+        _add_position(changed.reshape(-1), grid=x.size)
+        _add_position(source.reshape(-1), grid=x.size)
+        return source, changed, kept
+
+    x = sample(rng, (7, 11), "int32")
+    positions = np.arange(x.size, dtype=np.int32)
+    expected = x + 1 + positions.reshape(7, 11), x.T + 1 + positions.reshape(11, 7), x.T + 1
+    for results in (steps(device.tensor(x)), devmem.compile(steps, x, device=device)(x)):
+        for result, wanted in zip(results, expected, strict=True):
+            check.exact(result, wanted)
