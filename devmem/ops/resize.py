@@ -177,7 +177,9 @@ def _resample_all(x: Tensor, tables: list[_Table]) -> Tensor:
     ]
     tables.sort(key=lambda t: (len(t.first) / x.shape[t.axis], -order.index(t.axis)))
     while tables:
-        together = 2 if prod(len(table.weights) for table in tables[:2]) <= 4 else 1
+        taps = prod(len(table.weights) for table in tables[:2])
+        gathers = any(table.axis == order[-1] for table in tables[:2])  # lane by lane, for each tap
+        together = 2 if taps <= (1 if gathers else 4) else 1
         chosen, tables = tables[:together], tables[together:]
         shape = x.shape
         for table in chosen:

@@ -13,11 +13,15 @@ class Sweep(NamedTuple):
     lanes: int
     span: int
 
-    def vectors(self, out: kl.Buffer) -> Iterator[tuple[tuple[kl.Index, ...], kl.Index | None]]:
-        """The place and the count of each vector. A grid one axis short takes whole rows."""
-        position, width = kl.position(), out.shape[-1]
+    def first(self, out: kl.Buffer) -> tuple[kl.Index, ...]:
+        """The place of this position's first element. A grid one axis short takes whole rows."""
+        position = kl.position()
         *outer, part = position if len(position) == len(out.shape) else (*position, 0)
-        start = part * self.span
+        return *outer, part * self.span
+
+    def vectors(self, out: kl.Buffer) -> Iterator[tuple[tuple[kl.Index, ...], kl.Index | None]]:
+        """The place and the count of each vector."""
+        (*outer, start), width = self.first(out), out.shape[-1]
         if self.span == self.lanes:
             yield (*outer, start), width - start
             return

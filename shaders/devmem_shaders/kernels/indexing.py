@@ -1,6 +1,6 @@
 """Kernels that read their source at computed places: padding, gathering and resampling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import devmem_shaders as kl
@@ -8,6 +8,8 @@ from devmem_shaders.kernels.elementwise import Sweep
 from devmem_shaders.kernels.formula import Source
 
 Place = tuple[kl.Index, ...]
+Reader = Callable[[Place, kl.Index | None], kl.Value]
+_MOST_UNROLLED_TAPS = 4
 
 
 def _fetch(
@@ -21,14 +23,13 @@ def _fetch(
     return x.gather((*indices, *outer, columns))
 
 
-def _look_up(table: kl.Buffer, place: Place, lanes: int, count: kl.Index | None) -> kl.Value:
-    """A scalar if the table is the same along the last axis."""
+def _reader(table: kl.Buffer, row: Place, first: Place, lanes: int) -> Reader:
+    """Reads a row of a table. If it is the same along the last axis, that is one early load."""
     step = table.strides[-1]
-    return (
-        table[place]
-        if isinstance(step, int) and step == 0
-        else table.load(place, lanes, count=count)
-    )
+    if isinstance(step, int) and step == 0:
+        value = table[(*row, *first)]
+        return lambda place, count: value
+    return lambda place, count: table.load((*row, *place), lanes, count=count)
 
 
 @kl.Kernel
@@ -45,8 +46,9 @@ def gather(
 
     `x` may be a part of an axis of this `extent`. With `adds`, out is kept in place of the 0.
     """
+    index_at = _reader(indices, (), sweep.first(out), sweep.lanes)
     for place, count in sweep.vectors(out):
-        index = kl.saturate(_look_up(indices, place, sweep.lanes, count), kl.i32)
+        index = kl.saturate(index_at(place, count), kl.i32)
         wanted = kl.select(index < 0, index + extent, index) - first
         index = kl.clamp(wanted, 0, x.shape[0] - 1)
         otherwise = out.load(place, sweep.lanes, count=count) if adds else 0
@@ -64,11 +66,19 @@ def resample(
     tap has no weight.
     """
 
+    def reader(axis: int, row: kl.Index) -> Reader:
+        return _reader(tables[axis], (row,), sweep.first(out), sweep.lanes)
+
+    early = [
+        [reader(axis, row) for row in range(1 + count if 1 < count <= _MOST_UNROLLED_TAPS else 1)]
+        for axis, count in enumerate(taps)
+    ]
+
     def blend(indices: list[kl.Value], place: Place, count: kl.Index | None) -> kl.Value:
         axis = len(indices)
         if axis == len(tables):
             return _fetch(x, indices, place, sweep.lanes, count)
-        first = _look_up(tables[axis], (0, *place), sweep.lanes, count)
+        first = early[axis][0](place, count)
 
         def sample(tap: kl.Index) -> kl.Value:
             return blend([*indices, kl.clamp(first + tap, 0, x.shape[axis] - 1)], place, count)
@@ -76,9 +86,9 @@ def resample(
         if taps[axis] == 1:
             return sample(0)
         total = kl.variable(0.0, kl.f32.with_lanes(sweep.lanes))
-        for tap in range(taps[axis]) if taps[axis] <= 4 else kl.loop(taps[axis]):
-            weight = _look_up(tables[axis], (1 + tap, *place), sweep.lanes, count)
-            total.set(kl.fma(sample(tap), weight.bitcast(kl.f32), total))
+        for tap in range(taps[axis]) if taps[axis] <= _MOST_UNROLLED_TAPS else kl.loop(taps[axis]):
+            weight = early[axis][1 + tap] if isinstance(tap, int) else reader(axis, 1 + tap)
+            total.set(kl.fma(sample(tap), weight(place, count).bitcast(kl.f32), total))
         return total.get()
 
     for place, count in sweep.vectors(out):
@@ -114,16 +124,28 @@ def pad(
     out: kl.Buffer, x: kl.Buffer, margins: tuple[Margin, ...], filler: Source, sweep: Sweep
 ) -> None:
     lanes, last, width = sweep.lanes, margins[-1], x.shape[-1]
+    outer = [kl.convert(at, kl.i32) for at in sweep.first(out)[:-1]]
+    row = [*map(Margin.source, margins, outer, x.shape)]
+    filling, in_row = filler.load((), lanes), kl.constant(True, kl.boolean)
+    for margin, at, source in zip(margins, outer, row, strict=False):
+        if margin.mode == "constant":
+            in_row &= source == at - margin.before
 
-    def filled(value: kl.Value, margin: Margin, at: kl.Value, source: kl.Value) -> kl.Value:
-        if margin.mode != "constant":
-            return value
-        return kl.select(source == at - margin.before, value, filler.load((), lanes))
+    def at_edge(column: kl.Value) -> kl.Value:
+        columns = column + kl.lane_numbers(lanes)
+        sources = last.source(columns, width)
+        if last.mode != "constant":
+            return x.gather((*row, sources))
+        # Only one vector straddles the left edge, so its lanes move by a known distance.
+        start = kl.clamp(column - last.before, 0, width - 1)
+        loaded = x.load((*row, start), lanes, count=width - start)
+        moved = loaded[[max(lane - last.before % lanes, 0) for lane in range(lanes)]]
+        loaded = kl.select(column < last.before, moved, loaded)
+        return kl.select(sources == columns - last.before, loaded, filling)
 
     for place, count in sweep.vectors(out):
-        *outer, column = (kl.convert(at, kl.i32) for at in place)
-        row = [*map(Margin.source, margins, outer, x.shape)]
-        value, start = kl.variable(0, x.value_type.with_lanes(lanes)), column - last.before
+        column = kl.convert(place[-1], kl.i32)
+        value, start = kl.variable(filling), column - last.before
         if last.mode == "none":
             value.set(x.load((*row, start), lanes, count=count))
         else:
@@ -131,9 +153,5 @@ def pad(
             with kl.when(inside):
                 value.set(x.load((*row, start), lanes))
             with kl.when(~inside):
-                columns = column + kl.lane_numbers(lanes)
-                sources = last.source(columns, width)
-                value.set(filled(x.gather((*row, sources)), last, columns, sources))
-        for margin, at, source in zip(margins, outer, row, strict=False):
-            value.set(filled(value.get(), margin, at, source))
-        out.store(place, value, count=count)
+                value.set(at_edge(column))
+        out.store(place, kl.select(in_row, value, filling), count=count)
