@@ -4,6 +4,10 @@ import struct
 
 from devmem.vendor import Dialect, Memory, Source, Type
 
+# WGSL lets compilers regroup float arithmetic. They cannot know that `group.y` is always 0, so a
+# result that passes through this stays as it was written.
+_KEPT = "bitcast<f32>(bitcast<u32>(%s) | group.y)"
+
 # WGSL's own may fail for no reason, and a kernel's must not.
 _COMPARE_EXCHANGE = """\
 fn compare_exchange_{name}(index: i32, expected: {type}, value: {type}) -> {type} {{
@@ -25,6 +29,11 @@ class Wgsl(Dialect):
         "loop": "for (var {name} = {0}; {name} < {1}; {name} += {attr}) {{",
         "select": "select({2}, {1}, {0})",
         "ne": "!({0} == {1})",  # wgpu's != is false for NaN
+        "neg.u": "0u - {0}",
+        "add.f": _KEPT % "{0} + {1}",
+        "sub.f": _KEPT % "{0} - {1}",
+        "mul.f": _KEPT % "{0} * {1}",
+        "div.f": _KEPT % "{0} / {1}",
         "shl": "{0} << u32({1})",
         "shr": "{0} >> u32({1})",
         "round": "round({0})",
