@@ -4,9 +4,12 @@ import struct
 
 from devmem.vendor import Dialect, Memory, Source, Type
 
-# WGSL lets compilers regroup float arithmetic. They cannot know that `group.y` is always 0, so a
-# result that passes through this stays as it was written.
-_KEPT = "bitcast<f32>(bitcast<u32>(%s) | group.y)"
+# WGSL lets compilers regroup float arithmetic and assume finite values. They cannot know that a
+# workgroup's y and z are always 0, so they can tell nothing about what these two return.
+_OPERANDS = """\
+var<private> place: vec3<u32>;
+fn left(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) | place.y); }
+fn right(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) | place.z); }"""
 
 # WGSL's own may fail for no reason, and a kernel's must not.
 _COMPARE_EXCHANGE = """\
@@ -30,16 +33,16 @@ class Wgsl(Dialect):
         "select": "select({2}, {1}, {0})",
         "ne": "!({0} == {1})",  # wgpu's != is false for NaN
         "neg.u": "0u - {0}",
-        "add.f": _KEPT % "{0} + {1}",
-        "sub.f": _KEPT % "{0} - {1}",
-        "mul.f": _KEPT % "{0} * {1}",
-        "div.f": _KEPT % "{0} / {1}",
+        "add.f": "left({0}) + right({1})",
+        "sub.f": "left({0}) - right({1})",
+        "mul.f": "left({0}) * right({1})",
+        "div.f": "left({0}) / right({1})",
         "shl": "{0} << u32({1})",
         "shr": "{0} >> u32({1})",
         "round": "round({0})",
         "bitcast": "bitcast<{type}>({0})",
         "parameter": "words.w{attr}",
-        "group": "i32(group.x)",
+        "group": "i32(place.x)",
         "member": "i32(member)",
         "barrier": "workgroupBarrier();",
         "atomic_load": "atomicLoad(&{memory}[{0}])",
@@ -74,7 +77,7 @@ class Wgsl(Dialect):
 
     def outline(self, source: Source) -> str:
         words = ", ".join(f"w{number}: i32" for number in range(source.words))
-        lines = [f"struct Words {{ {words} }}", "var<immediate> words: Words;"]
+        lines = [f"struct Words {{ {words} }}", "var<immediate> words: Words;", _OPERANDS]
         for binding, (name, buffer) in enumerate(source.buffers.items()):
             # All are writable: operands often share a block, and a block has one usage at a time.
             declaration = self._declare("storage, read_write", name, buffer, source)
@@ -85,6 +88,7 @@ class Wgsl(Dialect):
             f"@compute @workgroup_size({source.group_size})",
             "fn main(@builtin(workgroup_id) group: vec3<u32>,",
             "        @builtin(local_invocation_index) member: u32) {",
+            "  place = group;",
             "  let zero = 0u;",
         ]
         return "\n".join([*lines, source.body, "}", ""])
