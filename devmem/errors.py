@@ -16,6 +16,7 @@ __all__ = [
     "InvalidState",
     "KernelError",
     "LimitExceeded",
+    "LimitTooSmall",
     "OutOfDeviceMemory",
     "OutOfRange",
     "ShapeError",
@@ -70,6 +71,20 @@ class OutOfDeviceMemory(Error, MemoryError):
 
 class AllocationTooLarge(OutOfDeviceMemory):
     """One request exceeds the device's largest allocation."""
+
+
+class LimitTooSmall(OutOfDeviceMemory):
+    """No schedule fits `memory_limit`."""
+
+    def __init__(self, limit: int, smallest: int) -> None:
+        super().__init__(limit, smallest)
+        self.limit, self.smallest = limit, smallest
+
+    def __str__(self) -> str:
+        return (
+            f"The program does not fit a memory_limit of {self.limit:,} bytes. "
+            f"The smallest limit that works is {self.smallest:,}."
+        )
 
 
 class BackendUnavailable(Error, RuntimeError):

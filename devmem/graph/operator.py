@@ -64,6 +64,21 @@ def empty(shape: Sequence[int], dtype: DTypeLike, order: Sequence[int] | None = 
     return builder.empty(builder.device, Spec(shape, dtype), order)
 
 
+def new_result(
+    shape: Sequence[int], dtype: DTypeLike, order: Sequence[int] | None = None
+) -> Tensor:
+    """Like `empty`, for an operator that can write with any strides and offset.
+
+    In a program it may be given its place in the tensor that it is later joined into.
+    """
+    return _builder().result(Spec(shape, dtype), order)
+
+
+def note_part(part: Tensor, whole: Tensor, axis: int, start: int) -> None:
+    """Say that `part` is about to be copied into `whole`, a `new_result`, from this index on."""
+    _builder().placements.note_part(part, whole, axis, start)
+
+
 def constant(data: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
     """A table that is uploaded once, and never pooled."""
     builder = _builder()

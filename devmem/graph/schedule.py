@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from devmem.errors import InvalidArgument
 from devmem.graph.context import Context
 from devmem.graph.launch import Launch, Slot, lifetimes, slot_of
+from devmem.graph.placement import Placements
 from devmem.graph.trees import map_tensors
 from devmem.spec import Dtype, Shape, Spec, checked_shape, dense_strides
 from devmem.tensor import Tensor
@@ -54,8 +56,12 @@ class ScheduleBuilder(Context):
         self.thrift = thrift
         self.label = ""
         """The outermost operator being run, which names its slots and launches."""
-        self._shapes_only = shapes_only
+        self.shapes_only = shapes_only
         self.launches: list[Launch] = []
+        self.placements = Placements()
+        self.placed: dict[Hashable, Tensor] = {}
+        """Results whose place in a larger tensor a dry run has found."""
+        self._results: Counter[str] = Counter()
 
     def input(self, signature: Signature, name: str) -> Tensor:
         shape, dtype, aligned = signature
@@ -65,6 +71,13 @@ class ScheduleBuilder(Context):
     def empty(self, device: Device, spec: Spec, order: Sequence[int] | None = None) -> Tensor:
         slot = Slot(spec.nbytes, "temporary", f"{self.label} {spec.dtype}{list(spec.shape)}")
         return Tensor(device, spec.shape, spec.dtype, slot, dense_strides(spec.shape, order))
+
+    def result(self, spec: Spec, order: Sequence[int] | None) -> Tensor:
+        self._results[self.label] += 1
+        key = self.label, self._results[self.label], spec
+        tensor = self.placed[key] if key in self.placed else self.empty(self.device, spec, order)
+        self.placements.note_result(key, tensor)
+        return tensor
 
     def constant(self, device: Device, array: NDArray[Any]) -> Tensor:
         slot = Slot(array.nbytes, "constant", f"{self.label} constant", data=array)
@@ -83,7 +96,7 @@ class ScheduleBuilder(Context):
         self, kernel: Kernel, grid: Shape, arguments: Sequence[Any], group: int | None
     ) -> Launch | None:
         grid = checked_shape(grid)
-        if self._shapes_only or 0 in grid:
+        if self.shapes_only or 0 in grid:
             return None
         launch = Launch.of(self.device, kernel, grid or (1,), arguments, group, self.label)
         if any(slot.role == "constant" for slot in launch.written):

@@ -91,21 +91,28 @@ class Graph(Context):
 
     def schedule(self, thrift: int = 0) -> Schedule:
         builder = ScheduleBuilder(self.device, thrift=thrift)
+        # A joined tensor is a copy, which a later write to one of its parts must not change.
+        if self._shapes.placements.wanted and all(node.outputs for node in self.nodes):
+            dry = ScheduleBuilder(self.device, shapes_only=True, thrift=thrift)
+            with dry.activated():
+                self._lower(dry, self.inputs)
+            builder.placed = dry.placements.resolve()
+        return builder.lower(self.signatures, lambda inputs: self._lower(builder, inputs))
 
-        def body(inputs: list[Tensor]) -> Any:
-            lowered = dict(zip(map(slot_of, self.inputs), inputs, strict=True))
+    def _lower(self, builder: ScheduleBuilder, inputs: list[Tensor]) -> Any:
+        lowered = dict(zip(map(slot_of, self.inputs), inputs, strict=True))
 
-            def find(value: Tensor) -> Tensor:
-                return lowered.get(slot_of(value), value)  # constants stand for themselves
+        def find(value: Tensor) -> Tensor:
+            return lowered.get(slot_of(value), value)  # constants stand for themselves
 
-            for number, node in enumerate(self.nodes):
-                builder.label = f"{node.operator.name} {number}"
-                results = node.operator.lower(**map_tensors(find, node.arguments))
-                lowered.update(zip(map(slot_of, node.outputs), tensors_in(results), strict=True))
-            builder.label = "result"
-            return map_tensors(find, self.results)
-
-        return builder.lower(self.signatures, body)
+        for number, node in enumerate(self.nodes):
+            builder.label = f"{node.operator.name} {number}"
+            results = node.operator.lower(**map_tensors(find, node.arguments))
+            for value, result in zip(node.outputs, tensors_in(results), strict=True):
+                lowered[slot_of(value)] = result
+                slot_of(result).varies |= builder.shapes_only and slot_of(value).varies
+        builder.label = "result"
+        return map_tensors(find, self.results)
 
     def _new_value(self, like: Tensor, varies: bool) -> Tensor:
         slot = Slot(like.nbytes, "temporary", "value", varies=varies)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 
 from devmem.errors import ShapeError
-from devmem.graph.operator import empty, operator
+from devmem.graph.operator import new_result, operator
 from devmem.ops import winograd
 from devmem.ops.checks import (
     FLOATS,
@@ -111,7 +111,7 @@ def correlate(
     batch, height, width, _ = x.shape
     shape = batch, window.y.outputs(height), window.x.outputs(width), weights.shape[0]
     filters = permuted(split(weights, 0, groups), (0, 3, 4, 2, 1))
-    out = empty(shape, epilogue.dtype, CHANNELS_FIRST if in_planes(x, filters) else None)
+    out = new_result(shape, epilogue.dtype, CHANNELS_FIRST if in_planes(x, filters) else None)
     result = out if channels_last else permuted(out, CHANNELS_FIRST)
     views = [v if channels_last else permuted(v, CHANNELS_LAST) for v in epilogue.views(result)]
     if (

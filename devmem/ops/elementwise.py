@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from devmem.errors import DtypeError
-from devmem.graph.operator import empty, launch, operator, target
+from devmem.graph.operator import launch, new_result, operator, target
 from devmem.ops.checks import TensorLike, check_tensor
 from devmem.ops.expression import Expression, passing
 from devmem.ops.layout import (
@@ -62,7 +62,7 @@ def evaluate(expression: Expression) -> Tensor:
     shape = broadcast_shapes(*(tensor.shape for tensor in tensors))
     # The result keeps its operands' layout, so that a program transposes only at its ends.
     layouts = (layout_of(x) for x in tensors if x.shape == shape)
-    out = empty(shape, expression.dtype, next(filter(None, layouts), None))
+    out = new_result(shape, expression.dtype, next(filter(None, layouts), None))
     assign(out, expression)
     return out
 

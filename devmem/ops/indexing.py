@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from devmem.errors import InvalidArgument, OutOfRange, ShapeError
-from devmem.graph.operator import empty, launch, operator
+from devmem.graph.operator import empty, launch, new_result, note_part, operator
 from devmem.ops.checks import INTEGERS, TensorLike, axis_of, check_tensor, integers, one_of
 from devmem.ops.elementwise import assign, in_memory_order, sweep_of
 from devmem.ops.expression import Expression, passing
@@ -44,10 +44,13 @@ def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
         shapes = ", ".join(str(x.shape) for x in tensors)
         raise ShapeError(f"concat: the shapes {shapes} differ outside axis {axis}.")
     shape = resized(first.shape, axis, sum(x.shape[axis] for x in tensors))
-    out = empty(shape, first.dtype, next(filter(None, map(layout_of, tensors)), None))
+    out = new_result(shape, first.dtype, next(filter(None, map(layout_of, tensors)), None))
     start = 0
     for x in tensors:
-        assign(narrowed(out, axis, range(start, start + x.shape[axis])), x)
+        note_part(x, out, axis, start)
+        place = narrowed(out, axis, range(start, start + x.shape[axis]))
+        if (place.storage, place.offset, place.strides) != (x.storage, x.offset, x.strides):
+            assign(place, x)
         start += x.shape[axis]
     return out
 

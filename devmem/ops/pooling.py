@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from devmem.errors import ShapeError
-from devmem.graph.operator import empty, operator
+from devmem.graph.operator import empty, new_result, operator
 from devmem.ops.checks import FLOATS, NUMBERS, check_tensor, one_of, slides_of
 from devmem.ops.expression import Expression
 from devmem.ops.layout import expanded, permuted, picked, resized
@@ -112,7 +112,7 @@ def pool(
     x = x if channels_last else permuted(x, to_last)
     planar = prefers_planes(x)
     order = to_first if planar else None
-    out = empty((x.shape[0], *outputs, x.shape[-1]), epilogue.dtype, order)
+    out = new_result((x.shape[0], *outputs, x.shape[-1]), epilogue.dtype, order)
     result = out if channels_last else permuted(out, to_first)
     views = [v if channels_last else permuted(v, to_last) for v in epilogue.views(result)]
 

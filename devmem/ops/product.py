@@ -5,7 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 import devmem_shaders as kl
-from devmem.graph.operator import empty, launch, target
+from devmem.graph.operator import empty, launch, target, thrift
 from devmem.ops.expression import Expression
 from devmem.ops.layout import broadcast, reshaped
 from devmem.tensor import Tensor
@@ -19,6 +19,7 @@ _LONGEST_SUM = 1 << 15
 """Longer sums are split: they would lose accuracy, and outrun a loop budget."""
 _CACHED_WEIGHT_BYTES = 512 << 10
 _MOST_SPLITS_FOR_SPEED = 32
+_MOST_PARTIAL_BYTES = 3 << 20
 
 
 class _Plan(NamedTuple):
@@ -82,7 +83,8 @@ def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
 
     def busy(workers: int, wanted: int, terms: int) -> int:
         """Splits that keep the device busy, as long as each has enough terms to sum."""
-        return max(needed, min(wanted // workers, terms // 64, _MOST_SPLITS_FOR_SPEED))
+        room = (_MOST_PARTIAL_BYTES >> 2 * thrift()) // (4 * out.size)
+        return max(needed, min(wanted // workers, terms // 64, room, _MOST_SPLITS_FOR_SPEED))
 
     if pixels < 8 or filters < 16 or depth == 0:
         tile, width = Tile(min(pixels, 4), 1, lanes), -(-min(filters, 128) // lanes) * lanes

@@ -1,10 +1,10 @@
-"""Passes that change what is alive at once, so that a pool can be smaller than a planner's bound."""
+"""Passes that change what is alive at once, so that a pool can go below a planner's bound."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from devmem.errors import OutOfDeviceMemory
+from devmem.errors import LimitTooSmall
 from devmem.graph.launch import live_bytes
 from devmem.graph.pooling import manage_temporaries
 from devmem.graph.schedule import Schedule
@@ -20,20 +20,6 @@ _FREE_SLOWDOWN = 0.02
 """What bands may cost by the estimate. Their better use of caches wins at least this back."""
 _STEP = 0.85
 _FINE_STEP = 0.98
-
-
-class LimitTooSmall(OutOfDeviceMemory):
-    """No schedule fits `memory_limit`."""
-
-    def __init__(self, limit: int, smallest: int) -> None:
-        super().__init__(limit, smallest)
-        self.limit, self.smallest = limit, smallest
-
-    def __str__(self) -> str:
-        return (
-            f"The program does not fit a memory_limit of {self.limit:,} bytes. "
-            f"The smallest limit that works is {self.smallest:,}."
-        )
 
 
 def fit(lower: Callable[[int], Schedule], manager: MemoryManager, limit: int | None) -> Schedule:

@@ -1,7 +1,7 @@
 """Runs consecutive launches in bands, so that their temporaries are never whole.
 
 In each band every launch advances by some strips. A temporary holds only the bytes that the band
-touches. Those that a later band needs too, the halo, are carried over, so nothing is computed twice.
+touches. Those that a later band needs too, the halo, are carried over: nothing is computed twice.
 """
 
 from bisect import bisect_left, bisect_right

@@ -1,4 +1,4 @@
-"""Cuts a launch's grid into strips, in the order in which they write memory: rows, as a rule.
+"""Cuts a launch's grid into strips, in the order in which they pass through memory: rows, as a rule.
 
 Nothing here knows an operator. Halos, strides and borders all follow from the bytes that each
 strip may touch, which the kernel's indices give.
@@ -46,12 +46,15 @@ class Strips:
 
 
 def _pieces(launch: Launch) -> dict[int, list[range]]:
-    """The one or two axes along which writes advance most, each cut into pieces."""
-    box, result = launch.box, launch.build.module.writes.index(True)
+    """The one or two axes along which the main operand advances most, each cut into pieces."""
+    box, slots, writes = launch.box, launch.slots, launch.build.module.writes
+    main = max(
+        range(len(slots)), key=lambda k: (slots[k].role == "temporary", writes[k], slots[k].nbytes)
+    )
     axes = [axis for axis, extent in enumerate(box) if len(extent) > 1]
     first = [extent[:1] for extent in box]
     ends = [[*first[:axis], box[axis][-1:], *first[axis + 1 :]] for axis in axes]
-    origin, *reached = launch.reach([first, *ends])[result, 0].tolist()
+    origin, *reached = launch.reach([first, *ends])[main, 0].tolist()
     steps = {
         axis: (end - origin) // (len(box[axis]) - 1)
         for axis, end in zip(axes, reached, strict=True)
