@@ -62,7 +62,8 @@ class CpuDriver(Driver[Block, int, None]):
         return self._compiler.load([*map(render_llvm, functions)], [f.name for f in functions])
 
     def record(self, dispatches: Sequence[Dispatch]) -> Recording:
-        commands, arguments, parallel = array("Q"), [], False
+        commands, parallel = array("Q"), False
+        arguments: list[array[int]] = []
         for kernel, bindings, words, groups, _ in dispatches:
             buffers = array("Q", [block.address + offset for block, offset, _ in bindings])
             values = array("i", words)

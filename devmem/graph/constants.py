@@ -61,7 +61,7 @@ def _keys(schedule: Schedule) -> dict[Slot, Hashable]:
             if slot.data is not None and slot not in keys:
                 changeable = slot.data.flags.writeable
                 keys[slot] = (
-                    hashlib.sha256(slot.data).digest() if changeable else _Identity(slot.data)
+                    hashlib.sha256(slot.data.data).digest() if changeable else _Identity(slot.data)
                 )
     for launch in schedule.preparation:
         pairs = zip(launch.slots, launch.operands, strict=True)
@@ -104,7 +104,7 @@ def _allocate(device: Device, slots: list[Slot]) -> dict[Slot, Region]:
             sizes.append(0)
         runs[-1][slot] = sizes[-1]
         sizes[-1] += _padded(device, slot)
-    regions = {}
+    regions: dict[Slot, Region] = {}
     for offsets, size in zip(runs, sizes, strict=True):
         lease = device.allocator.allocate(size, 1, "constants", cached=size < _WORTH_A_BLOCK)
         regions |= {slot: Region(device, lease, at, slot.nbytes) for slot, at in offsets.items()}

@@ -1,6 +1,6 @@
 """Arguments and results are trees: tuples, lists and dicts with tensors among their leaves."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return found
 
 
-def outline(tree: Any, leaves: list[Any]) -> Hashable:
+def outline(tree: Any, leaves: list[Any]) -> Any:
     """A key for everything but the tensors, which are appended to `leaves`."""
     if isinstance(tree, (Tensor, np.ndarray)):
         leaves.append(tree)
@@ -40,4 +40,4 @@ def outline(tree: Any, leaves: list[Any]) -> Hashable:
         return type(tree), repr(tree)  # Python holds 1, 1.0 and True equal, and 0.0 and -0.0
     if type(tree).__hash__ is None:
         raise DtypeError(f"An operator cannot take a {type(tree).__name__}.")
-    return tree  # type: ignore[no-any-return]
+    return tree

@@ -55,8 +55,8 @@ def convolve(
         _by_point(inputs),
         view(transformed, (points, 1, 1, depth, filters), (depth * filters, 0, 0, filters, 1)),
     )
-    operands = epilogue.output(views, kl.fixed), kl.fixed(products), bias
-    launch(winograd_output, (*tiles, -(-filters // lanes)), *operands, size, lanes)
+    output, grid = epilogue.output(views, kl.fixed), (*tiles, -(-filters // lanes))
+    launch(winograd_output, grid, output, kl.fixed(products), bias, size, lanes)
 
 
 def _tiles(tiles: tuple[int, int], points: int, channels: int) -> Tensor:

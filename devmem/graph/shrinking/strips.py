@@ -89,7 +89,8 @@ def _cover(strips: range, axes: list[list[range]]) -> list[tuple[range, ...]]:
     if len(axes) < 2:
         return [tuple(joined(pieces[strips.start : strips.stop]) for pieces in axes)]
     outer, inner = axes
-    parts, at = [], strips.start
+    parts: list[tuple[range, ...]] = []
+    at = strips.start
     while at < strips.stop:
         row, column = divmod(at, len(inner))
         rows = 1 if column else max(1, (strips.stop - at) // len(inner))

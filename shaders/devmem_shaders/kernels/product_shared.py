@@ -58,8 +58,8 @@ def product_in_groups(
     fetched = [kl.variable(value) for value in fetch(start)]
     targets = [(staged_x, at) for at in x_share] + [(staged_weights, at) for at in weight_share]
     for first in kl.loop(start, stop, STAGE):
-        for (array, at), value in zip(targets, fetched, strict=True):
-            array.store(at, value)
+        for (array, place), variable in zip(targets, fetched, strict=True):
+            array.store(place, variable)
         kl.barrier()
         with kl.when(first + STAGE < stop):  # the next stage arrives during this one's arithmetic
             for variable, value in zip(fetched, fetch(first + STAGE), strict=True):

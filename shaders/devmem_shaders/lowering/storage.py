@@ -65,7 +65,7 @@ def _divide(index: Value, power_of_two: int) -> Value:
     if node.op == "add" and node.args[1].op == "constant":
         base, offset = node.args
         if base.multiple % power_of_two == 0:
-            return _divide(Value(base), power_of_two) + (offset.attr >> shift)
+            return _divide(Value(base), power_of_two) + (int(offset.attr) >> shift)
     return index >> shift if shift else index
 
 
