@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 import devmem
 from benchmarks.harness.table import Table
-from devmem_cpu import host
 
 
 @dataclass
@@ -19,7 +18,7 @@ class Bench:
     @property
     def threads(self) -> int:
         """As many as the CPU backend uses. Give a peer the same."""
-        return host._threads()
+        return devmem.device("cpu").target.units
 
     def wants(self, case: str) -> bool:
         """Tell whether `--only` keeps this case, so that a family can skip costly setup."""
