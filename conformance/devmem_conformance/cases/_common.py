@@ -25,7 +25,8 @@ def sample(rng: Generator, shape: int | Sequence[int], dtype: DTypeLike = "float
         return np.asarray(rng.standard_normal(shape, np.float32), dtype)
     if dtype.kind == "b":
         return np.asarray(rng.random(shape) < 0.5)
-    return np.asarray(rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, True))
+    limits = np.iinfo(dtype.name)
+    return np.asarray(rng.integers(limits.min, limits.max, shape, dtype, endpoint=True))
 
 
 class BareDriver:

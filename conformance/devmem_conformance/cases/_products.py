@@ -25,7 +25,7 @@ def correlation(
     """x is NCHW, and `pads` are top, left, bottom and right."""
     padded = np.pad(x, [(0, 0), (0, 0), (pads[0], pads[2]), (pads[1], pads[3])])
     span = [(size - 1) * step + 1 for size, step in zip(w.shape[2:], dilations, strict=True)]
-    windows = np.lib.stride_tricks.sliding_window_view(padded, span, (2, 3))  # type: ignore[call-overload]
+    windows = np.lib.stride_tricks.sliding_window_view(padded, span, (2, 3))
     windows = windows[:, :, :: strides[0], :: strides[1], :: dilations[0], :: dilations[1]]
     batch, _, height, width = windows.shape[:4]
     patches = windows.transpose(0, 1, 4, 5, 2, 3).reshape(batch, groups, -1, height * width)

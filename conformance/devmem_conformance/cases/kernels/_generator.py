@@ -17,6 +17,7 @@ Form: TypeAlias = tuple[str, int]
 
 INDEX: Form = "int32", 1
 _DTYPES = "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"
+_UNARY: list[Callable[[Any], Any]] = [operator.neg, operator.invert, abs]
 _CHEAP = [getattr(operator, name) for name in ("add", "sub", "mul", "and_", "or_", "xor")]
 _ALL = [*_CHEAP, operator.add, operator.lshift, operator.rshift, operator.floordiv, operator.mod]
 _COMPARISONS = operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne
@@ -35,7 +36,7 @@ class RandomKernel:
         self.body = self._block(statements, uniform=grouped)
 
     def _pick(self, options: Sequence[T]) -> T:
-        return options[self._rng.integers(len(options))]
+        return options[int(self._rng.integers(len(options)))]
 
     def _block(self, statements: int, *, uniform: bool = False) -> Piece:
         """Where control flow is `uniform` in the workgroup, there may be barriers."""
@@ -91,7 +92,7 @@ class RandomKernel:
         dtype, lanes = form
         a, kind = self._value(form, depth - 1), self._rng.integers(12)
         if kind == 0:
-            function = self._pick((operator.neg, operator.invert, abs))
+            function = self._pick(_UNARY)
             return lambda m: function(a(m))
         if kind == 1:
             place, count = self._place(ROW - 8), self._count()
@@ -110,7 +111,7 @@ class RandomKernel:
             return lambda m: m.select(condition(m), a(m), b(m))
         if kind == 7:
             name = self._pick(("minimum", "maximum"))
-            return lambda m: getattr(m, name)(a(m), b(m))
+            return lambda m: getattr(m.library, name)(a(m), b(m))
         return lambda m: combine(a(m), b(m))
 
     def _leaf(self, form: Form) -> Piece:

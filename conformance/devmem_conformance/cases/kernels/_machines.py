@@ -19,7 +19,8 @@ _Body: TypeAlias = Callable[[Machine], Any]
 
 
 class Traced:
-    select, minimum, maximum = map(staticmethod, (kl.select, kl.minimum, kl.maximum))
+    library: Any = kl
+    select: Any = staticmethod(kl.select)
 
     def __init__(self, row: kl.Value, rows: kl.Buffer, starts: Sequence[kl.Value]) -> None:
         self.counters = [row]
@@ -73,7 +74,8 @@ class Traced:
 class Arrays:
     """A value is an array of invocations by lanes. A mask says which invocations take part."""
 
-    select, minimum, maximum = map(staticmethod, (np.where, np.minimum, np.maximum))
+    library: Any = np
+    select: Any = staticmethod(np.where)
 
     def __init__(self, rows: Array, starts: Sequence[Array]) -> None:
         self.rows = rows.copy()

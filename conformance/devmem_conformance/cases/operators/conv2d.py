@@ -11,7 +11,7 @@ from devmem_conformance import case, check
 from devmem_conformance.cases._common import sample
 from devmem_conformance.cases._products import correlation
 
-_SAME = {"pads": (1, 1, 1, 1)}
+_SAME: dict[str, Any] = {"pads": (1, 1, 1, 1)}
 
 
 class _Problem(NamedTuple):
