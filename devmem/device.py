@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
@@ -15,7 +16,9 @@ from devmem.graph.context import active
 from devmem.graph.eager import EagerRunner
 from devmem.graph.library import KernelLibrary
 from devmem.memory.allocator import CachingAllocator, checked_alignment
+from devmem.memory.shadow import guard, report_leaks
 from devmem.memory.statistics import Holder, Stats
+from devmem.memory.trace import MemoryTrace
 from devmem.queues import Queue, Queues
 from devmem.region import Region, shared_bytes, whole_number
 from devmem.spec import Spec, dense_form, host_array
@@ -25,7 +28,14 @@ from devmem.tensor import Tensor
 class Device:
     """One processor and its memory. Its driver starts on first use."""
 
-    def __init__(self, backend: str, number: int, plugin: Backend, adapter: Adapter) -> None:
+    def __init__(
+        self,
+        backend: str,
+        number: int,
+        plugin: Backend,
+        adapter: Adapter,
+        guarded: bool | None = None,
+    ) -> None:
         self.backend = backend
         self.id = f"{backend}:{number}"
         self.name = adapter.name
@@ -40,6 +50,10 @@ class Device:
         self.allocator = CachingAllocator(self)
         self.kernels = KernelLibrary(self.connection, self.target)
         self.eager = EagerRunner(self)
+        self.guarded = _debugging() if guarded is None else guarded
+        """Whether every access of every kernel is checked. `DEVMEM_DEBUG=1` turns it on."""
+        if self.guarded:
+            guard(self)
 
     def __repr__(self) -> str:
         return f"<Device {self.id}: {self.name}>"
@@ -96,6 +110,10 @@ class Device:
         """The live allocations by name, largest first."""
         return self.allocator.holders()
 
+    def trace_memory(self) -> MemoryTrace:
+        """`with dev.trace_memory() as trace:` records allocations, for `trace.memory_map()`."""
+        return MemoryTrace(self)
+
     @property
     def memory_limit(self) -> int:
         """The most bytes to reserve from the driver. Setting None restores the device's own."""
@@ -111,7 +129,7 @@ class Device:
         self.eager.clear()
         self.allocator.trim()
 
-    def reopen(self, **changes: Any) -> Device:
+    def reopen(self, *, guarded: bool | None = None, **changes: Any) -> Device:
         """An independent instance of this device, with some limits or target fields replaced.
 
         With `max_binding=1 << 20`, say, it behaves like hardware with that limit.
@@ -126,13 +144,20 @@ class Device:
             raise InvalidArgument(
                 f"Neither a limit nor a field of the target: {', '.join(changes)}."
             )
-        return Device(self.backend, self.number, self.plugin, adapter)
+        guarded = self.guarded if guarded is None else guarded
+        return Device(self.backend, self.number, self.plugin, adapter, guarded)
 
     def close(self) -> None:
         """Release the driver. Using the device or its memory afterwards is an error."""
         try:
+            if self.guarded:
+                report_leaks(self)
             if self.connection.usable and self.connection.opened:
                 self.eager.clear()
                 self.allocator.close()
         finally:
             self.connection.close()
+
+
+def _debugging() -> bool:
+    return os.environ.get("DEVMEM_DEBUG", "").strip().lower() not in ("", "0", "false", "no", "off")

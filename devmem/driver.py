@@ -46,6 +46,8 @@ class Limits:
     queues: int = 1
     import_alignment: int | None = None
     """What the address and size of imported memory must be multiples of. None: no import."""
+    staging: int = 0
+    """Bytes that the driver sets aside for transfers, besides the blocks that it is asked for."""
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,18 @@ __all__ = [
     "InvalidModel",
     "InvalidState",
     "KernelError",
+    "LeakWarning",
     "LimitExceeded",
     "LimitTooSmall",
+    "MemoryFault",
+    "OutOfBounds",
     "OutOfDeviceMemory",
     "OutOfRange",
     "ShapeError",
     "Unsupported",
+    "UnwrittenRead",
     "UseAfterFree",
+    "UseAfterLifetime",
 ]
 
 
@@ -63,6 +68,26 @@ class InvalidState(Error, RuntimeError):
 
 class UseAfterFree(InvalidState):
     """Memory was used, or freed again, after it was freed."""
+
+
+class MemoryFault(Error, RuntimeError):
+    """Guards stopped work that would have misused memory."""
+
+
+class OutOfBounds(MemoryFault):
+    """A kernel would touch memory before or after a tensor."""
+
+
+class UnwrittenRead(MemoryFault):
+    """Memory would be read before anything wrote it."""
+
+
+class UseAfterLifetime(MemoryFault):
+    """A managed tensor would be read after another took its bytes."""
+
+
+class LeakWarning(RuntimeWarning):
+    """Guards found memory still allocated when its device closed."""
 
 
 class OutOfDeviceMemory(Error, MemoryError):

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -18,6 +18,7 @@ from devmem.memory.lease import HostView, Lease
 
 if TYPE_CHECKING:
     from devmem.device import Device
+    from devmem.memory.shadow import Shadow
     from devmem.memory.spans import Block
     from devmem.queues import Event
     from devmem.tensor import Tensor
@@ -28,6 +29,9 @@ class Backing(Protocol):
 
     def locate(self) -> tuple[Lease, int]:
         """The lease that keeps the bytes, and their offset in its block."""
+
+    def shadow(self) -> tuple[Shadow, int]:
+        """What guards know of the bytes, and their offset in it. Only a guarded device has this."""
 
 
 class Region:
@@ -66,6 +70,11 @@ class Region:
         lease, offset = self._backing.locate()
         return lease, offset + self._offset
 
+    def shadow(self) -> tuple[Shadow, int]:
+        self.locate()
+        shadow, offset = cast(Backing, self._backing).shadow()
+        return shadow, offset + self._offset
+
     def place(self) -> tuple[Block, int]:
         """The driver's block and the offset in it, while the connection's lock is held.
 
@@ -78,6 +87,8 @@ class Region:
         """The driver's block, and the offset in it. From now on the bytes stay there."""
         with self.device.connection:
             self.locate()[0].span.pinned = True
+            if self.device.guarded:  # they cannot see what is written through it
+                self._note_written(self.nbytes)
             return self.place()
 
     def subregion(self, offset: int, size: int) -> Region:
@@ -102,6 +113,8 @@ class Region:
             block, offset = self.place()
             if source.size:
                 driver.write(self.device.queues.claim((self,)), block.handle, offset, source)
+                if self.device.guarded:
+                    self._note_written(source.size)
 
     def read(self) -> Bytes:
         """A copy of the bytes, after the queued work that uses them."""
@@ -133,6 +146,9 @@ class Region:
             elif size:
                 queue = self.device.queues.claim((self, source))
                 driver.copy(queue, target.handle, to, origin.handle, at, size)
+                if self.device.guarded:
+                    shadow, start = source.shadow()
+                    self._note_written(size, shadow.written[start : start + size].copy())
 
     @property
     def mapped(self) -> bool:
@@ -182,6 +198,11 @@ class Region:
                 f"A {spec.dtype} tensor must start at a multiple of {spec.dtype.itemsize} bytes."
             )
         return Tensor(self.device, spec.shape, spec.dtype, part)
+
+    def _note_written(self, size: int, which: Any = True) -> None:
+        shadow, start = self.shadow()
+        shadow.begin_writing()
+        shadow.written[start : start + size] = which
 
 
 @dataclass(frozen=True)

@@ -129,6 +129,9 @@ class Tensor(Operand):
         Without `copy` it is a writable view that keeps the memory alive, if that is mapped.
         """
         region = self.region
+        if copy and self.device.guarded:
+            shadow, start = region.shadow()
+            shadow.require_written(start, self.nbytes, self.dtype.itemsize)
         return (region.read() if copy else region.host_view()).view(self.dtype).reshape(self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:

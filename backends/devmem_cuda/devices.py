@@ -7,6 +7,7 @@ from cupy.cuda import nvrtc, runtime
 
 from devmem.vendor import Adapter, BackendUnavailable, Limits, Target
 from devmem_cuda.library import REMEDY
+from devmem_cuda.staging import STAGING_BYTES
 
 _MOST_BINDINGS = 16
 
@@ -47,6 +48,7 @@ def describe(number: int, properties: Mapping[str, Any], driver: str) -> Adapter
         binding_alignment=64,
         max_groups=2**31 - 1,
         queues=2,
+        staging=STAGING_BYTES,
     )
     target = Target(
         lockstep=properties["warpSize"],

@@ -11,6 +11,7 @@ from devmem.vendor import Bytes
 
 _SLOTS = 8
 _SLOT_BYTES = 1 << 20
+STAGING_BYTES = _SLOTS * _SLOT_BYTES
 
 
 class _Slot(NamedTuple):
@@ -22,9 +23,9 @@ class _Slot(NamedTuple):
 
 class Staging:
     def __init__(self) -> None:
-        self._address = runtime.hostAlloc(_SLOTS * _SLOT_BYTES, runtime.hostAllocDefault)
+        self._address = runtime.hostAlloc(STAGING_BYTES, runtime.hostAllocDefault)
         self._slots: deque[_Slot] = deque()
-        for address in range(self._address, self._address + _SLOTS * _SLOT_BYTES, _SLOT_BYTES):
+        for address in range(self._address, self._address + STAGING_BYTES, _SLOT_BYTES):
             memory = np.ctypeslib.as_array((ctypes.c_uint8 * _SLOT_BYTES).from_address(address))
             event = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
             self._slots.append(_Slot(address, memory, event))

@@ -14,6 +14,7 @@ from devmem.vendor import (
     Target,
     mesa_software_target,
 )
+from devmem_gles.commands import STAGING_BYTES
 from devmem_gles.egl import SURFACELESS, Display, device_displays
 from devmem_gles.worker import Worker
 
@@ -72,6 +73,7 @@ def _limits(extensions: list[str]) -> Limits:
         # Kernels count invocations in i32.
         max_groups=min(_along_x(gl.GL_MAX_COMPUTE_WORK_GROUP_COUNT), 1 << 21),
         queues=2,
+        staging=STAGING_BYTES,
     )
 
 

@@ -10,6 +10,7 @@ from devmem_vulkan.api import NULL, Handle, fetch, fetch_all, text
 from devmem_vulkan.compiler import find_glslang
 from devmem_vulkan.instance import instance
 from devmem_vulkan.memory import MemoryType, storage_type
+from devmem_vulkan.staging import HALF
 
 IMPORT_EXTENSION = "VK_EXT_external_memory_host"
 _OLDEST_VERSION = vk.VK_MAKE_VERSION(1, 1, 0)
@@ -61,17 +62,17 @@ def _describe(number: int, device: Handle) -> Adapter | None:
         name=text(core.deviceName),
         kind="cpu" if core.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU else "gpu",
         driver=f"Vulkan {version}, {driver}",
-        limits=_limits(core.limits, extra, storage_type(types).heap_bytes),
+        limits=_limits(core.limits, extra, storage_type(types)),
         target=_target(core, extra),
         handle=Hardware(number, family, types, core.limits.maxMemoryAllocationCount),
     )
 
 
-def _limits(limits: Any, extra: dict[str, Any], heap_bytes: int) -> Limits:
-    largest = min(heap_bytes, extra["Allocation"].maxMemoryAllocationSize)
+def _limits(limits: Any, extra: dict[str, Any], storage: MemoryType) -> Limits:
+    largest = min(storage.heap_bytes, extra["Allocation"].maxMemoryAllocationSize)
     importing = extra.get("Import")
     return Limits(
-        memory=heap_bytes,
+        memory=storage.heap_bytes,
         max_allocation=min(
             largest, extra["Buffer"].maxBufferSize if "Buffer" in extra else largest
         ),
@@ -81,6 +82,7 @@ def _limits(limits: Any, extra: dict[str, Any], heap_bytes: int) -> Limits:
         binding_alignment=limits.minStorageBufferOffsetAlignment,
         queues=2,
         import_alignment=importing.minImportedHostPointerAlignment if importing else None,
+        staging=0 if storage.shared else 2 * HALF,
     )
 
 

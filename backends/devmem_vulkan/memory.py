@@ -35,6 +35,10 @@ class MemoryType(NamedTuple):
     def has(self, flags: int) -> bool:
         return self.flags & flags == flags
 
+    @property
+    def shared(self) -> bool:
+        return self.has(_SHARED)
+
 
 def storage_type(types: Sequence[MemoryType]) -> MemoryType:
     """The device's own memory. Among equals the first wins, as Vulkan lists the plainest first."""

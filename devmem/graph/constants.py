@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from devmem.graph.dispatches import dispatches_of, steps_of
+from devmem.graph.dispatches import launch_now
+from devmem.graph.guarded import launch_guarded
 from devmem.graph.schedule import Launch, Schedule, Slot
-from devmem.memory.allocator import round_up
 from devmem.region import Region
 
 if TYPE_CHECKING:
@@ -31,10 +31,6 @@ class _Identity:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Identity) and other._array is self._array
-
-
-def constant_bytes(device: Device, schedule: Schedule) -> int:
-    return sum(_padded(device, slot) for slot in schedule.slots("constant"))
 
 
 def prepare(device: Device, schedule: Schedule, store: Store) -> dict[Slot, Region]:
@@ -90,20 +86,17 @@ def _computing(slots: list[Slot], preparation: list[Launch]) -> list[Launch]:
     return launches[::-1]
 
 
-def _padded(device: Device, slot: Slot) -> int:
-    return round_up(max(slot.nbytes, 1), device.allocator.granule)
-
-
 def _allocate(device: Device, slots: list[Slot]) -> dict[Slot, Region]:
     """End to end, in as few allocations as the device allows."""
     runs: list[dict[Slot, int]] = []
     sizes: list[int] = []
     for slot in slots:
-        if not runs or sizes[-1] + _padded(device, slot) > device.allocator.largest:
+        size = device.allocator.padded(slot.nbytes)
+        if not runs or sizes[-1] + size > device.allocator.largest:
             runs.append({})
             sizes.append(0)
         runs[-1][slot] = sizes[-1]
-        sizes[-1] += _padded(device, slot)
+        sizes[-1] += size
     regions: dict[Slot, Region] = {}
     for offsets, size in zip(runs, sizes, strict=True):
         lease = device.allocator.allocate(size, 1, "constants", cached=size < _WORTH_A_BLOCK)
@@ -124,10 +117,7 @@ def _fill(device: Device, kept: dict[Slot, Region], launches: list[Launch]) -> N
                 regions[slot] = device.allocate(slot.nbytes, name=slot.name)
                 if slot.data is not None:
                     regions[slot].write(slot.data)
-        with device.connection as driver:
-            addresses = {slot: regions[slot].place() for slot in launch.slots}
-            queue = device.queues.claim(regions[slot] for slot in launch.slots)
-            driver.launch(queue, dispatches_of(steps_of([launch]), addresses))
+        (launch_guarded if device.guarded else launch_now)(launch, regions)
         for slot in set(launch.slots):
             if last_use.get(slot) is launch:
                 del regions[slot]

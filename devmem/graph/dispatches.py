@@ -8,6 +8,7 @@ from devmem.driver import Binding, Dispatch
 from devmem.graph.schedule import Launch, Slot
 from devmem.graph.windows import binding_granule, windows_of
 from devmem.memory.spans import Block
+from devmem.region import Region
 
 Address = tuple[Block, int]
 _MOST_UNORDERED = 64
@@ -81,6 +82,14 @@ def steps_of(launches: Sequence[Launch]) -> list[Step]:
 def dispatches_of(steps: Sequence[Step], addresses: Mapping[Slot, Address]) -> list[Dispatch]:
     unordered: list[_Access] = []
     return [step.bind(addresses, unordered) for step in steps]
+
+
+def launch_now(launch: Launch, regions: Mapping[Slot, Region]) -> None:
+    device = launch.device
+    with device.connection as driver:
+        addresses = {slot: regions[slot].place() for slot in launch.slots}
+        queue = device.queues.claim(regions[slot] for slot in launch.slots)
+        driver.launch(queue, dispatches_of(steps_of([launch]), addresses))
 
 
 def _conflict(earlier: list[_Access], later: list[_Access]) -> bool:

@@ -61,8 +61,10 @@ class EagerRunner:
             executable, owned = found or self._lower(operator, arguments, signatures)
             self._cache[key, signatures] = executable, owned  # the most recently used come last
             regions = executable.allocate(owned)
-            if executable.steps:
-                slots = executable.schedule.inputs + owned
+            slots = executable.schedule.inputs + owned
+            if self._device.guarded:
+                executable.run_guarded(slots, given + regions)
+            elif executable.steps:
                 addresses = executable.addresses(slots, given + regions)
                 queue = self._device.queues.claim(given + regions)
                 driver.launch(queue, dispatches_of(executable.steps, addresses))

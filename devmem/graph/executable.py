@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from devmem.graph.constants import Store, prepare
 from devmem.graph.dispatches import Address, steps_of
+from devmem.graph.guarded import launch_guarded
 from devmem.graph.schedule import Schedule, Slot, slot_of
 from devmem.graph.trees import map_tensors, tensors_in
 from devmem.region import Region
@@ -33,6 +34,11 @@ class Executable:
         """The constants' addresses, with those of the other slots, which hold under the lock."""
         pairs = zip(slots, regions, strict=True)
         return self._addresses | {slot: region.place() for slot, region in pairs}
+
+    def run_guarded(self, slots: Sequence[Slot], regions: Sequence[Region]) -> None:
+        bound = self._constants | dict(zip(slots, regions, strict=True))
+        for launch in self.schedule.launches:
+            launch_guarded(launch, bound)
 
     def results(self, outputs: list[Region]) -> Any:
         regions = iter(outputs)

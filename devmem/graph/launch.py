@@ -23,6 +23,9 @@ from devmem_shaders.kernels.formula import Output
 if TYPE_CHECKING:
     from devmem.device import Device
 
+HALO = "halo of "
+"""How the label of a copy between bands begins."""
+
 
 @dataclass(eq=False)
 class Slot:
@@ -34,6 +37,8 @@ class Slot:
     """Whether its contents can differ between runs."""
     data: NDArray[Any] | None = None
     """A constant's contents, unless launches compute them."""
+    transition: bool = False
+    """Whether it is an operator's result, rather than its scratch."""
 
 
 def slot_of(tensor: Tensor) -> Slot:

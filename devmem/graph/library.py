@@ -7,6 +7,7 @@ from typing import Any
 from devmem.connection import Connection
 from devmem_shaders import Kernel, Target
 from devmem_shaders.kernel import Call
+from devmem_shaders.lowering.probe import Probe
 from devmem_shaders.module import Module
 
 
@@ -30,6 +31,14 @@ class KernelLibrary:
             module = Module(kernel.trace(call, rank, group, self._target), self._target)
             found = self.builds.setdefault(key, Build(module))
         return found
+
+    def probe(self, build: Build) -> Build:
+        """The kernel that checks this one's accesses, built."""
+        if build not in self.builds:
+            function = Probe(build.module.traced, build.module.buffers).run()
+            self.builds[build] = Build(Module(function, self._target))
+        self.build([self.builds[build]])
+        return self.builds[build]
 
     def build(self, builds: Iterable[Build]) -> None:
         with self._connection as driver:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,17 +9,28 @@ from typing import Any
 
 from devmem import registry
 from devmem.device import Device
-from devmem.errors import DtypeError, InvalidArgument, InvalidState, OutOfDeviceMemory, ShapeError
-from devmem.graph.configuration import Configuration, MemoryReport
+from devmem.errors import (
+    DtypeError,
+    Error,
+    InvalidArgument,
+    InvalidState,
+    OutOfDeviceMemory,
+    ShapeError,
+)
+from devmem.graph.configuration import Configuration
 from devmem.graph.constants import Store
 from devmem.graph.context import active, require_device
 from devmem.graph.eager import on_device, signature_of
 from devmem.graph.fusion import fuse
 from devmem.graph.mutation import isolate_kernel_operands
+from devmem.graph.pooling import Managers
+from devmem.graph.report import MemoryReport, memory_map
 from devmem.graph.schedule import Signature
 from devmem.graph.shrinking import fit
 from devmem.graph.tracing import Graph
+from devmem.graph.weights import RetainedWeights
 from devmem.memory.manager import MemoryManager
+from devmem.memory.map import MemoryMap
 from devmem.region import whole_number
 from devmem.spec import Spec, host_array
 from devmem.tensor import Tensor
@@ -43,6 +53,8 @@ class Program:
         names: Sequence[str] = (),
         *,
         memory_limit: int | None = None,
+        scratch_manager: MemoryManager | None = None,
+        retain_weights: bool = False,
         tentative: bool = False,
     ) -> None:
         """`tentative` examples are guesses: if their shapes do not fit, the first call decides."""
@@ -51,20 +63,40 @@ class Program:
         self.inputs = dict(zip(names or map(str, range(len(examples))), examples, strict=True))
         """The name of each input, and the example that it was compiled for."""
         self._function = function
+        self._managers = Managers(manager, manager_for(self.device, scratch_manager or manager))
+        self._weights = RetainedWeights() if retain_weights else None
+        self._most_elements = 0
+        """In the inputs of any configuration so far."""
         self._limit = None if memory_limit is None else whole_number(memory_limit, "memory_limit")
         self._store: Store = weakref.WeakValueDictionary()
         self._configurations: dict[tuple[Signature, ...], Configuration] = {}
         self._lock = threading.Lock()
         self._current: Configuration | None = None
-        with contextlib.suppress(*([InvalidArgument, OutOfDeviceMemory] if tentative else [])):
+        self._misfit: Error | None = None
+        try:
             self._current = self._configure(tuple((x.shape, x.dtype, True) for x in examples))
+        except (InvalidArgument, OutOfDeviceMemory) as error:
+            if not tentative:
+                raise
+            self._misfit = error
 
     @property
     def memory(self) -> MemoryReport:
         """For the shapes of the latest call, or of the examples. Knowing it allocates nothing."""
+        return self._latest().memory
+
+    def memory_map(self, title: str | None = None) -> MemoryMap:
+        """Where and when each temporary lies in the pool, for the same shapes as `memory`."""
+        latest = self._latest()
+        return memory_map(latest.schedule, latest.temporaries, title or f"Pool on {self.device.id}")
+
+    def _latest(self) -> Configuration:
         if self._current is None:
-            raise InvalidState("The sizes are not known yet. Call the program, or give `shapes=`.")
-        return self._current.memory
+            raise InvalidState(
+                "The sizes are not known yet. Call the program, or give `shapes=`. "
+                f"A guess at them failed: {self._misfit}"
+            ) from self._misfit
+        return self._current
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         if named or len(inputs) != len(self.inputs):
@@ -73,8 +105,10 @@ class Program:
         if active():
             return self._function(*tensors)  # inside another program, it becomes part of that one
         signatures = tuple(map(signature_of, tensors))
-        self._current = found = self._configurations.get(signatures) or self._configure(signatures)
-        return found.run(tensors)
+        found = self._configurations.get(signatures) or self._configure(signatures)
+        results = found.run(tensors)
+        self._current = found
+        return results
 
     def _arrange(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         names = list(self.inputs)
@@ -94,12 +128,16 @@ class Program:
         with self._lock:
             if signatures in self._configurations:
                 return self._configurations[signatures]
-            graph = Graph(self.device, signatures)
+            graph = Graph(self.device, signatures, self._weights)
             graph.trace(self._function)
             fuse(graph)
             isolate_kernel_operands(graph)
-            schedule = fit(graph.schedule, self.manager, self._limit)
-            configuration = Configuration(schedule, self.manager, self._store)
+            # Larger inputs get larger pools if they may, rather than ever thinner bands.
+            elements = sum(tensor.size for tensor in graph.inputs)
+            keep_pools = elements <= self._most_elements or self._managers.frozen
+            schedule = fit(graph.schedule, self._managers, self._limit, keep_pools=keep_pools)
+            configuration = Configuration(schedule, self._managers, self._store)
+            self._most_elements = max(self._most_elements, elements)
             if len(self._configurations) >= _MOST_CONFIGURATIONS:
                 del self._configurations[next(iter(self._configurations))]
             self._configurations[signatures] = configuration
@@ -112,22 +150,33 @@ def compile(
     device: Device | str | None = None,
     manager: MemoryManager | None = None,
     memory_limit: int | None = None,
+    scratch_manager: MemoryManager | None = None,
+    retain_weights: bool = False,
 ) -> Program:
     """Compile `function` for inputs like `examples`: arrays, tensors or `Spec`s.
 
     `memory_limit` caps the pool, in bytes. Operators then run in bands of rows as far as needed.
+    With a `scratch_manager`, operators' scratch goes there, and `manager` holds only what they hand
+    to each other. With `retain_weights`, other shapes reuse the weights as they were first read.
     """
     tensors = [example for example in examples if isinstance(example, Tensor)]
     manager = manager_for(device or (tensors[0].device if tensors else None), manager)
     shaped = [x if isinstance(x, Tensor | Spec) else host_array(x) for x in examples]
     return Program(
-        function, [Spec(x.shape, x.dtype) for x in shaped], manager, memory_limit=memory_limit
+        function,
+        [Spec(x.shape, x.dtype) for x in shaped],
+        manager,
+        memory_limit=memory_limit,
+        scratch_manager=scratch_manager,
+        retain_weights=retain_weights,
     )
 
 
 def manager_for(device: Device | str | None, manager: MemoryManager | None) -> MemoryManager:
     if manager is None:
         return MemoryManager(registry.device(device))
+    if not isinstance(manager, MemoryManager):
+        raise DtypeError(f"Expected a MemoryManager, not {manager!r}.")
     if device is not None:
         require_device(manager.device, registry.device(device))
     return manager

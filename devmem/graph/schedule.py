@@ -56,6 +56,8 @@ class ScheduleBuilder(Context):
         self.thrift = thrift
         self.label = ""
         """The outermost operator being run, which names its slots and launches."""
+        self.origin = ""
+        """With guards on, the line that called it, to follow its slots' names."""
         self.shapes_only = shapes_only
         self.launches: list[Launch] = []
         self.placements = Placements()
@@ -69,7 +71,8 @@ class ScheduleBuilder(Context):
         return Tensor(self.device, shape, dtype, slot)
 
     def empty(self, device: Device, spec: Spec, order: Sequence[int] | None = None) -> Tensor:
-        slot = Slot(spec.nbytes, "temporary", f"{self.label} {spec.dtype}{list(spec.shape)}")
+        name = f"{self.label} {spec.dtype}{list(spec.shape)}{self.origin}"
+        slot = Slot(spec.nbytes, "temporary", name)
         return Tensor(device, spec.shape, spec.dtype, slot, dense_strides(spec.shape, order))
 
     def result(self, spec: Spec, order: Sequence[int] | None) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from devmem.graph.context import Context, require_device
 from devmem.graph.operator import Operator, empty, operator
 from devmem.graph.schedule import Schedule, ScheduleBuilder, Signature, Slot, slot_of
 from devmem.graph.trees import map_tensors, tensors_in
+from devmem.graph.weights import RetainedWeights
+from devmem.memory.shadow import origin
 from devmem.region import Region
 from devmem.spec import Dtype, Shape, Spec
 from devmem.tensor import Tensor
@@ -30,6 +33,7 @@ class Node:
     operator: Operator[..., Any]
     arguments: dict[str, Any]
     results: Any
+    origin: str = ""
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -43,7 +47,12 @@ class Node:
 class Graph(Context):
     """Its values are dense tensors, told apart by their slots."""
 
-    def __init__(self, device: Device, signatures: Sequence[Signature]) -> None:
+    def __init__(
+        self,
+        device: Device,
+        signatures: Sequence[Signature],
+        weights: RetainedWeights | None = None,
+    ) -> None:
         self.device = device
         self.signatures = signatures
         self.nodes: list[Node] = []
@@ -52,6 +61,8 @@ class Graph(Context):
         self.inputs = [self._shapes.input(signature, "input") for signature in signatures]
         self._values = {slot_of(tensor) for tensor in self.inputs}
         self._captured: dict[int, tuple[Any, Tensor]] = {}
+        self._weights = weights
+        self._constant_numbers = itertools.count()
 
     def trace(self, function: Callable[..., Any]) -> None:
         with self.activated():
@@ -69,7 +80,9 @@ class Graph(Context):
             results = operator.lower(**arguments)
         varies = operator is _empty or any(slot_of(x).varies for x in tensors_in(arguments))
         results = map_tensors(lambda result: self._new_value(result, varies), results)
-        self.nodes.append(Node(operator, arguments, results))
+        self.nodes.append(
+            Node(operator, arguments, results, origin() if self.device.guarded else "")
+        )
         return results
 
     def empty(self, device: Device, spec: Spec) -> Tensor:
@@ -79,7 +92,12 @@ class Graph(Context):
     def constant(self, device: Device, array: NDArray[Any]) -> Tensor:
         require_device(self.device, device)
         # A snapshot, because the constants are uploaded only by the first run.
-        tensor = self._shapes.constant(device, array.copy() if array.flags.writeable else array)
+        return self._constant(array, lambda: array.copy() if array.flags.writeable else array)
+
+    def _constant(self, original: Any, read: Callable[[], NDArray[Any]]) -> Tensor:
+        weights, number = self._weights, next(self._constant_numbers)
+        data = weights.snapshot(number, original, read) if weights else read()
+        tensor = self._shapes.constant(self.device, data)
         self._values.add(slot_of(tensor))
         return tensor
 
@@ -106,10 +124,11 @@ class Graph(Context):
             return lowered.get(slot_of(value), value)  # constants stand for themselves
 
         for number, node in enumerate(self.nodes):
-            builder.label = f"{node.operator.name} {number}"
+            builder.label, builder.origin = f"{node.operator.name} {number}", node.origin
             results = node.operator.lower(**map_tensors(find, node.arguments))
             for value, result in zip(node.outputs, tensors_in(results), strict=True):
                 lowered[slot_of(value)] = result
+                slot_of(result).transition = True
                 slot_of(result).varies |= builder.shapes_only and slot_of(value).varies
         builder.label = "result"
         return map_tensors(find, self.results)
@@ -131,7 +150,7 @@ class Graph(Context):
         require_device(self.device, leaf.device)
         if isinstance(leaf.storage, Region):
             if id(leaf) not in self._captured:
-                self._captured[id(leaf)] = leaf, self.device.tensor(leaf.numpy())
+                self._captured[id(leaf)] = leaf, self._constant(leaf, leaf.numpy)
             return self._captured[id(leaf)][1]
         if leaf.storage not in self._values:
             raise InvalidState(f"{leaf} belongs to another compiled function.")

@@ -94,7 +94,19 @@ class CachingAllocator:
             self._take_back()
             span = self._heap.wrap(memory).first
             span.holder, span.requested, span.pinned = "imported memory", memory.size, True
+            for observer in self.observers:
+                observer.allocated(span)
             return Lease(span, self._returned)
+
+    def padded(self, nbytes: int) -> int:
+        """What a request takes."""
+        return round_up(max(nbytes, 1), self.granule)
+
+    def collect(self) -> None:
+        """Take in what has been freed, as every allocation does."""
+        if self._returned and self._connection.usable:
+            with self._connection:
+                self._take_back()
 
     @property
     def limit(self) -> int:

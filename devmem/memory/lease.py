@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import Any
+from typing import Any, cast
 
+from devmem.memory.shadow import Shadow
 from devmem.memory.spans import Span
 
 
@@ -21,6 +22,9 @@ class Lease:
 
     def locate(self) -> tuple[Lease, int]:
         return self, self.span.offset
+
+    def shadow(self) -> tuple[Shadow, int]:
+        return cast(Shadow, self.span.shadow), 0
 
 
 class HostView:

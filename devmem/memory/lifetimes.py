@@ -13,6 +13,7 @@ class Layout:
     alignments: tuple[int, ...]
     places: tuple[tuple[int, int], ...]
     """For each buffer: which region, and the offset in it."""
+    buffers: tuple[Buffer, ...] = ()
 
 
 LifetimeManager = Callable[[Sequence[Buffer], int], Layout]

@@ -6,9 +6,12 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice, zip_longest
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from devmem.driver import Bytes
+
+if TYPE_CHECKING:
+    from devmem.memory.shadow import Shadow
 
 _MOST_CANDIDATES = 32
 
@@ -57,6 +60,7 @@ class Span:
     requested: int = 0
     pinned: bool = False
     """Whether its address was given out, so that it must not move and any queue may use it."""
+    shadow: Shadow | None = None
 
     def split(self, size: int) -> Span:
         """Keep the first `size` bytes, and give the rest."""

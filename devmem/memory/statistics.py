@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from devmem.memory.spans import Span
 
-_HOLDERS_SHOWN = 5
-
 
 @dataclass(frozen=True)
 class Stats:
@@ -50,9 +48,9 @@ def holders_of(spans: Iterable[Span]) -> list[Holder]:
     return [Holder(name, counts[name], nbytes) for name, nbytes in sizes.most_common()]
 
 
-def listing(holders: list[Holder]) -> str:
-    lines = [f"\n  {holder}" for holder in holders[:_HOLDERS_SHOWN]]
-    if others := holders[_HOLDERS_SHOWN:]:
+def listing(holders: list[Holder], most: int = 5) -> str:
+    lines = [f"\n  {holder}" for holder in holders[:most]]
+    if others := holders[most:]:
         lines.append(f"\n  {sum(holder.nbytes for holder in others):,} bytes in others")
     return "".join(lines)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from devmem.graph.launch import Launch, Slot
+from devmem.graph.launch import HALO, Launch, Slot
 from devmem.graph.schedule import ScheduleBuilder
 from devmem.graph.shrinking.strips import Strips
 from devmem.memory.allocator import round_up
@@ -125,7 +125,8 @@ def launches_of(runs: Sequence[Run]) -> list[Launch]:
 
     def hold(slot: Slot, part: range, kind: str) -> None:
         """Move what is held of a temporary into a new slot for these bytes."""
-        new = Slot(len(part), "temporary", f"{slot.name}, {kind}", varies=True)
+        new = Slot(len(part), "temporary", f"{kind} of {slot.name}", varies=True)
+        new.transition = slot.transition
         if slot in held and part:
             old, start = held[slot]
             first, stop = max(start, part.start), min(start + old.nbytes, part.stop)
@@ -134,7 +135,7 @@ def launches_of(runs: Sequence[Run]) -> list[Launch]:
                 Tensor(device, shape, word, where, offset=(first - origin) // 4)
                 for where, origin in ((old, start), (new, part.start))
             )
-            builder.label = f"halo of {slot.name}"
+            builder.label = HALO + slot.name
             assign(target, source)
         held[slot] = new, part.start
         if not part:

@@ -1,0 +1,122 @@
+"""With guards on, each launch is probed first, and runs only if the probe finds no fault."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from devmem.errors import KernelError, MemoryFault, OutOfBounds
+from devmem.graph.dispatches import launch_now
+from devmem.graph.launch import HALO, Launch, Slot
+from devmem.memory.shadow import Shadow, calling_line
+from devmem.region import Region
+from devmem.tensor import Tensor
+from devmem_shaders.lowering.probe import HEADER_WORDS, WORDS_PER_TENSOR, Fault
+
+
+class _Operand(NamedTuple):
+    shadow: Shadow
+    written: NDArray[np.bool_]
+    """A view of the shadow: [element, byte], from its first valid element on."""
+    valid: range
+    """The indices that the kernel may use."""
+
+
+def launch_guarded(launch: Launch, regions: Mapping[Slot, Region]) -> None:
+    with launch.device.connection:
+        operands, writes = _operands(launch, regions), launch.build.module.writes
+        for result in compress(operands, writes):
+            result.shadow.begin_writing()
+        if launch.operator.startswith(HALO):  # it moves bytes whether they were written or not
+            operands[writes.index(True)].written[:] = operands[writes.index(False)].written
+        else:
+            _check(launch, operands, regions)
+        launch_now(launch, regions)
+
+
+def _operands(launch: Launch, regions: Mapping[Slot, Region]) -> list[_Operand]:
+    operands = []
+    for tensor, slot, extent in zip(launch.operands, launch.slots, launch.extents(), strict=True):
+        (shadow, start), size = regions[slot].shadow(), tensor.dtype.itemsize
+        first, count = extent.start // size - tensor.offset, len(extent) // size
+        written = shadow.written[start + extent.start :][: count * size].reshape(count, size)
+        operands.append(_Operand(shadow, written, range(first, first + count)))
+    return operands
+
+
+def _check(launch: Launch, operands: list[_Operand], regions: Mapping[Slot, Region]) -> None:
+    ledger, first_words = _ledger(operands)
+    try:
+        ledger = _probe(launch, ledger, regions)
+    except KernelError as error:
+        warnings.warn(f"Guards cannot check {_who(launch)}: {error}", RuntimeWarning, 2)
+        ledger[first_words[0] :] = -1
+    if ledger[0]:
+        number, fault = divmod(int(ledger[0]) - 1, len(Fault))
+        raise _report(launch, operands[number], Fault(fault), int(ledger[1]))
+    pairs = zip(operands, first_words, strict=True)
+    for operand, word in compress(pairs, launch.build.module.writes):
+        bits = ledger[word:].view(np.uint8)
+        marks = np.unpackbits(bits, count=len(operand.valid), bitorder="little")
+        operand.written[marks.view(bool)] = True
+
+
+def _ledger(operands: list[_Operand]) -> tuple[NDArray[np.int32], list[int]]:
+    """Operands that are the same elements share their bits."""
+    header = np.zeros(HEADER_WORDS + WORDS_PER_TENSOR * len(operands), np.int32)
+    parts, first_words, end = [header], [], header.size
+    known: dict[tuple[int, ...], int] = {}
+    for _, written, _ in operands:
+        key = written.ctypes.data, *written.shape
+        if key not in known:
+            bits = np.packbits(written.all(axis=1), bitorder="little")
+            parts.append(np.pad(bits, (0, 4 + -bits.size % 4)).view(np.int32))
+            known[key], end = end, end + parts[-1].size
+        first_words.append(known[key])
+    bounds = [(x.valid.start, x.valid.stop, k) for x, k in zip(operands, first_words, strict=True)]
+    header[HEADER_WORDS:] = np.ravel(bounds)
+    return np.concatenate(parts), first_words
+
+
+def _probe(
+    launch: Launch, ledger: NDArray[np.int32], regions: Mapping[Slot, Region]
+) -> NDArray[np.int32]:
+    device, module = launch.device, launch.build.module
+    build = device.kernels.probe(launch.build)
+    slot = Slot(ledger.nbytes, "temporary", "the guards' ledger")
+    tensors = dict(zip(module.grid.operands, launch.operands, strict=True))
+    tensors[len(module.traced.buffers)] = Tensor(device, ledger.shape, ledger.dtype, slot)
+    operands = [tensors[k] for k in build.module.grid.operands]
+    probe = replace(launch, build=build, operands=operands, overwrites=[])
+    # Where a kernel's own writes steer it, its probe makes them too, and so works on copies.
+    own = {x: device.allocate(x.nbytes, name="the guards' copy") for x in probe.written}
+    for written, region in own.items():
+        if written is slot:
+            region.write(ledger)
+        else:
+            region.copy_from(regions[written])
+    launch_now(probe, {x: own[x] if x in own else regions[x] for x in probe.slots})
+    return own[slot].read().view(np.int32)
+
+
+def _report(launch: Launch, operand: _Operand, fault: Fault, index: int) -> MemoryFault:
+    shadow, written, valid = operand
+    if fault == Fault.READ_UNWRITTEN:
+        index += int(np.argmin(written[index - valid.start :].all(axis=1)))  # which lane it was
+        return shadow.fault(_who(launch), f"element {index:,}")
+    action = "writes" if fault == Fault.WRITE_OUTSIDE else "reads"
+    kind = "an underrun" if index < valid.start else "an overrun"
+    return OutOfBounds(
+        f"{_who(launch)} {action} element {index:,} of {shadow.name}. That is {kind}: "
+        f"it may use the elements in [{valid.start:,}, {valid.stop:,})."
+    )
+
+
+def _who(launch: Launch) -> str:
+    return f"Kernel {launch.kernel.name} (operator {launch.operator}, run at {calling_line()})"

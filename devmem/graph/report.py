@@ -1,0 +1,57 @@
+"""What a program needs of a device's memory, in figures and as a map. Neither allocates."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from devmem.graph.pooling import Temporaries
+from devmem.graph.schedule import Schedule
+from devmem.graph.trees import tensors_in
+from devmem.memory.map import MemoryMap
+from devmem.memory.planning import Buffer
+
+if TYPE_CHECKING:
+    from devmem.device import Device
+
+
+@dataclass(frozen=True)
+class MemoryReport:
+    """What one run needs, in bytes, with all padding."""
+
+    pool_bytes: int
+    """Every temporary, scratch included, as planned."""
+    unshared_bytes: int
+    """The same temporaries, if each were whole and had memory of its own."""
+    constant_bytes: int
+    """Weights as packed, and tables."""
+    io_bytes: int
+    """The inputs and the results."""
+    staging_bytes: int
+    """The driver's buffer for transfers. All work on the device shares it."""
+    total_bytes: int
+    """The pool, the constants, the inputs, the results and the staging buffer."""
+
+
+def memory_report(device: Device, schedule: Schedule, temporaries: Temporaries) -> MemoryReport:
+    padded, staging = device.allocator.padded, device.limits.staging
+    pool = temporaries.pool_bytes
+    constants = sum(padded(slot.nbytes) for slot in schedule.slots("constant"))
+    given = sum(padded(x.nbytes) for x in (*schedule.inputs, *tensors_in(schedule.results)))
+    total = pool + constants + given + staging
+    return MemoryReport(pool, schedule.unshared_bytes, constants, given, staging, total)
+
+
+def memory_map(schedule: Schedule, temporaries: Temporaries, title: str) -> MemoryMap:
+    """Each launch is one step. A pool's regions are stacked on one axis."""
+    steps, buffers, base = schedule.lifetimes(), [], 0
+    for group, slots in temporaries.members.items():
+        layout = group.layout
+        *starts, base = accumulate(layout.sizes, initial=base)
+        for slot, planned, (region, at) in zip(slots, layout.buffers, layout.places, strict=True):
+            life, offset = steps[slot], starts[region] + at
+            buffers.append(
+                Buffer(life.start, life.stop, planned.size, name=slot.name, offset=offset)
+            )
+    return MemoryMap(buffers, title=title, steps=[launch.operator for launch in schedule.launches])

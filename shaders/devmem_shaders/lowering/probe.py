@@ -1,0 +1,163 @@
+"""Derives a kernel's probe: it checks every access that the kernel would make, and makes none.
+
+Only what decides the places of the accesses is kept. A tensor whose values play no part in that
+needs no binding, which leaves one for the probe's ledger, of i32:
+
+| words         | contents                                                                        |
+|---------------|---------------------------------------------------------------------------------|
+| 0, 1          | the first fault: 1 + 3 x tensor + `Fault`, or 0; and the element's index        |
+| 2 + 3k, ...   | tensor k's first valid index, the one past its last, and its first word of bits |
+| the rest      | for each tensor, a bit for each valid element: whether it was ever written      |
+"""
+
+from dataclasses import replace
+from enum import IntEnum
+
+from devmem_shaders.buffers import Buffer
+from devmem_shaders.control import when
+from devmem_shaders.ir import ACCESSES, WRITES, Function, Memory, Node
+from devmem_shaders.lowering.rewriter import Rewriter
+from devmem_shaders.math import maximum, minimum
+from devmem_shaders.types import i32, u32
+from devmem_shaders.values import Value, constant, select, variable
+
+HEADER_WORDS = 2
+WORDS_PER_TENSOR = 3
+
+
+class Fault(IntEnum):
+    READ_OUTSIDE = 0
+    WRITE_OUTSIDE = 1
+    READ_UNWRITTEN = 2
+
+
+class Probe(Rewriter):
+    """`tensors` are the buffers that the kernel uses. The ledger becomes its last buffer.
+
+    Each tensor's bits are followed by a spare word, so that an access of no lanes has one to name.
+    """
+
+    def __init__(self, function: Function, tensors: list[Memory]) -> None:
+        ledger = Memory(i32, "buffer")
+        super().__init__(replace(function, buffers=[*function.buffers, ledger]))
+        self._ledger = Buffer(ledger, i32, (), ())
+        self._tensors = tensors
+        self._written = function.accessed(WRITES)
+        self._needed = _Slice(function).needed
+
+    def body(self) -> None:
+        self._bounds = {
+            tensor: [self._ledger[HEADER_WORDS + WORDS_PER_TENSOR * k + j] for j in range(3)]
+            for k, tensor in enumerate(self._tensors)
+        }
+        self._fault, self._where = variable(0), variable(0)
+        self.block(self.source.body)
+        with when(self._fault != 0):
+            is_first = self._ledger.atomic_compare_exchange(0, 0, self._fault) == 0
+            with when(is_first):
+                self._ledger[1] = self._where
+
+    def block(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            if _touches_tensor(node):
+                inside = self._check(node)
+                if node in self._needed:
+                    self._perform(node, inside)
+            elif node in self._needed:
+                super().block([node])
+
+    def _perform(self, node: Node, inside: Value) -> None:
+        args = [self.argument(arg) for arg in node.args]
+        result = None if node.op == "store" else variable(constant(0, node.type))
+        with when(inside):
+            value = self.copy(node, *args)
+            if result is not None:
+                result.set(value)
+        if result is not None:
+            self.replaced[node] = result.get()
+
+    def _check(self, node: Node) -> Value:
+        """Without a branch, since a kernel may have hundreds of accesses."""
+        index, *counts = (self.argument(arg) for arg in _place(node))
+        lanes = (node.args[1] if node.op == "store" else node).type.lanes
+        count = maximum(minimum(counts[0], lanes), 0) if counts else constant(lanes, i32)
+        low, high, first_word = self._bounds[node.attr]
+        inside = (low <= index) & (index <= high - count)
+        outside = Fault.WRITE_OUTSIDE if node.op in WRITES else Fault.READ_OUTSIDE
+        stray = select(index < low, index, maximum(index, high))
+        self._note(~inside & (count > 0), node, outside, stray)
+        bit, count = select(inside, index - low, 0), select(inside, count, 0)
+        start, stop = bit & 31, (bit & 31) + count
+        for k in range((lanes + 62) // 32):
+            mask = _ones(stop - 32 * k) & ~_ones(start - 32 * k)
+            word = first_word + (bit >> 5) + select(mask != 0, k, 0)
+            if node.op != "load":
+                known = self._ledger.atomic_or(word, mask)
+            elif node.attr in self._written:  # a plain load might miss this launch's own marks
+                known = self._ledger.atomic_or(word, 0)
+            else:
+                known = self._ledger[word]
+            if node.op != "store" and (node.op != "atomic_exchange" or node in self._needed):
+                self._note(mask & ~known != 0, node, Fault.READ_UNWRITTEN, index)
+        return inside
+
+    def _note(self, happened: Value, node: Node, fault: Fault, index: Value) -> None:
+        code = 1 + len(Fault) * self._tensors.index(node.attr) + int(fault)
+        is_first = happened & (self._fault == 0)
+        self._fault.set(select(is_first, code, self._fault))
+        self._where.set(select(is_first, index, self._where))
+
+
+def _ones(count: Value) -> Value:
+    """The lowest `count` bits, for any count."""
+    some = (constant(1, u32) << maximum(minimum(count, 31), 0).cast(u32)) - 1
+    return select(count >= 32, -1, some.cast(i32))
+
+
+def _touches_tensor(node: Node) -> bool:
+    return node.op in ACCESSES and node.attr.space == "buffer"
+
+
+def _place(node: Node) -> tuple[Node, ...]:
+    """An access's index, and its count if it has one."""
+    first_count = {"load": 1, "store": 2}.get(node.op, len(node.args))
+    return node.args[0], *node.args[first_count:]
+
+
+class _Slice:
+    """The statements that decide whether and where a function touches its tensors."""
+
+    def __init__(self, function: Function) -> None:
+        self.needed: set[Node] = set()
+        self._around: dict[Node, Node] = {}
+        """The loop or branch that holds each statement."""
+        self._effects: dict[Node | Memory, list[Node]] = {}
+        """What changes each variable and memory, and what ends each loop."""
+        pending: list[Node] = []
+        for node in function.nodes():
+            self._around |= dict.fromkeys(node.body or [], node)
+            if _touches_tensor(node):
+                pending += [*_place(node), *self._holder(node)]
+            if node.op == "barrier":
+                pending.append(node)
+            elif node.op in WRITES or node.op in ("set", "break"):
+                self._effects.setdefault(self._subject(node), []).append(node)
+        while pending:
+            node = pending.pop()
+            if node not in self.needed:
+                self.needed.add(node)
+                pending += [*node.args, *self._holder(node)]
+                pending += self._effects.pop(node.attr if node.op in ACCESSES else node, [])
+
+    def _holder(self, node: Node) -> list[Node]:
+        return [self._around[node]] if node in self._around else []
+
+    def _subject(self, effect: Node) -> Node | Memory:
+        if effect.op == "set":
+            return effect.args[0]
+        if effect.op == "break":
+            while effect.op != "loop":
+                effect = self._around[effect]
+            return effect
+        memory: Memory = effect.attr
+        return memory
