@@ -101,6 +101,7 @@ from devmem.ops.vision.colour import network_input, to_grey
 from devmem.ops.vision.edges import canny
 from devmem.ops.vision.filters import convolve, gaussian5x5, gaussian_pyramid, scharr, sobel
 from devmem.ops.vision.scaling import scale
+from devmem.ops.vision.validity import valid_rectangle
 
 __all__ = [
     "abs",
@@ -229,5 +230,6 @@ __all__ = [
     "transpose",
     "trunc",
     "truncate_divide",
+    "valid_rectangle",
     "where",
 ]

@@ -46,8 +46,12 @@ def nearest(source: int, size: int, centred: bool) -> Blend:
     return Blend(places.astype(np.int64).clip(max=source - 1), np.empty((0, size)))
 
 
+def linear_places(source: int, size: int, centred: bool) -> NDArray[np.float64]:
+    return (np.arange(size) + 0.5 * centred) * _ratio(source, size) - 0.5 * centred
+
+
 def linear(source: int, size: int, centred: bool, border: str) -> Blend:
-    places = (np.arange(size) + 0.5 * centred) * _ratio(source, size) - 0.5 * centred
+    places = linear_places(source, size, centred)
     left = np.floor(places)
     return _pair(source, left.astype(np.int64), places - left, border)
 
