@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import wgpu
@@ -23,7 +23,7 @@ from devmem.vendor import (
 )
 from devmem_webgpu.wgsl import Wgsl
 
-Block = wgpu.GPUBuffer
+Block: TypeAlias = wgpu.GPUBuffer
 Token = Future[None]
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 
