@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -107,3 +109,12 @@ def test_existing_files_are_never_overwritten(tmp_path, capsys):
     assert main(["new-backend", "acme", "-o", str(tmp_path)]) == 1
     assert "not empty" in capsys.readouterr().err
     assert (tmp_path / "README.md").read_text() == "mine"
+
+
+def test_the_example_and_the_template_import_only_the_vendor_kit(tmp_path):
+    assert main(["new-backend", "acme", "-o", str(tmp_path)]) == 0
+    example = Path(__file__).parents[2] / "examples" / "devmem-webgpu"
+    for folder, package in (example, "devmem_webgpu"), (tmp_path, "devmem_acme"):
+        text = "".join(path.read_text() for path in (folder / package).glob("*.py"))
+        imported = set(re.findall(r"^\s*(?:from|import) (devmem\S*)", text, re.MULTILINE))
+        assert {name for name in imported if not name.startswith(package)} == {"devmem.vendor"}
