@@ -36,6 +36,10 @@ class Context(ABC):
     @abstractmethod
     def constant(self, device: Device, array: NDArray[Any]) -> Tensor: ...
 
+    def retained(self, weights: Any) -> Any:
+        """In a program, a constant that is read only once, however often it is reconfigured."""
+        return weights
+
     @contextmanager
     def activated(self) -> Iterator[None]:
         token = _active.set(self)

@@ -64,7 +64,7 @@ class Program:
         """The name of each input, and the example that it was compiled for."""
         self._function = function
         self._managers = Managers(manager, manager_for(self.device, scratch_manager or manager))
-        self._weights = RetainedWeights() if retain_weights else None
+        self._weights = RetainedWeights(everything=retain_weights)
         self._most_elements = 0
         """In the inputs of any configuration so far."""
         self._limit = None if memory_limit is None else whole_number(memory_limit, "memory_limit")

@@ -62,6 +62,7 @@ class Graph(Context):
         self._values = {slot_of(tensor) for tensor in self.inputs}
         self._captured: dict[int, tuple[Any, Tensor]] = {}
         self._weights = weights
+        self._retaining = bool(weights and weights.everything)
         self._constant_numbers = itertools.count()
 
     def trace(self, function: Callable[..., Any]) -> None:
@@ -94,9 +95,18 @@ class Graph(Context):
         # A snapshot, because the constants are uploaded only by the first run.
         return self._constant(array, lambda: array.copy() if array.flags.writeable else array)
 
+    def retained(self, weights: Any) -> Any:
+        before, self._retaining = self._retaining, True
+        try:
+            return self._value(weights)
+        finally:
+            self._retaining = before
+
     def _constant(self, original: Any, read: Callable[[], NDArray[Any]]) -> Tensor:
-        weights, number = self._weights, next(self._constant_numbers)
-        data = weights.snapshot(number, original, read) if weights else read()
+        if self._weights and self._retaining:
+            data = self._weights.snapshot(next(self._constant_numbers), original, read)
+        else:
+            data = read()
         tensor = self._shapes.constant(self.device, data)
         self._values.add(slot_of(tensor))
         return tensor

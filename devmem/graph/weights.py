@@ -11,7 +11,9 @@ from devmem.errors import DtypeError, ShapeError
 class RetainedWeights:
     """The arrays and tensors that a function uses besides its arguments, in order of use."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, everything: bool) -> None:
+        self.everything = everything
+        """Otherwise, only the weights that an operator asks to retain."""
         self._weights: list[tuple[Any, NDArray[Any]]] = []
         """Each original, and a snapshot that cannot change."""
 

@@ -3,6 +3,7 @@
 from math import prod
 
 from devmem.errors import ShapeError
+from devmem.graph.context import active
 from devmem.graph.operator import empty, is_constant, operator
 from devmem.ops import product
 from devmem.ops.arithmetic import add, multiply
@@ -88,6 +89,8 @@ def fully_connected(
     if bias is not None:
         check_tensor("fully_connected: bias", bias, dtypes=[x.dtype])
         check_shape("fully_connected: bias", bias, (outputs,))
+    if retain_weights and (context := active()):
+        w, bias = context.retained(w), None if bias is None else context.retained(bias)
     return matrix_product(x.reshape(x.shape[0], depth), w, bias, False, transposed)  # type: ignore[arg-type]
 
 

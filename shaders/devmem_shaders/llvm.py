@@ -117,6 +117,15 @@ class _Renderer:
         instruction = _INSTRUCTIONS[node.op][column] + " nsw" * (node in self._no_overflow)
         return self._let(f"{instruction} {self._typed(args[0])}, {self._name(args[1])}")
 
+    def _on_floordiv(self, node: Node, a: Node, b: Node) -> str:
+        """Processors divide vectors of doubles but not of integers, and 32 bits fit exactly."""
+        if node.type.lanes == 1 or node.type.bits > 32 or b.op == "constant":
+            return self._arithmetic(node, a, b)
+        doubles = f"<{node.type.lanes} x double>"
+        left, right = (self._let(f"uitofp {self._typed(x)} to {doubles}") for x in (a, b))
+        quotient = self._let(f"fdiv {doubles} {left}, {right}")
+        return self._let(f"fptoui {doubles} {quotient} to {_type(node.type)}")
+
     def _on_neg(self, node: Node, value: Node) -> str:
         if node.type.kind == "f":
             return self._let(f"fneg {self._typed(value)}")

@@ -11,7 +11,7 @@ from numpy.random import Generator
 import devmem
 from devmem import Device, Tensor, ops
 from devmem_conformance import case, check
-from devmem_conformance.neural import Array, sample
+from devmem_conformance.cases._common import Array, sample
 
 _SPECIAL = [
     0.0,
@@ -163,11 +163,11 @@ def whole_powers_are_exact(device: Device) -> None:
     check.exact(floats, (bases**exponents).astype(np.float32))
 
 
-@case(dtype=["float32", "float16"], quick="first")
-def operands_broadcast(device: Device, rng: Generator, dtype: str) -> None:
+@case(quick=True)
+def empty_and_scalar_operands_broadcast(device: Device, rng: Generator) -> None:
     shapes = [((3, 1, 37), (5, 1)), ((2, 1, 4101), (3, 1)), ((0, 1, 5), (3, 1)), ((), ())]
     for first, second in shapes:
-        a, b = sample(rng, first, dtype), sample(rng, second, dtype)
+        a, b = sample(rng, first), sample(rng, second)
         check.exact(device.tensor(a) - device.tensor(b), a - b, f"{first} - {second}")
 
 

@@ -8,7 +8,8 @@ from numpy.random import Generator
 import devmem
 from devmem import Device, ops
 from devmem_conformance import case, check
-from devmem_conformance.neural import in_layout, sample
+from devmem_conformance.cases._common import sample
+from devmem_conformance.cases._neural import in_layout
 
 
 @case(quick=True)

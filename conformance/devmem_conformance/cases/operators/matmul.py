@@ -8,7 +8,8 @@ from numpy.random import Generator
 import devmem
 from devmem import Device, ops
 from devmem_conformance import case, check
-from devmem_conformance.neural import sample
+from devmem_conformance.cases._common import sample
+from devmem_conformance.cases._products import matrix_product
 
 
 @case(
@@ -22,7 +23,7 @@ from devmem_conformance.neural import sample
 )
 def matmul_broadcasts(device: Device, rng: Generator, shapes: Any) -> None:
     a, b = (sample(rng, shape) for shape in shapes)
-    check.dot(device.tensor(a) @ device.tensor(b), a.astype(np.float64) @ b, abs(a) @ abs(b))
+    check.dot(device.tensor(a) @ device.tensor(b), *matrix_product(a, b))
 
 
 @case()
@@ -37,6 +38,6 @@ def one_row_needs_no_temporary(device: Device, rng: Generator) -> None:
     program = devmem.compile(
         lambda x, w: ops.relu(ops.fully_connected(x, w, bias)), x, w, device=device
     )
-    expected = np.maximum(x.astype(np.float64) @ w.T + bias, 0)
-    check.dot(program(x, w), expected, abs(x) @ abs(w.T) + abs(bias))
+    expected, magnitude = matrix_product(x, w.T, bias)
+    check.dot(program(x, w), np.maximum(expected, 0), magnitude)
     check.equal(program.memory.pool_bytes, 0, "the pool's size")

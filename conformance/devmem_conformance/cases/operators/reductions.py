@@ -7,8 +7,9 @@ from numpy.random import Generator
 
 import devmem
 from devmem import Device, ops
-from devmem_conformance import case, check, neural
-from devmem_conformance.neural import sample
+from devmem_conformance import case, check
+from devmem_conformance.cases import _neural as neural
+from devmem_conformance.cases._common import sample
 
 _LINES = {"along": ((5, 3, 133), 2), "across": ((3, 133, 21), 1)}
 

@@ -7,8 +7,11 @@ from numpy.random import Generator
 
 import devmem
 from devmem import Device, ops
-from devmem_conformance import case, check, neural
-from devmem_conformance.neural import in_layout, sample
+from devmem_conformance import case, check
+from devmem_conformance.cases import _neural as neural
+from devmem_conformance.cases._common import sample
+from devmem_conformance.cases._neural import in_layout
+from devmem_conformance.cases._products import correlation
 
 _LAYOUTS = ["nhwc", "nchw"]
 
@@ -55,9 +58,9 @@ def global_average_pool_of_channels_last(device: Device, rng: Generator) -> None
 
 @case(
     problem={
-        "depthwise": ("nhwc", "float32", 21, (21, 1, 3, 3), {"pads": 1}),
-        "planar": ("nchw", "float32", 3, (6, 1, 3, 5), {"pads": 2, "strides": (1, 2)}),
-        "halves": ("nhwc", "float16", 8, (16, 1, 2, 3), {"dilations": 2, "strides": 2}),
+        "depthwise": ("nhwc", "float32", 21, (21, 1, 3, 3), {"pads": (1, 1, 1, 1)}),
+        "planar": ("nchw", "float32", 3, (6, 1, 3, 5), {"pads": (2, 2, 2, 2), "strides": (1, 2)}),
+        "halves": ("nhwc", "float16", 8, (16, 1, 2, 3), {"dilations": (2, 2), "strides": (2, 2)}),
         "fours": ("nhwc", "float32", 5, (20, 4, 3, 3), {"pads": (1, 0, 0, 1)}),
     },
     quick="first",
@@ -67,8 +70,7 @@ def small_groups_convolve(device: Device, rng: Generator, problem: Any) -> None:
     x = sample(rng, (2, groups * shape[1], 7, 19), dtype)
     w, bias = sample(rng, shape, dtype), sample(rng, shape[:1], dtype)
     x[0, 1, 3, 4] = np.nan  # it must stay in its own group
-    expected = neural.conv2d(x, w, bias, groups, **geometry)
-    magnitude = neural.conv2d(abs(x), abs(w), abs(bias), groups, **geometry)
+    expected, magnitude = correlation(x, w, bias, groups=groups, **geometry)
     result = in_layout(
         device, layout, lambda x: ops.relu(ops.conv2d(x, w, bias, groups=groups, **geometry)), x
     )

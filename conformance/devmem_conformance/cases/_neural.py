@@ -1,4 +1,4 @@
-"""NumPy references for the floating-point operators, in float64, and inputs for them."""
+"""NumPy references for the floating-point operators, in float64."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,18 +10,7 @@ from numpy.typing import NDArray
 
 import devmem
 from devmem import Device, Tensor, ops
-
-Array = NDArray[Any]
-
-
-def sample(rng: Generator, shape: Sequence[int], dtype: Any = "float32") -> Array:
-    """Normal floats, integers of the dtype's whole range, or booleans."""
-    if np.dtype(dtype).kind in "iu":
-        limits = np.iinfo(dtype)
-        return np.asarray(rng.integers(limits.min, limits.max, shape, dtype, endpoint=True))
-    values = np.asarray(rng.standard_normal(shape))
-    return np.asarray(values > 0) if np.dtype(dtype).kind == "b" else values.astype(dtype)
-
+from devmem_conformance.cases._common import Array
 
 def in_layout(device: Device, layout: str, function: Callable[[Tensor], Any], x: Array) -> Any:
     """Apply `function` to x (N, C, ...) as it lies in memory inside a program: "nchw" or "nhwc"."""
@@ -43,14 +32,6 @@ def windows(
     spans = tuple((size - 1) * dilations + 1)
     every = sliding_window_view(padded, spans, tuple(range(2, x.ndim)))  # type: ignore[call-overload]
     return np.asarray(every[(..., *(slice(None, None, step) for step in (*strides, *dilations)))])
-
-
-def conv2d(x: Array, w: Array, bias: Array, groups: int = 1, **geometry: Any) -> Array:
-    patches = windows(x, w.shape[2:], **geometry)
-    patches = patches.reshape(len(x), groups, w.shape[1], *patches.shape[2:])
-    filters = w.reshape(groups, len(w) // groups, *w.shape[1:]).astype(np.float64)
-    sums = np.einsum("ngchwyx,gmcyx->ngmhw", patches, filters)
-    return np.asarray(sums.reshape(len(x), len(w), *sums.shape[3:]) + bias[:, None, None])
 
 
 def conv_transpose2d(
