@@ -11,11 +11,13 @@ from devmem.graph.operator import launch, new_result, operator, target
 from devmem.ops.checks import TensorLike, check_tensor
 from devmem.ops.expression import Expression, passing
 from devmem.ops.layout import (
+    bindable_lanes,
     broadcast_shapes,
     layout_of,
     memory_order,
     merged,
     permuted,
+    swapped,
     vector_lanes,
 )
 from devmem.spec import Dtype, Shape, checked_dtype
@@ -71,8 +73,11 @@ def assign(out: Tensor, source: Tensor | Expression) -> None:
     """Inside an operator: fill any strided view."""
     expression = Expression.of(source) if isinstance(source, Tensor) else source
     views = in_memory_order(expression.views(out))
-    crossing = [x.strides.index(1) for x in views if 1 in x.strides and x.strides[-1] not in (0, 1)]
-    if crossing and not target().emulated:
+    crossing = [
+        x.strides.index(1) for x in views[1:] if 1 in x.strides and x.strides[-1] not in (0, 1)
+    ]
+    tiles_fit = crossing and min(bindable_lanes(views, k) for k in (crossing[0], -1)) > 1
+    if tiles_fit and not target().emulated:
         _assign_in_tiles(views, expression, crossing[0])
         return
     grid, sweep = sweep_of(views)
@@ -89,8 +94,9 @@ def in_memory_order(tensors: Sequence[Tensor]) -> list[Tensor]:
 def sweep_of(views: Sequence[Tensor]) -> tuple[Shape, Sweep]:
     """The grid that covers the first view with vectors that suit them all."""
     *outer, width = views[0].shape
-    lanes = vector_lanes(width, _most_lanes(views))
-    span = _SERIAL_SPAN if target().serial and width > lanes else lanes
+    bindable = bindable_lanes(views, -1)
+    lanes = vector_lanes(width, min(_most_lanes(views), bindable))
+    span = min(_SERIAL_SPAN, bindable) if target().serial and width > lanes else lanes
     grid = outer if outer and 0 < width <= span else [*outer, -(-width // span)]
     return tuple(grid), Sweep(lanes, span)
 
@@ -103,19 +109,23 @@ def _assign_in_tiles(views: Sequence[Tensor], expression: Expression, axis: int)
     """Some operand is contiguous along `axis`, where the result is along its last."""
     last = views[0].ndim - 1
     outer = [k for k in range(last) if k != axis]
-    turned = [x.strides[axis] == 1 and x.strides[last] not in (0, 1) for x in views]
-    turned[0] = False
-    views = [
-        permuted(x, [*outer, last, axis] if swap else [*outer, axis, last])
-        for x, swap in zip(views, turned, strict=True)
-    ]
-    *others, height, width = views[0].shape
-    lanes = vector_lanes(width, _most_lanes(views))
+    out, *sources = views = [permuted(x, [*outer, axis, last]) for x in views]
+    *others, height, width = out.shape
+    lanes = vector_lanes(width, min(_most_lanes(views), bindable_lanes(views, -1)))
     # Each row repeats the formula's code. Eight rows of f32 fill a sector of a GPU's cache.
-    rows = vector_lanes(height, 4 if expression.terms > 8 else max(_most_lanes(views), 8))
+    most = 4 if expression.terms > 8 else max(_most_lanes(views), 8)
+    rows = vector_lanes(height, min(most, bindable_lanes(views, -2)))
     grid = (*others, -(-height // rows), -(-width // lanes))
-    output = expression.output(views, passing(views, len(grid), 2 + expression.numbers))
-    numbers = [k for k, operand in enumerate(expression.operands) if isinstance(operand, Tensor)]
-    swapped = tuple(k for k, swap in zip(numbers, turned[1:], strict=True) if swap)
-    ragged = bool(height % rows or width % lanes)
-    launch(elementwise_in_tiles, grid, output, rows, lanes, ragged, swapped)
+    wrap = passing(views, len(grid), 2 + expression.numbers)
+    crossing = {id(x): x for x in sources if x.strides[-2] == 1 and x.strides[-1] not in (0, 1)}
+    turned = tuple(wrap(swapped(x)) for x in crossing.values())
+    output = expression.output(views, lambda x: None if id(x) in crossing else wrap(x))
+    launch(
+        elementwise_in_tiles,
+        grid,
+        output,
+        turned,
+        rows,
+        lanes,
+        bool(height % rows or width % lanes),
+    )

@@ -6,9 +6,9 @@ import devmem_shaders as kl
 from devmem.graph.operator import empty, launch
 from devmem.ops import product
 from devmem.ops.expression import Expression
-from devmem.ops.layout import expanded, permuted, split
+from devmem.ops.layout import bindable_extent, expanded, permuted, split
 from devmem.ops.slide import MOST_TAPS, prefers_planes, slide
-from devmem.ops.views import reshape
+from devmem.ops.views import copy, reshape
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.product import pack_filters
 from devmem_shaders.kernels.slide import Filters, Patch
@@ -43,6 +43,8 @@ def correlate_groups(
     window height, window width, depth, filters).
     """
     groups, height, width, depth, count = filters.shape
+    if not in_planes(x, filters) and x.shape[3] > bindable_extent(x, 3, 1 / 2):
+        x = copy(x)  # so that one binding holds a pixel's channels
     if not slides(filters):
         x, *views = (permuted(split(each, 3, groups), (3, 0, 1, 2, 4)) for each in (x, *views))
         bias = None if bias is None else split(bias, 0, groups)

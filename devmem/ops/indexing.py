@@ -12,6 +12,7 @@ from devmem.ops.checks import INTEGERS, TensorLike, axis_of, check_tensor, integ
 from devmem.ops.elementwise import assign, in_memory_order, sweep_of
 from devmem.ops.expression import Expression, passing
 from devmem.ops.layout import (
+    bindable_extent,
     broadcast,
     expanded,
     layout_of,
@@ -189,9 +190,3 @@ def take(x: Tensor, indices: Tensor, axis: int, elementwise: bool) -> Tensor:
         wrap = passing(operands, len(grid), 5)
         launch(kernels.gather, grid, *map(wrap, operands), sweep, extent, first, first > 0)
     return out
-
-
-def bindable_extent(x: Tensor, axis: int) -> int:
-    """How much of an axis surely fits one binding."""
-    step = abs(x.strides[axis]) * x.dtype.itemsize
-    return max(1, x.device.limits.max_binding * 3 // 4 // max(step, 1))

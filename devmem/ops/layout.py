@@ -21,6 +21,11 @@ def permuted(x: Tensor, axes: Sequence[int]) -> Tensor:
     return view(x, [x.shape[axis] for axis in axes], [x.strides[axis] for axis in axes])
 
 
+def swapped(x: Tensor) -> Tensor:
+    """With its last two axes exchanged."""
+    return permuted(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+
 def narrowed(x: Tensor, axis: int, part: range) -> Tensor:
     shape, strides = list(x.shape), list(x.strides)
     shape[axis], strides[axis] = len(part), strides[axis] * part.step
@@ -128,3 +133,14 @@ def resized(shape: Shape, axis: int, extent: int) -> Shape:
 def vector_lanes(extent: int, most: int) -> int:
     """The smallest power of two that covers `extent`, or `most`."""
     return min(most, 1 << max(extent - 1, 0).bit_length())
+
+
+def bindable_extent(x: Tensor, axis: int, share: float = 3 / 4) -> int:
+    """How many indices of an axis lie within this share of the device's largest binding."""
+    step = abs(x.strides[axis]) * x.dtype.itemsize
+    return 1 + int(x.device.limits.max_binding * share) // max(step, 1)
+
+
+def bindable_lanes(tensors: Sequence[Tensor], axis: int) -> int:
+    """A power of two: so many indices of this axis, and of one other, fit a binding together."""
+    return 1 << min(bindable_extent(x, axis, 1 / 3) for x in tensors).bit_length() - 1

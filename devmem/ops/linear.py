@@ -19,6 +19,7 @@ from devmem.ops.layout import (
     narrowed,
     permuted,
     reshaped,
+    swapped,
     view,
     without,
 )
@@ -132,8 +133,8 @@ def matrix_product(
     """`bias` has one value for each column. A vector is one row of a, or one column of b."""
     epilogue = epilogue or Expression.result(a.dtype)
     row, column = a.ndim == 1, b.ndim == 1
-    a = expanded(a, [0]) if row else _swapped(a) if trans_a else a
-    b = expanded(b, [1]) if column else _swapped(b) if trans_b else b
+    a = expanded(a, [0]) if row else swapped(a) if trans_a else a
+    b = expanded(b, [1]) if column else swapped(b) if trans_b else b
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     out = empty((*batch, a.shape[-2], b.shape[-1]), epilogue.dtype)
     dropped = [axis for axis, drop in enumerate((row, column), len(batch)) if drop]
@@ -144,10 +145,6 @@ def matrix_product(
         method = _multiply_in_lines if thin or a.dtype.kind != "f" else _multiply_in_tiles
         method(views, epilogue, a, b, bias)
     return result
-
-
-def _swapped(x: Tensor) -> Tensor:
-    return permuted(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
 
 def _multiply_in_lines(

@@ -9,6 +9,7 @@ from devmem.graph.operator import empty, launch, target
 from devmem.ops.elementwise import assign
 from devmem.ops.expression import Expression, passing
 from devmem.ops.layout import (
+    bindable_lanes,
     broadcast,
     layout_of,
     memory_order,
@@ -18,6 +19,7 @@ from devmem.ops.layout import (
     view,
     without,
 )
+from devmem.ops.views import copy
 from devmem.spec import Dtype, Shape
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.lines import (
@@ -52,7 +54,8 @@ class Lines:
         (self.length,), (*self.outer, self.count) = runs[0].shape, kept[0].shape
         step, between = abs(runs[0].strides[0]), abs(kept[0].strides[-1])
         along = self.count == 1 or 0 < step < between
-        self.crew = self._crew(along, shared)
+        self.crew = _crew(self, along, shared, bindable_lanes(runs if along else kept, -1))
+        self._bindable = bindable_lanes(runs, 0)
         self.views = []
         for lines, run in zip(kept, runs, strict=True):
             at = lines.ndim - (not along)
@@ -66,6 +69,11 @@ class Lines:
         return -(-self.count // (self.crew.lines * self.crew.crews))
 
     @property
+    def longest(self) -> int:
+        """The most of a line that one crew may take."""
+        return min(self.crew.stride * _MOST_STEPS, max(self._bindable, 4))
+
+    @property
     def span(self) -> int:
         """How much of a line one crew should reduce, so that the whole device has work."""
         crew = self.crew
@@ -73,30 +81,30 @@ class Lines:
         steps = -(-self.length // crew.stride)
         wanted = steps * invocations // _enough_invocations()
         fewest = _MOST_STEPS if target().serial else _FEWEST_STEPS
-        return crew.stride * min(max(wanted & -4, fewest), _MOST_STEPS)
+        return min(crew.stride * max(wanted & -4, fewest), self.longest)
 
     def shortened(self, x: Tensor, length: int) -> Tensor:
         """One of the views, with lines of another length."""
         return view(x, resized(x.shape, x.ndim - 1 - (not self.crew.along), length), x.strides)
 
-    def _crew(self, along: bool, shared: bool) -> Crew:
-        machine = target()
-        extent, lanes = self.length if along else self.count, machine.lanes()
-        if machine.serial and (
-            shared or not along
-        ):  # several registers at once hide the latency of a sum
-            lanes *= next((k for k in (4, 2) if extent >= k * lanes * (2 if along else 1)), 1)
-        lanes = vector_lanes(extent, lanes)
-        alone = Crew(along, lanes, extent % lanes != 0)
-        if machine.serial or machine.emulated or not shared:
-            return alone
-        size = min(_GROUP_SIZE, machine.group_size) if machine.group_size > 1 else _GROUP_SIZE
-        members = vector_lanes(-(-self.length // alone.stride) // 4, size)
-        if not along:
-            blocks = -(-self.count // lanes)
-            crowded = prod(self.outer) * blocks >= _enough_invocations()
-            members = 1 if crowded else min(members, size // vector_lanes(blocks, 8))
-        return alone._replace(members=members, crews=size // members) if members > 1 else alone
+
+def _crew(lines: Lines, along: bool, shared: bool, most_lanes: int) -> Crew:
+    machine = target()
+    extent, lanes = lines.length if along else lines.count, machine.lanes()
+    if machine.serial and (shared or not along):
+        # Several registers at once hide the latency of a sum.
+        lanes *= next((k for k in (4, 2) if extent >= k * lanes * (2 if along else 1)), 1)
+    lanes = vector_lanes(extent, min(lanes, most_lanes))
+    alone = Crew(along, lanes, extent % lanes != 0)
+    if machine.serial or machine.emulated or not shared:
+        return alone
+    size = min(_GROUP_SIZE, machine.group_size) if machine.group_size > 1 else _GROUP_SIZE
+    members = vector_lanes(-(-lines.length // alone.stride) // 4, size)
+    if not along:
+        blocks = -(-lines.count // lanes)
+        crowded = prod(lines.outer) * blocks >= _enough_invocations()
+        members = 1 if crowded else min(members, size // vector_lanes(blocks, 8))
+    return alone._replace(members=members, crews=size // members) if members > 1 else alone
 
 
 def _enough_invocations() -> int:
@@ -118,6 +126,18 @@ def innermost_run(tensors: Sequence[Tensor], axes: Sequence[int]) -> list[int]:
     return run
 
 
+def _within_reach(tensors: Sequence[Tensor], axes: Sequence[int]) -> bool:
+    """Whether a binding holds the few neighbours that a crew needs at least."""
+    return all(bindable_lanes(tensors, axis) >= 4 for axis in axes)
+
+
+def _brought_together(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """x, or a copy in which `axes` are the fastest, if their elements lie too far apart."""
+    if _within_reach([x], axes):
+        return x
+    return copy(x, sorted(memory_order(x), key=axes.__contains__))
+
+
 def sum_dtype(dtype: Dtype) -> Any:
     return "float32" if dtype.kind == "f" else dtype
 
@@ -136,16 +156,15 @@ def reduce_into(
     """
     if views[0].size == 0:
         return
-    sources = [broadcast(tensor, shape) for tensor in x.tensors]
+    x = x.with_tensors([_brought_together(broadcast(each, shape), axes) for each in x.tensors])
+    sources = x.tensors
     run = innermost_run(sources, axes)
-    lines = (
-        Lines([*sources, *(broadcast(each, shape) for each in views)], run)
-        if (len(run) == len(axes))
-        else None
-    )
-    if lines and lines.length <= lines.span and len(lines.views) <= target().bindings:
-        _launch_reduction(lines, lines.views[len(sources) :], epilogue, x, reduction, lines.span)
-        return
+    if len(run) == len(axes) and len(sources) + len(views) <= target().bindings:
+        lines = Lines([*sources, *(broadcast(each, shape) for each in views)], run)
+        if lines.length <= lines.span:
+            results = lines.views[len(sources) :]
+            _launch_reduction(lines, results, epilogue, x, reduction, lines.span)
+            return
     span = Lines(sources, run).span
     partial = reduce_parts(x, shape, run, reduction, span)
     reduce_into(views, epilogue, Expression.of(partial), partial.shape, axes, reduction)
@@ -193,6 +212,12 @@ def scan_into(out: Tensor, x: Tensor, axis: int) -> None:
     """Inside an operator: running sums. Long lines first get the sum at the end of each span."""
     if out.size == 0:
         return
+    if not _within_reach([x, out], [axis]):
+        order = sorted(memory_order(out), key=lambda each: each == axis)
+        sums = empty(out.shape, out.dtype, order)
+        scan_into(sums, _brought_together(x, [axis]), axis)
+        assign(out, sums)
+        return
     lines, totals = Lines([x, out], [axis], shared=False), None
     span = lines.span
     parts = -(-lines.length // span)
@@ -223,13 +248,14 @@ def normalize(
     tensors = [x, *epilogue.views(out)]
     if len(innermost_run(tensors, axes)) == len(axes):
         lines = Lines(tensors, axes)
-        if lines.length <= lines.crew.stride * _MOST_STEPS:
+        if lines.length <= lines.longest and _within_reach(tensors, axes):
             grid = (*lines.outer, lines.blocks)
             wrap = passing(lines.views, len(grid), 3 + epilogue.numbers)
-            operands = epilogue.output(lines.views[1:], wrap), wrap(lines.views[0])
+            output = epilogue.output(lines.views[1:], wrap)
+            output = output._replace(operands=(*output.operands, wrap(lines.views[0])))
             sizes = lines.count, lines.length, parameter
             crew = lines.crew
-            launch(normalize_lines, grid, *operands, normalization, crew, *sizes, group=crew.group)
+            launch(normalize_lines, grid, output, normalization, crew, *sizes, group=crew.group)
             return out
     known: list[Tensor | float] = [float(prod(x.shape[axis] for axis in axes)), parameter]
     for reduction, term in normalization.statistics:

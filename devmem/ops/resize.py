@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from devmem.errors import InvalidArgument, LimitExceeded, ShapeError
-from devmem.graph.operator import constant, empty, launch, operator
+from devmem.graph.operator import constant, empty, launch, new_result, operator
 from devmem.ops.arithmetic import where
 from devmem.ops.checks import FLOATS, axes_of, check_tensor, integers, one_of, real
 from devmem.ops.elementwise import in_memory_order, sweep_of
 from devmem.ops.expression import passing
-from devmem.ops.indexing import bindable_extent
 from devmem.ops.layout import (
+    bindable_extent,
     broadcast,
     expanded,
     layout_of,
@@ -185,7 +185,7 @@ def _resample_all(x: Tensor, tables: list[_Table]) -> Tensor:
         for table in chosen:
             shape = resized(shape, table.axis, len(table.first))
         blends = bool(tables) and len(chosen[0].weights) > 1
-        out = empty(shape, "float32" if blends else dtype, layout_of(x))
+        out = (empty if tables else new_result)(shape, "float32" if blends else dtype, layout_of(x))
         _resample(out, x, sorted(chosen, key=lambda table: order.index(table.axis)))
         x = out
     return x

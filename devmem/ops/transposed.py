@@ -4,7 +4,7 @@ from math import gcd
 from typing import NamedTuple
 
 from devmem.errors import LimitExceeded, ShapeError
-from devmem.graph.operator import empty, operator
+from devmem.graph.operator import new_result, operator
 from devmem.ops.checks import FLOATS, TensorLike, check_shape, check_tensor, integers, slides_of
 from devmem.ops.convolution import Pair
 from devmem.ops.elementwise import assign
@@ -94,7 +94,7 @@ def spread(
     epilogue: Expression | None = None,
 ) -> Tensor:
     epilogue = epilogue or Expression.result(x.dtype)
-    out = empty((x.shape[0], *size, weights.shape[1] * groups), epilogue.dtype)
+    out = new_result((x.shape[0], *size, weights.shape[1] * groups), epilogue.dtype)
     result = permuted(out, CHANNELS_FIRST)
     x, *views = (permuted(each, CHANNELS_LAST) for each in (x, *epilogue.views(result)))
     filters = permuted(split(weights, 0, groups), (0, 3, 4, 1, 2))

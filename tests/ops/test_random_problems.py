@@ -150,7 +150,9 @@ def resizing(draw):
     coordinates = draw.one("half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric")
     options = {"mode": mode}
     if mode == "nearest":
-        options["nearest_mode"] = draw.one("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+        options["nearest_mode"] = draw.one(
+            "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
+        )
         coordinates = draw.one("half_pixel", "asymmetric")  # which f32 computes exactly here
         sizes = [n * draw.one(1, 2, 4) for n in x.shape[2:]]
     else:
@@ -185,7 +187,9 @@ def gathering(draw):
 def slicing_and_joining(draw):
     x = draw.tensor()
     axis = draw.axis(x)
-    key = tuple(slice(*draw.one((None, None), draw.ints(-9, 9, 2)), draw.one(1, 1, 2, -1)) for _ in x.shape)
+    key = tuple(
+        slice(*draw.one((None, None), draw.ints(-9, 9, 2)), draw.one(1, 1, 2, -1)) for _ in x.shape
+    )
     expected = np.concatenate([x[key], -x[key]], axis)
     return lambda x: ops.concat([x[key], -x[key]], axis), [x], expected
 
@@ -207,7 +211,9 @@ def check_problem(device, problem, seed):
 
     def whole(addend, *tensors):
         pairs = zip(tensors, orders, strict=True)
-        return function(*(ops.transpose(x, np.argsort(order).tolist()) for x, order in pairs)) + addend
+        return (
+            function(*(ops.transpose(x, np.argsort(order).tolist()) for x, order in pairs)) + addend
+        )
 
     result = devmem.compile(whole, addend, *stored, device=device)(addend, *stored).numpy()
     assert result.shape == expected.shape

@@ -1,16 +1,15 @@
 """NumPy references for the floating-point operators, in float64."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.random import Generator
-from numpy.typing import NDArray
 
 import devmem
 from devmem import Device, Tensor, ops
 from devmem_conformance.cases._common import Array
+
 
 def in_layout(device: Device, layout: str, function: Callable[[Tensor], Any], x: Array) -> Any:
     """Apply `function` to x (N, C, ...) as it lies in memory inside a program: "nchw" or "nhwc"."""

@@ -41,26 +41,24 @@ def elementwise(out: Output, sweep: Sweep) -> None:
 
 @kl.Kernel
 def elementwise_in_tiles(
-    out: Output, rows: int, lanes: int, ragged: bool, turned: tuple[int, ...]
+    out: Output, turned: tuple[kl.Buffer, ...], rows: int, lanes: int, ragged: bool
 ) -> None:
-    """The `turned` operands have their last two axes swapped, and are transposed in registers."""
+    """`turned` have their last two axes swapped. Transposed, they replace the operands of None."""
     *outer, down, across = kl.position()
     height, width = out.buffer.shape[-2:]
     top, left = down * rows, across * lanes
     columns = [kl.minimum(left + k, width - 1) if ragged else left + k for k in range(lanes)]
-    tiles = {}
-    for k, operand in enumerate(out.operands):
-        if k in turned and isinstance(operand, kl.Buffer):
-            count = height - top if ragged else None
-            tiles[k] = _transposed(
-                [operand.load((*outer, x, top), rows, count=count) for x in columns]
-            )
+    counts = (height - top, width - left) if ragged else (None, None)
+    tiles = [
+        _transposed([x.load((*outer, column, top), rows, count=counts[0]) for column in columns])
+        for x in turned
+    ]
     for row in range(rows):
-        operands = [tiles[k][row] if k in tiles else each for k, each in enumerate(out.operands)]
+        vectors = (tile[row] for tile in tiles)
+        operands = tuple(next(vectors) if each is None else each for each in out.operands)
         with kl.when(top + row < height if ragged else True):
             nothing = kl.constant(0, kl.i32.with_lanes(lanes))
-            count = width - left if ragged else None
-            out._replace(operands=tuple(operands)).store((*outer, top + row, left), nothing, count)
+            out._replace(operands=operands).store((*outer, top + row, left), nothing, counts[1])
 
 
 def _transposed(columns: list[kl.Value]) -> list[kl.Value]:

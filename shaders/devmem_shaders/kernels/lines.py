@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import devmem_shaders as kl
 from devmem_shaders.kernels.formula import Output, Source
@@ -191,14 +191,17 @@ class Normalization(NamedTuple):
 @kl.Kernel
 def normalize_lines(
     out: Output,
-    x: kl.Buffer,
     normalization: Normalization,
     crew: Crew,
     lines: kl.Int,
     length: kl.Int,
     parameter: kl.Float,
 ) -> None:
-    """Find each line's statistics and apply them, while the line is still in the cache."""
+    """Find each line's statistics and apply them, while the line is still in the cache.
+
+    The lines are out's last operand, since a program may write a result over those.
+    """
+    x = cast(kl.Buffer, out.operands[-1])
     walk = Walk(crew, kl.position(), lines, 0, length)
     known = [length.cast(kl.f32), parameter]
 

@@ -200,6 +200,13 @@ def transposes_move_every_element(device: Device, rng: Generator, dtype: str) ->
 
 
 @case()
+def a_square_is_not_transposed_over_itself(device: Device, rng: Generator) -> None:
+    x = sample(rng, (2, 37, 37))
+    program = devmem.compile(lambda x: ops.transpose(-x, (0, 2, 1)), x, device=device)
+    check.exact(program(x), -x.transpose(0, 2, 1))
+
+
+@case()
 def eight_axes_in_any_layout(device: Device, rng: Generator) -> None:
     a, b, c = sample(rng, (2, 3) * 4), sample(rng, (3, 2) * 4), sample(rng, (1, 3) * 4)
     program = devmem.compile(

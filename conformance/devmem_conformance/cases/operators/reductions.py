@@ -122,3 +122,12 @@ def lines_longer_than_a_binding(device: Device, rng: Generator) -> None:
     with device.reopen(max_binding=1 << 20) as limited:
         expected = np.exp(neural.log_softmax(x, 2))
         check.within(ops.softmax(limited.tensor(x)), expected, 1e-5 * expected)
+
+
+@case(shape=[(40, 2001), (3, 30_001)])
+def columns_that_span_several_bindings(device: Device, rng: Generator, shape: Any) -> None:
+    """In the second shape, a binding does not even hold two elements of a column."""
+    x = sample(rng, shape, "int32")
+    with device.reopen(max_binding=1 << 16) as limited:
+        check.exact(ops.sum(limited.tensor(x), 0), x.sum(0, np.int32))
+        check.exact(ops.cumsum(limited.tensor(x), 0), x.cumsum(0, np.int32))
