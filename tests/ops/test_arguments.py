@@ -75,7 +75,10 @@ def test_refusal_names_its_cause(cpu, function, error, message):
         (lambda x: ops.sum(x[0, 1, 2, 3]), np.array(23, np.float32)),
         (lambda x: ops.global_max_pool(x), X.max((2, 3), keepdims=True)),
         (lambda x: x[..., :0] @ x[..., :0, :], np.zeros_like(X)),
-        (lambda x: ops.fully_connected(x, X.reshape(24, 1), weights_reshaped=True), X.reshape(1, 24) @ X.reshape(24, 1)),
+        (
+            lambda x: ops.fully_connected(x, X.reshape(24, 1), weights_reshaped=True),
+            X.reshape(1, 24) @ X.reshape(24, 1),
+        ),
     ],
 )
 def test_option_matches_numpy(cpu, function, expected):
@@ -98,14 +101,18 @@ def test_resize_crops_and_extrapolates(cpu):
     options = {"axes": [2, 3], "mode": "linear", "extrapolation_value": 9.0}
     attributes = options | {"coordinate_transformation_mode": "tf_crop_and_resize"}
     expected = onnx_runtime(Case("crop", None, "Resize", [X], [roi, None, [5, 6]], attributes), 1)()
-    result = ops.resize(cpu.tensor(X), (5, 6), coordinates="tf_crop_and_resize", roi=roi.tolist(), **options)
+    result = ops.resize(
+        cpu.tensor(X), (5, 6), coordinates="tf_crop_and_resize", roi=roi.tolist(), **options
+    )
     np.testing.assert_allclose(result.numpy(), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("retain", [False, True])
 def test_retained_weights_are_read_once(cpu, retain):
     w = np.ones((3, 4), np.float32)
-    program = devmem.compile(lambda x: ops.fully_connected(x, w, retain_weights=retain), X[0, 0], device=cpu)
+    program = devmem.compile(
+        lambda x: ops.fully_connected(x, w, retain_weights=retain), X[0, 0], device=cpu
+    )
     w[:] = 0
     expected = X[0, 0, :2] @ np.full((4, 3), retain, np.float32)
     np.testing.assert_array_equal(program(X[0, 0, :2]).numpy(), expected)
