@@ -31,7 +31,7 @@ REFUSALS = [
     (lambda x: ops.max_pool(x, 2, pads=(1, 1)), errors.InvalidArgument, "one or 4 integers"),
     (lambda x: x @ x, errors.ShapeError, "cannot multiply"),
     (lambda x: ops.conv_transpose2d(x, X), errors.ShapeError, "do not fit"),
-    (lambda x: ops.locally_connected(x, X[None, None]), errors.ShapeError, "weights|w must"),
+    (lambda x: ops.locally_connected(x, X[None, None], pads=1), errors.ShapeError, "w must have"),
     (lambda x: ops.concat([]), errors.Error, "needs a"),
     (lambda x: ops.concat([x, x[:, :1]], 3), errors.ShapeError, "differ outside axis 3"),
     (lambda x: ops.concat([x, x > 0]), errors.DtypeError, "tensor 1 must be float32"),

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.operators import cases, onnx_runtime
 
 
-@pytest.mark.parametrize("case", cases(large=False), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", list(cases(large=False)), ids=lambda case: case.name)
 def test_matches_onnx_runtime(cpu, case):
     expected = onnx_runtime(case, 1)()
     result = case.function(*map(cpu.tensor, case.inputs)).numpy()
