@@ -29,6 +29,13 @@ def pytest_addoption(parser):
         action="store_true",
         help="give the networks seeded random weights instead of downloading the real ones",
     )
+    parser.addoption("--huge", action="store_true", help="also run the slow tests on huge inputs")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("huge"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("huge")])
+        items[:] = [item for item in items if not item.get_closest_marker("huge")]
 
 
 @functools.cache
@@ -97,6 +104,7 @@ def validation_log():
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "huge: too slow for every run; needs --huge")
     if log := validation_log():
         os.environ["DEVMEM_VULKAN_VALIDATION"] = log.name
         config.add_cleanup(log.close)

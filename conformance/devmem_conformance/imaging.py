@@ -103,7 +103,7 @@ def _blend(lines: Array, d: int, size: int, interpolation: str, centred: bool) -
         left, fraction = divmod((d + centred / 2) * ratio - centred / 2, 1)
     else:
         left = int(d * ratio)
-        fraction = max(0, d + 1 - (left + 1) * (size / extent)) % 1
+        fraction = max(0, float(np.float32(d + 1 - (left + 1) * (size / extent)))) % 1
     return (1 - fraction) * lines[int(left) + 1] + fraction * lines[int(left) + 2]
 
 

@@ -70,8 +70,9 @@ def growing_area(source: int, size: int) -> Blend:
     """What "area" means on both axes once either of them grows."""
     outputs = np.arange(size)
     left = (outputs * _ratio(source, size)).astype(np.int64)
-    fraction = (outputs + 1 - (left + 1) * (size / source)).clip(min=0) % 1
-    return _pair(source, left, fraction, "replicate")
+    # OpenCV rounds to f32 first, so what is just short of 1 has the fractional part 0.
+    overlap = (outputs + 1 - (left + 1) * (size / source)).astype(np.float32)
+    return _pair(source, left, overlap.clip(min=0).astype(np.float64) % 1, "replicate")
 
 
 def _ratio(source: int, size: int) -> float:
