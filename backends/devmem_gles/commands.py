@@ -55,7 +55,7 @@ def read(buffer: int, offset: int, out: Bytes, staging: int) -> None:
     for start in range(0, out.size, STAGING_BYTES):
         size = min(out.size - start, STAGING_BYTES)
         copy(staging, 0, buffer, offset + start, size)
-        mapped = checked(gl.glMapBufferRange, _TARGET, 0, size, gl.GL_MAP_READ_BIT)
+        mapped: Any = checked(gl.glMapBufferRange, _TARGET, 0, size, gl.GL_MAP_READ_BIT)
         ctypes.memmove(out.ctypes.data + start, mapped, size)
         if not gl.glUnmapBuffer(_TARGET):
             raise DeviceLost("The driver reports that a buffer's contents were lost.")

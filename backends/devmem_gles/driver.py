@@ -90,13 +90,16 @@ class GlesDriver(Driver[Block, Kernel, int]):
             self.signal(0)
 
     def _call(self, function: Callable[..., T], *args: Any) -> T:
-        return self._worker.call(self._after_gathered, function, *args)
+        def after_gathered() -> T:
+            self._run_gathered()
+            return function(*args)
 
-    def _after_gathered(self, function: Callable[..., T], *args: Any) -> T:
+        return self._worker.call(after_gathered)
+
+    def _run_gathered(self) -> None:
         try:
             while self._gathered:
                 checked(self._gathered.popleft())
         except (DriverError, OutOfDeviceMemory) as error:
             # Calls that have already returned would be dropped without a trace.
             raise DeviceLost(str(error)) from error
-        return function(*args)

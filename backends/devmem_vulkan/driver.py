@@ -100,8 +100,11 @@ class VulkanDriver(Driver[Block, Kernel, int]):
     def close(self) -> None:
         with suppress(DeviceLost):  # even a lost device's objects are in use until this returns
             self._api.DeviceWaitIdle(self._api.handle)
-        for part in (*self._recordings, self._stream, self._pipelines, self._heaps):
-            part.close()
+        for recording in self._recordings:
+            recording.close()
+        self._stream.close()
+        self._pipelines.close()
+        self._heaps.close()
         self._api.DestroyDevice(self._api.handle, NULL)
 
 
