@@ -80,6 +80,9 @@ class Region:
 
         The next allocation may move the bytes.
         """
+        backing = self._backing
+        if type(backing) is Lease:  # the usual case, on the path of every call
+            return backing.span.block, backing.span.offset + self._offset
         lease, offset = self.locate()
         return lease.span.block, offset
 

@@ -111,7 +111,7 @@ class Tensor(Operand):
     @property
     def aligned(self) -> bool:
         if isinstance(self.storage, Region):
-            return self.storage.locate()[1] % (4 * self.dtype.itemsize) == 0
+            return self.storage.place()[1] % (4 * self.dtype.itemsize) == 0
         return self.storage.aligned and self.offset % 4 == 0
 
     @property

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from devmem.errors import DtypeError
 from devmem.graph.context import require_device
-from devmem.graph.dispatches import dispatches_of
 from devmem.graph.executable import Executable
-from devmem.graph.schedule import ScheduleBuilder, Signature, Slot
+from devmem.graph.schedule import ScheduleBuilder, Signature
 from devmem.graph.trees import map_tensors, outline
+from devmem.region import Region
 from devmem.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -22,14 +22,14 @@ _MOST_SCHEDULES = 256
 
 def run_eagerly(operator: Operator[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     leaves: list[Any] = []
-    key = operator, outline((args, kwargs), leaves)
-    device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
-    if device is None:
-        raise DtypeError(
-            f"{operator.name} needs a tensor, which says where it runs. "
-            "Make one with `devmem.device().tensor(array)`."
-        )
-    return device.eager.run(key, operator, (args, kwargs), [on_device(device, x) for x in leaves])
+    key = operator, outline(args, leaves), outline(kwargs, leaves) if kwargs else None
+    for leaf in leaves:
+        if isinstance(leaf, Tensor):
+            return leaf.device.eager.run(key, operator, (args, kwargs), leaves)
+    raise DtypeError(
+        f"{operator.name} needs a tensor, which says where it runs. "
+        "Make one with `devmem.device().tensor(array)`."
+    )
 
 
 def on_device(device: Device, value: Any) -> Tensor:
@@ -39,40 +39,40 @@ def on_device(device: Device, value: Any) -> Tensor:
     return value
 
 
-def signature_of(tensor: Tensor) -> Signature:
-    return tensor.shape, tensor.dtype, tensor.aligned
+def gather(device: Device, values: Iterable[Any]) -> tuple[tuple[Signature, ...], list[Region]]:
+    """The signatures and regions of inputs. Arrays are uploaded."""
+    signatures, regions = [], []
+    for value in values:
+        x = value if type(value) is Tensor and value.device is device else on_device(device, value)
+        regions.append(x.region)
+        signatures.append((x.shape, x.dtype, x.aligned))
+    return tuple(signatures), regions
 
 
 class EagerRunner:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._cache: dict[Hashable, tuple[Executable, list[Slot]]] = {}
+        self._cache: dict[Hashable, Executable] = {}
 
     def clear(self) -> None:
         self._cache.clear()
 
     def run(
-        self, key: Hashable, operator: Operator[..., Any], arguments: Any, inputs: list[Tensor]
+        self, key: Hashable, operator: Operator[..., Any], arguments: Any, leaves: list[Any]
     ) -> Any:
-        signatures = tuple(map(signature_of, inputs))
-        given = [tensor.region for tensor in inputs]
-        with self._device.connection as driver:
-            found = self._cache.pop((key, signatures), None)
-            executable, owned = found or self._lower(operator, arguments, signatures)
-            self._cache[key, signatures] = executable, owned  # the most recently used come last
-            regions = executable.allocate(owned)
-            slots = executable.schedule.inputs + owned
-            if self._device.guarded:
-                executable.run_guarded(slots, given + regions)
-            elif executable.steps:
-                addresses = executable.addresses(slots, given + regions)
-                queue = self._device.queues.claim(given + regions)
-                driver.launch(queue, dispatches_of(executable.steps, addresses))
-        return executable.results(regions)
+        signatures, regions = gather(self._device, leaves)
+        executable = self._cache.get((key, signatures))
+        if executable is None:
+            with self._device.connection:
+                executable = self._lower(operator, arguments, signatures)
+                if len(self._cache) >= _MOST_SCHEDULES:
+                    del self._cache[next(iter(self._cache))]
+                self._cache[key, signatures] = executable
+        return executable.run(regions)
 
     def _lower(
         self, operator: Operator[..., Any], arguments: Any, signatures: tuple[Signature, ...]
-    ) -> tuple[Executable, list[Slot]]:
+    ) -> Executable:
         def body(inputs: list[Tensor]) -> Any:
             remaining = iter(inputs)
             args, kwargs = map_tensors(lambda _: next(remaining), arguments)
@@ -80,8 +80,4 @@ class EagerRunner:
 
         builder = ScheduleBuilder(self._device)
         builder.label = operator.name
-        schedule = builder.lower(signatures, body)
-        executable = Executable(self._device, schedule, {})
-        if len(self._cache) >= _MOST_SCHEDULES:
-            del self._cache[next(iter(self._cache))]
-        return executable, executable.outputs + schedule.slots("temporary")
+        return Executable(self._device, builder.lower(signatures, body), {})

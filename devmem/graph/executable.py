@@ -1,14 +1,17 @@
-"""A schedule with its kernels built and its constants in place."""
+"""A schedule with its kernels built and its constants in place. Eager calls and programs run it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from devmem.driver import Dispatch
 from devmem.graph.constants import Store, prepare
-from devmem.graph.dispatches import Address, steps_of
+from devmem.graph.dispatches import dispatches_of, steps_of
 from devmem.graph.guarded import launch_guarded
-from devmem.graph.schedule import Schedule, Slot, slot_of
+from devmem.graph.launch import Slot, slot_of
+from devmem.graph.recordings import Recordings
+from devmem.graph.schedule import Schedule
 from devmem.graph.trees import map_tensors, tensors_in
 from devmem.region import Region
 from devmem.tensor import Tensor
@@ -18,32 +21,59 @@ if TYPE_CHECKING:
 
 
 class Executable:
-    def __init__(self, device: Device, schedule: Schedule, store: Store) -> None:
+    def __init__(
+        self,
+        device: Device,
+        schedule: Schedule,
+        store: Store,
+        pooled: Mapping[Slot, Region] | None = None,
+    ) -> None:
+        """`pooled` has a program's temporaries. Without it, each run allocates its own."""
         self.device = device
         self.schedule = schedule
         self.steps = steps_of(schedule.launches)
-        self.outputs = [slot_of(tensor) for tensor in tensors_in(schedule.results)]
-        self._constants = prepare(device, schedule, store)
-        self._addresses = {slot: region.address() for slot, region in self._constants.items()}
+        self._owned = [slot_of(tensor) for tensor in tensors_in(schedule.results)]
+        if pooled is None:
+            self._owned += schedule.slots("temporary")
+        constants = prepare(device, schedule, store)
+        for region in constants.values():
+            region.address()  # which keeps it there
+        self._lasting = {**constants, **(pooled or {})}
+        # One eager launch is as quick unrecorded, except where a list is one native call.
+        worthwhile = pooled is not None or device.target.group_size == 1
+        self._recordings = Recordings(device.connection, record=worthwhile)
 
-    def allocate(self, slots: list[Slot]) -> list[Region]:
-        device, allocate = self.device, self.device.allocator.allocate
-        return [Region(device, allocate(x.nbytes, 1, x.name), 0, x.nbytes) for x in slots]
+    def run(self, inputs: list[Region], pools: Sequence[Region] = ()) -> Any:
+        """Queue one run and give its results. `pools` are those that the caller has acquired."""
+        device = self.device
+        with device.connection as driver:
+            allocate = device.allocator.allocate
+            owned = [
+                Region(device, allocate(x.nbytes, 1, x.name), 0, x.nbytes) for x in self._owned
+            ]
+            given = inputs + owned
+            if device.guarded:
+                regions = self.regions(given)
+                for launch in self.schedule.launches:
+                    launch_guarded(launch, regions)
+            elif self.steps:
+                moving = [*given, *pools]
+                key = tuple(map(Region.place, moving))
+                queue = device.queues.claim(moving)
+                self._recordings.submit(driver, queue, key, lambda: self.dispatches(given))
+        results = self.schedule.results
+        if type(results) is Tensor:
+            return Tensor(device, results.shape, results.dtype, owned[0], results.strides)
+        remaining = iter(owned)
+        return map_tensors(
+            lambda x: Tensor(device, x.shape, x.dtype, next(remaining), x.strides), results
+        )
 
-    def addresses(self, slots: Sequence[Slot], regions: Sequence[Region]) -> dict[Slot, Address]:
-        """The constants' addresses, with those of the other slots, which hold under the lock."""
-        pairs = zip(slots, regions, strict=True)
-        return self._addresses | {slot: region.place() for slot, region in pairs}
+    def regions(self, given: Sequence[Region]) -> dict[Slot, Region]:
+        """Every slot's region, given those of the inputs and of what a run allocates."""
+        return self._lasting | dict(zip(self.schedule.inputs + self._owned, given, strict=True))
 
-    def run_guarded(self, slots: Sequence[Slot], regions: Sequence[Region]) -> None:
-        bound = self._constants | dict(zip(slots, regions, strict=True))
-        for launch in self.schedule.launches:
-            launch_guarded(launch, bound)
-
-    def results(self, outputs: list[Region]) -> Any:
-        regions = iter(outputs)
-
-        def place(result: Tensor) -> Tensor:
-            return Tensor(self.device, result.shape, result.dtype, next(regions), result.strides)
-
-        return map_tensors(place, self.schedule.results)
+    def dispatches(self, given: Sequence[Region]) -> list[Dispatch]:
+        """They hold while the connection's lock is held."""
+        places = {slot: region.place() for slot, region in self.regions(given).items()}
+        return dispatches_of(self.steps, places)

@@ -49,6 +49,18 @@ def operator(lower: Callable[P, R]) -> Operator[P, R]:
     return Operator(lower)
 
 
+def composite(function: Callable[P, R]) -> Callable[P, R]:
+    """For a function made of operators: it is traced through, but one schedule when eager."""
+    whole = Operator(function)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = function(*args, **kwargs) if active() else run_eagerly(whole, args, kwargs)
+        return result
+
+    return call
+
+
 def target() -> Target:
     return _builder().device.target
 

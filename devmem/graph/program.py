@@ -20,7 +20,7 @@ from devmem.errors import (
 from devmem.graph.configuration import Configuration
 from devmem.graph.constants import Store
 from devmem.graph.context import active, require_device
-from devmem.graph.eager import on_device, signature_of
+from devmem.graph.eager import gather, on_device
 from devmem.graph.fusion import fuse
 from devmem.graph.mutation import isolate_kernel_operands
 from devmem.graph.pooling import Managers
@@ -101,12 +101,11 @@ class Program:
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         if named or len(inputs) != len(self.inputs):
             inputs = self._arrange(inputs, named)
-        tensors = [on_device(self.device, value) for value in inputs]
-        if active():
-            return self._function(*tensors)  # inside another program, it becomes part of that one
-        signatures = tuple(map(signature_of, tensors))
+        if active():  # inside another program, it becomes part of that one
+            return self._function(*(on_device(self.device, value) for value in inputs))
+        signatures, regions = gather(self.device, inputs)
         found = self._configurations.get(signatures) or self._configure(signatures)
-        results = found.run(tensors)
+        results = found.run(regions)
         self._current = found
         return results
 

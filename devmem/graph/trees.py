@@ -8,6 +8,8 @@ import numpy as np
 from devmem.errors import DtypeError
 from devmem.tensor import Tensor
 
+_OWN_KEYS = frozenset({int, str, type(None)})
+
 
 def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
     """Replace each tensor and NumPy array."""
@@ -29,11 +31,14 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 def outline(tree: Any, leaves: list[Any]) -> Any:
     """A key for everything but the tensors, which are appended to `leaves`."""
+    if isinstance(tree, (tuple, list)):
+        key: list[Any] = [type(tree)]
+        for item in tree:
+            key.append(item if type(item) in _OWN_KEYS else outline(item, leaves))
+        return tuple(key)
     if isinstance(tree, (Tensor, np.ndarray)):
         leaves.append(tree)
         return Tensor
-    if isinstance(tree, (tuple, list)):
-        return type(tree), *[outline(item, leaves) for item in tree]
     if isinstance(tree, dict):
         return dict, *[(name, outline(item, leaves)) for name, item in tree.items()]
     if isinstance(tree, (int, float, np.generic)):

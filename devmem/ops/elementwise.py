@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from devmem.errors import DtypeError
-from devmem.graph.operator import launch, new_result, operator, target
+from devmem.graph.operator import composite, launch, new_result, operator, target
 from devmem.ops.checks import TensorLike, check_tensor
 from devmem.ops.expression import Expression, passing
 from devmem.ops.layout import (
@@ -34,6 +34,7 @@ def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
     return evaluate(Expression.of(x).cast(checked_dtype(dtype)))
 
 
+@composite
 def apply(function: str, kinds: str, *operands: Any, result: Dtype | None = None) -> Tensor:
     """A function of `kernels.functions`, of operands whose dtype is of one of NumPy's `kinds`."""
     arguments = alike(function, kinds, operands)

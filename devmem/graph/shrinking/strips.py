@@ -1,4 +1,4 @@
-"""Cuts a launch's grid into strips, in the order in which they pass through memory: rows, as a rule.
+"""Cuts a launch's grid into strips in the order in which they pass through memory: rows, mostly.
 
 Nothing here knows an operator. Halos, strides and borders all follow from the bytes that each
 strip may touch, which the kernel's indices give.
