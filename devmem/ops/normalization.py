@@ -152,7 +152,7 @@ def local_response_norm(
     reaches = [min(size // 2, x.shape[axis]) if axis in axes else 0 for axis in roles[1:3]]
     window = Window(*(Slide(2 * reach + 1, 1, reach, reach) for reach in reaches))
     views = [permuted(each, roles) for each in epilogue.views(out)]
-    slide(views, epilogue, views[1], window, lambda _: Pooling("sum of squares"), planar)
+    slide(views, epilogue, views[1], window, Pooling("sum of squares"), planar)
     return out
 
 

@@ -117,7 +117,7 @@ def pool(
     views = [v if channels_last else permuted(v, to_last) for v in epilogue.views(result)]
 
     def fold(to: list[Tensor], last: Expression, source: Tensor, window: Window) -> None:
-        slide(to, last, source, window, lambda _: pooling, planar)
+        slide(to, last, source, window, pooling, planar)
 
     if len(slides) == 1:
         x, *views = (expanded(v, [1]) for v in (x, *views))

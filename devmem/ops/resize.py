@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from devmem.errors import InvalidArgument, LimitExceeded, ShapeError
-from devmem.graph.operator import constant, empty, launch, new_result, operator
+from devmem.graph.operator import constant, empty, launch, new_result, operator, target
 from devmem.ops.arithmetic import where
 from devmem.ops.checks import FLOATS, axes_of, check_tensor, integers, one_of, real
 from devmem.ops.elementwise import in_memory_order, sweep_of
@@ -220,7 +220,15 @@ def _resample(out: Tensor, x: Tensor, tables: list[_Table]) -> None:
     grid, sweep = sweep_of([out, source])
     wrap = passing([out, source, *lookups], len(grid), 4)
     taps = tuple(len(table.weights) for table in tables)
-    launch(resample, grid, wrap(out), wrap(source), tuple(map(wrap, lookups)), taps, sweep)
+    along_vectors = lookups[-1].strides[-1] == x.strides[axes[-1]] == 1 and sweep.lanes > 1
+    nearby = along_vectors and target().serial and _lies_nearby(tables[-1].first, sweep.lanes)
+    launch(resample, grid, wrap(out), wrap(source), tuple(map(wrap, lookups)), taps, sweep, nearby)
+
+
+def _lies_nearby(indices: Array, lanes: int) -> bool:
+    """Whether each vector of them starts with its lowest, and spans less than a vector."""
+    distances = indices - indices[::lanes].repeat(lanes)[: len(indices)]
+    return bool(distances.min() >= 0 and distances.max() < lanes)
 
 
 def _packed(table: _Table) -> Array:

@@ -8,7 +8,14 @@ from devmem.graph.operator import launch, target
 from devmem.ops.expression import Expression
 from devmem.ops.layout import CHANNELS_FIRST, permuted, vector_lanes
 from devmem.tensor import Tensor
-from devmem_shaders.kernels.slide import Filters, Patch, Pooling, slide_masked, slide_unrolled
+from devmem_shaders.kernels.slide import (
+    Filters,
+    Patch,
+    Pooling,
+    pool_planes,
+    slide_masked,
+    slide_unrolled,
+)
 from devmem_shaders.kernels.window import Window
 
 MOST_TAPS = 1 << 14
@@ -27,12 +34,13 @@ def slide(
     epilogue: Expression,
     x: Tensor,
     window: Window,
-    fold: Callable[[Patch], Pooling | Filters],
+    fold: Pooling | Callable[[Patch], Filters],
     planar: bool,
 ) -> None:
     """Inside an operator: fold each window of x, and store through the epilogue.
 
-    `x` and the epilogue's `views` are (batch, height, width, channels), with any strides.
+    `x` and the epilogue's `views` are (batch, height, width, channels), with any strides. Filters
+    are packed to suit the patch.
     """
     if window.taps > MOST_TAPS:
         raise LimitExceeded(f"A window has at most {MOST_TAPS:,} taps, not {window.taps:,}.")
@@ -41,7 +49,13 @@ def slide(
     machine, (batch, height, width, channels) = target(), views[0].shape
     unrolled = machine.serial and window.x.size <= _WIDEST_UNROLLED
     unrolled &= not planar or window.x.stride <= 4
-    if planar:
+    separable = (
+        isinstance(fold, Pooling) and planar and unrolled and window.x.span <= _WIDEST_UNROLLED
+    )
+    if separable:
+        most = vector_lanes(4 // window.x.stride, 4) * machine.lanes()
+        patch = Patch(1, vector_lanes(width, most), planar)
+    elif planar:
         lanes = vector_lanes(width, machine.lanes()) if unrolled else 1
         patch = Patch(_even_share(-(-width // lanes), 4 if machine.serial else 1), lanes, planar)
     else:
@@ -51,8 +65,11 @@ def slide(
     if planar:
         grid = [grid[axis] for axis in CHANNELS_FIRST]
         x, *views = (permuted(tensor, CHANNELS_FIRST) for tensor in (x, *views))
-    arguments = epilogue.output(views, kl.fixed), kl.fixed(x), fold(patch), window, patch
-    if unrolled:
+    chosen = fold if isinstance(fold, Pooling) else fold(patch)
+    arguments = epilogue.output(views, kl.fixed), kl.fixed(x), chosen, window, patch
+    if separable:
+        launch(pool_planes, grid, *arguments)
+    elif unrolled:
         launch(slide_unrolled, grid, *arguments)
     else:
         launch(slide_masked, grid, *arguments, window.x.size <= _WIDEST_UNROLLED_IN_LOCKSTEP)

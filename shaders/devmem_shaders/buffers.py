@@ -68,10 +68,14 @@ class Buffer:
 
     def gather(self, place: tuple[Index, ...]) -> Value:
         """Read a vector lane by lane. Any of the indices may be a vector."""
-        offsets = convert(0, i32)
+        return join([self._load(offset, 1, ()) for offset in self.offset(place)])
+
+    def offset(self, place: tuple[Index, ...]) -> Value:
+        """Of an element from the first. It is a vector if any of the indices is."""
+        offset = convert(0, i32)
         for index, stride in zip(place, self.strides, strict=True):
-            offsets = offsets + index * stride
-        return join([self._load(offset, 1, ()) for offset in offsets])
+            offset = offset + index * stride
+        return offset
 
     def store(self, place: Place, value: Number, *, count: Index | None = None) -> None:
         """Write a scalar or a vector. Lanes from `count` on are left out."""
@@ -117,9 +121,7 @@ class Buffer:
             place = (place,)
         if len(place) != len(self.shape):
             raise KernelError(f"{len(place)} indices were given for {len(self.shape)} axes.")
-        offset = convert(0, i32)
-        for index, stride in zip(place, self.strides, strict=True):
-            offset = offset + convert(index, i32) * stride
+        offset = self.offset(tuple(convert(index, i32) for index in place))
         return offset, self.strides[-1] if place else 0
 
 

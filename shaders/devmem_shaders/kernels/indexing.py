@@ -23,6 +23,14 @@ def _fetch(
     return x.gather((*indices, *outer, columns))
 
 
+def _fetch_nearby(x: kl.Buffer, indices: Sequence[kl.Value], place: Place) -> kl.Value:
+    """For a last index whose lanes rise, and all lie within one vector of a contiguous axis."""
+    *others, last = indices
+    start = kl.clamp(last[0], 0, x.shape[len(others)] - 1)
+    offset = x.offset((*others, start, *place))
+    return kl.permute(x.load(offset, last.lanes, count=x.shape[len(others)] - start), last - start)
+
+
 def _reader(table: kl.Buffer, row: Place, first: Place, lanes: int) -> Reader:
     """Reads a row of a table. If it is the same along the last axis, that is one early load."""
     step = table.strides[-1]
@@ -58,7 +66,12 @@ def gather(
 
 @kl.Kernel
 def resample(
-    out: kl.Buffer, x: kl.Buffer, tables: tuple[kl.Buffer, ...], taps: tuple[int, ...], sweep: Sweep
+    out: kl.Buffer,
+    x: kl.Buffer,
+    tables: tuple[kl.Buffer, ...],
+    taps: tuple[int, ...],
+    sweep: Sweep,
+    nearby: bool,
 ) -> None:
     """Weighted sums along x's leading axes, which have a table each. The rest are out's axes.
 
@@ -77,6 +90,8 @@ def resample(
     def blend(indices: list[kl.Value], place: Place, count: kl.Index | None) -> kl.Value:
         axis = len(indices)
         if axis == len(tables):
+            if nearby:
+                return _fetch_nearby(x, indices, place)
             return _fetch(x, indices, place, sweep.lanes, count)
         first = early[axis][0](place, count)
 

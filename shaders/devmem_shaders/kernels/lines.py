@@ -14,6 +14,8 @@ import devmem_shaders as kl
 from devmem_shaders.kernels.formula import Output, Source
 
 Place: TypeAlias = tuple[kl.Index, ...]
+Term: TypeAlias = Callable[[Place, kl.Index | None], kl.Value]
+"""A vector for a place and a count."""
 
 
 class Reduction(NamedTuple):
@@ -103,15 +105,15 @@ class Walk:
             with kl.when((self._turn == 0) & (whole < self._length)):
                 yield self.place(self._start + whole), self._length - whole
 
-    def reduce(
-        self, reduction: Reduction, term: Callable[[Place, kl.Index | None], kl.Value]
-    ) -> kl.Value:
-        """Combine the terms of each line. Every member gets the result."""
+    def reduce(self, reduction: Reduction, term: Term, keep: kl.Buffer | None = None) -> kl.Value:
+        """Combine the terms of each line. Every member gets the result, and `keep` the terms."""
         crew = self._crew
         type = term(self.place(self._start), 0).type  # this load is unused, so it is dropped
         total = kl.variable(reduction.start(type))
         for place, count in self.steps():
             value = term(place, count)
+            if keep is not None:
+                keep.store(place, value, count=count)
             if crew.along and count is not None:
                 value = kl.select(kl.lane_numbers(crew.lanes) < count, value, reduction.start(type))
             total.set(reduction.combine(total.get(), value))
@@ -122,7 +124,7 @@ class Walk:
         with kl.when(self._exists & (self._turn == 0)):
             out.store(self.place(index), result, self.count)
 
-    def store_each(self, out: Output, value: Callable[[Place, kl.Index | None], kl.Value]) -> None:
+    def store_each(self, out: Output, value: Term) -> None:
         with kl.when(self._exists):
             for place, count in self.steps():
                 out.store(place, value(place, count), count)
@@ -186,6 +188,8 @@ class Normalization(NamedTuple):
     statistics: tuple[Statistic, ...]
     finish: Callable[..., kl.Value]
     """Of an element, the line's length, the parameter and all the statistics."""
+    finish_term: Callable[..., kl.Value] | None = None
+    """The same, of the last statistic's term for the element, if that is dear to compute again."""
 
 
 @kl.Kernel
@@ -205,12 +209,18 @@ def normalize_lines(
     walk = Walk(crew, kl.position(), lines, 0, length)
     known = [length.cast(kl.f32), parameter]
 
-    def of_elements(function: Callable[..., kl.Value]) -> Callable[..., kl.Value]:
-        return lambda place, count: function(x.load(place, crew.lanes, count=count), *known)
+    def of_elements(function: Callable[..., kl.Value], source: kl.Buffer = x) -> Term:
+        return lambda place, count: function(source.load(place, crew.lanes, count=count), *known)
 
-    for reduction, term in normalization.statistics:
+    *earlier, last = normalization.statistics
+    for reduction, term in earlier:
         known.append(walk.reduce(reduction, of_elements(term)))
-    walk.store_each(out, of_elements(normalization.finish))
+    if normalization.finish_term and kl.target().serial and out.buffer.dtype == kl.f32:
+        known.append(walk.reduce(last.reduction, of_elements(last.term), keep=out.buffer))
+        walk.store_each(out, of_elements(normalization.finish_term, out.buffer))
+    else:
+        known.append(walk.reduce(last.reduction, of_elements(last.term)))
+        walk.store_each(out, of_elements(normalization.finish))
 
 
 @kl.Kernel

@@ -13,6 +13,7 @@ _EXPONENTIALS = Statistic(SUM, lambda x, n, beta, peak: kl.exp_of_negative((x - 
 SOFTMAX = Normalization(
     (_PEAK, _EXPONENTIALS),
     lambda x, n, beta, peak, total: kl.exp_of_negative((x - peak) * beta) * (1.0 / total),
+    lambda exponential, n, beta, peak, total: exponential * (1.0 / total),
 )
 LOG_SOFTMAX = Normalization(
     (_PEAK, _EXPONENTIALS), lambda x, n, beta, peak, total: (x - peak) * beta - kl.log(total)

@@ -6,12 +6,13 @@ tile they are (batch, channels, height, width), and vectors run along the rows.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 import devmem_shaders as kl
 from devmem_shaders.kernels.formula import Output
-from devmem_shaders.kernels.lines import MAXIMUM, SUM
+from devmem_shaders.kernels.lines import MAXIMUM, SUM, Reduction
 from devmem_shaders.kernels.product import extents, remaining
 from devmem_shaders.kernels.window import Slide, Window, runs
 
@@ -37,13 +38,17 @@ class Pooling(NamedTuple):
     depth: int = 1
     filters: int = 1
 
+    @property
+    def reduction(self) -> Reduction:
+        return MAXIMUM if self.kind == "max" else SUM
+
     def start(self, type: kl.Type, block: kl.Value, patch: Patch) -> kl.Value:
-        return (MAXIMUM if self.kind == "max" else SUM).start(type)
+        return self.reduction.start(type)
 
     def step(self, tap: kl.Index, block: kl.Value, patch: Patch) -> Step:
         if self.kind == "sum of squares":
             return lambda total, value: kl.fma(value, value, total)
-        return (MAXIMUM if self.kind == "max" else SUM).combine
+        return self.reduction.combine
 
     def finish(
         self, total: kl.Value, at: Iterable[kl.Value], window: Window, size: Iterable[int]
@@ -135,13 +140,16 @@ class _Tile:
         count = remaining(self._inputs, first, lanes)
         return self._x.load(self._place(y, column, first), lanes, count=count)
 
+    def row(self, y: kl.Value, column: kl.Value, lanes: int, count: int) -> kl.Value:
+        """Neighbouring pixels of a plane."""
+        place = self._place(y, column, self.block // self._fold.filters)
+        return self._x.load(place, lanes, count=count)
+
     def run(self, y: kl.Value, column: kl.Value, inside: range) -> kl.Value:
         """The pixels of a planar row, a stride apart. Only lanes `inside` are read."""
         lanes, stride = self._patch.lanes, self._window.x.stride
-        channel = self.block // self._fold.filters
         count = (len(inside) - 1) * stride + 1
-        place = self._place(y, column + inside.start * stride, channel)
-        loaded = self._x.load(place, lanes * stride, count=count)
+        loaded = self.row(y, column + inside.start * stride, lanes * stride, count)
         return loaded[[max(lane - inside.start, 0) * stride for lane in range(lanes)]]
 
     def store(self, vector: int, total: kl.Value, pixels: int = 1) -> None:
@@ -198,6 +206,34 @@ def slide_unrolled(
                         total.set(updated)
             for k, (total, (count, _)) in enumerate(zip(totals, vectors, strict=True)):
                 tile.store(k, total.get(), count)
+
+
+@kl.Kernel
+def pool_planes(out: Output, x: kl.Buffer, pooling: Pooling, window: Window, patch: Patch) -> None:
+    """For scalar control flow. One wide vector is pooled downward, and then across by shuffles."""
+    tile, slide = _Tile(out, x, pooling, window, patch), window.x
+
+    def outline(start: int) -> tuple[int, range]:
+        """A tile's pixels, and which of the columns under it are not padding."""
+        left, pixels = start * slide.stride - slide.before, min(patch.lanes, tile.out_width - start)
+        reach = (pixels - 1) * slide.stride + slide.span
+        return pixels, range(max(-left, 0), min(reach, tile.width - left))
+
+    for columns, (pixels, inside) in runs([*map(outline, range(0, tile.out_width, patch.lanes))]):
+        with kl.when((tile.column >= columns.start) & (tile.column < columns.stop)):
+            lanes = 1 << max(len(inside) - 1, 1).bit_length()  # other widths shuffle lane by lane
+            neutral = pooling.start(tile.type.with_lanes(lanes), tile.block, patch)
+            down, step = kl.variable(neutral), pooling.step(0, tile.block, patch)
+            for _, y in tile.rows():
+                down.set(
+                    step(down.get(), tile.row(y, tile.left + inside.start, lanes, len(inside)))
+                )
+            taps = []
+            for first in range(0, slide.span, slide.dilation):
+                wanted = range(first, first + patch.lanes * slide.stride, slide.stride)
+                picks = [at - inside.start if at in inside else lanes for at in wanted]
+                taps.append(kl.shuffle([down.get(), neutral], picks))
+            tile.store(0, functools.reduce(pooling.reduction.combine, taps), pixels)
 
 
 @kl.Kernel
