@@ -15,7 +15,8 @@ from devmem_conformance.results import Status
 
 R = TypeVar("R")
 _OUTPUT_KEPT = 8000
-_STACK_DUMP_SECONDS = 0.5
+_START_SECONDS = 300
+_STACK_DUMP_SECONDS = 1
 
 
 class WorkerEnded(Exception):
@@ -40,13 +41,17 @@ class Worker:
     def call(self, function: Callable[..., R], *arguments: Any) -> R:
         try:
             self._pipe.send((function, arguments, self._timeout))
-            if self._pipe.poll(self._timeout + _STACK_DUMP_SECONDS):
-                answer: R = self._pipe.recv()
-                return answer
+            self._receive(_START_SECONDS)  # starting Python does not count against the call
+            answer: R = self._receive(self._timeout + _STACK_DUMP_SECONDS)
         except (EOFError, OSError):
             self._process.join(self._timeout)
             raise WorkerEnded(Status.CRASHED, _cause(self._process.exitcode)) from None
-        raise WorkerEnded(Status.TIMED_OUT, f"no answer within {self._timeout:g} s")
+        return answer
+
+    def _receive(self, seconds: float) -> Any:
+        if not self._pipe.poll(seconds):
+            raise WorkerEnded(Status.TIMED_OUT, f"no answer after {seconds:g} s")
+        return self._pipe.recv()
 
     def output(self) -> str:
         """The end of what the process has printed since the last time."""
@@ -80,6 +85,7 @@ def _serve(pipe: Connection, log: str) -> None:
             function, arguments, timeout = pipe.recv()
             # This shows where a hang is.
             faulthandler.dump_traceback_later(timeout, file=descriptor)
+            pipe.send("started")
             answer = function(*arguments)
             faulthandler.cancel_dump_traceback_later()
             pipe.send(answer)
