@@ -12,7 +12,7 @@ endif
 NVIDIA := $(if $(shell command -v nvidia-smi),cuda)
 GPU_BACKENDS := import devmem; print(*{f"--backend={d.backend}": 0 for d in devmem.devices() if d.kind == "gpu"})
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test test-onnx lint bench gpu
 .NOTPARALLEL:
 
 demo: $(call environment,all $(NVIDIA))
@@ -20,6 +20,10 @@ demo: $(call environment,all $(NVIDIA))
 
 test: $(call environment,test)
 	$(PYTHON) -m pytest -ra $(ARGS)
+
+# Every node test and model, on every backend or on ARGS="--backend NAME". It takes long.
+test-onnx: $(call environment,test $(NVIDIA))
+	$(PYTHON) -m pytest -ra --full tests/onnx tests/test_networks.py $(ARGS)
 
 lint: $(call environment,test lint)
 	$(PYTHON) -m ruff check .

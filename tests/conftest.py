@@ -10,6 +10,7 @@ child processes too, and any message fails the test that caused it.
 import functools
 import os
 import tempfile
+import warnings
 
 import pytest
 
@@ -23,6 +24,11 @@ def pytest_addoption(parser):
         default=[],
         metavar="NAME",
         help="use only this backend for the `device` fixture (repeatable)",
+    )
+    parser.addoption(
+        "--full",
+        action="store_true",
+        help="run tests marked `long` on every backend, and those marked `longest` too",
     )
     parser.addoption(
         "--seeded-weights",
@@ -71,6 +77,15 @@ def pytest_report_teststatus(report):
     ):
         return "compiled", "c", "COMPILED"
     return None
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        elsewhere = item.get_closest_marker("long") and item.callspec.params["device"] != "cpu"
+        return config.getoption("full") or not (elsewhere or item.get_closest_marker("longest"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
 
 
 def pytest_generate_tests(metafunc):
@@ -142,9 +157,16 @@ def pretrained(request):
 
 @pytest.fixture(scope="session")
 def network(request, pretrained):
-    """As `pretrained`, for tests that any weights can serve: it obeys `--seeded-weights`."""
+    """As `pretrained`, for tests that any weights can serve. Seeded ones stand in, with a warning."""
     from devmem.demo import networks
 
-    if request.config.getoption("seeded_weights"):
-        return functools.partial(networks.model_path, seeded=True)
-    return pretrained
+    @functools.cache
+    def fetch(name):
+        if not request.config.getoption("seeded_weights"):
+            try:
+                return pretrained(name)
+            except pytest.skip.Exception as reason:
+                warnings.warn(f"{name} has seeded weights instead. {reason}", stacklevel=1)
+        return networks.model_path(name, seeded=True)
+
+    return fetch

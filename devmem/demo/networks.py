@@ -44,7 +44,7 @@ def model_path(name: str, *, seeded: bool = False) -> Path:
 
 def labels() -> list[str]:
     """Give the names of the ImageNet classes, by class number."""
-    path = _cached("labels.json", lambda: _download(_LABEL_REPOSITORY, "config.json").read_bytes())
+    path = _cached("labels.json", lambda: download(_LABEL_REPOSITORY, "config.json").read_bytes())
     names = json.loads(path.read_bytes())["id2label"]
     return [names[str(number)].split(",")[0] for number in range(architectures.CLASSES)]
 
@@ -62,7 +62,7 @@ def _cached(filename: str, make: Callable[[], bytes]) -> Path:
     return path
 
 
-def _download(repository: str, filename: str) -> Path:
+def download(repository: str, filename: str) -> Path:
     import huggingface_hub as hub
 
     cached = hub.try_to_load_from_cache(repository, filename)
@@ -71,7 +71,7 @@ def _download(repository: str, filename: str) -> Path:
     try:
         # The download retries for half a minute, so first ask once whether the hub answers.
         hub.get_hf_file_metadata(hub.hf_hub_url(repository, filename), timeout=_CONTACT_SECONDS)
-        return Path(hub.hf_hub_download(repository, filename))
+        return Path(hub.hf_hubdownload(repository, filename))
     except Exception as error:  # The hub passes on its HTTP client's errors, which share no base.
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise DownloadFailed(
@@ -83,7 +83,7 @@ def _download(repository: str, filename: str) -> Path:
 def _pretrained_weights(repository: str) -> architectures.Weights:
     from safetensors.numpy import load_file
 
-    checkpoint = load_file(_download(repository, "model.safetensors"))
+    checkpoint = load_file(download(repository, "model.safetensors"))
     return lambda name, shape: checkpoint[name].reshape(shape)
 
 

@@ -8,10 +8,10 @@ from PIL import Image, ImageOps
 
 from devmem.errors import InvalidArgument
 
-_SHORT_SIDE = 235
-_CROP = 224
-_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
-_DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
+SHORT_SIDE = 235
+CROP = 224
+MEAN = np.array([0.485, 0.456, 0.406], np.float32)
+DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
 
 
 def sample(name: str) -> Image.Image:
@@ -38,13 +38,13 @@ def preprocess(photo: Image.Image) -> NDArray[np.float32]:
     """Scale the short side to 235, crop the centre and normalise: shape (1, 3, 224, 224)."""
     # Resampling only the crop keeps the work small whatever the aspect ratio.
     (left, right), (top, bottom) = (_centre(extent, min(photo.size)) for extent in photo.size)
-    crop = photo.resize((_CROP, _CROP), Image.Resampling.BICUBIC, (left, top, right, bottom))
-    pixels = (np.asarray(crop, np.float32) / 255 - _MEAN) / _DEVIATION
+    crop = photo.resize((CROP, CROP), Image.Resampling.BICUBIC, (left, top, right, bottom))
+    pixels = (np.asarray(crop, np.float32) / 255 - MEAN) / DEVIATION
     return np.ascontiguousarray(pixels.transpose(2, 0, 1)[np.newaxis], np.float32)
 
 
 def _centre(extent: int, short_side: int) -> tuple[float, float]:
     """Give the span of one axis that the crop covers, in the photo's own pixels."""
-    scaled = extent * _SHORT_SIDE // short_side
-    start = (scaled - _CROP) // 2
-    return start * extent / scaled, (start + _CROP) * extent / scaled
+    scaled = extent * SHORT_SIDE // short_side
+    start = (scaled - CROP) // 2
+    return start * extent / scaled, (start + CROP) * extent / scaled

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from numpy.typing import DTypeLike
+
 from devmem import registry
 from devmem.device import Device
 from devmem.errors import (
@@ -14,7 +16,9 @@ from devmem.errors import (
     Error,
     InvalidArgument,
     InvalidState,
+    LimitExceeded,
     OutOfDeviceMemory,
+    OutOfRange,
     ShapeError,
 )
 from devmem.graph.configuration import Configuration
@@ -24,6 +28,7 @@ from devmem.graph.eager import gather, on_device
 from devmem.graph.fusion import fuse
 from devmem.graph.mutation import isolate_kernel_operands
 from devmem.graph.pooling import Managers
+from devmem.graph.precision import checked_precision, set_precision
 from devmem.graph.report import MemoryReport, memory_map
 from devmem.graph.schedule import Signature
 from devmem.graph.shrinking import fit
@@ -55,6 +60,7 @@ class Program:
         memory_limit: int | None = None,
         scratch_manager: MemoryManager | None = None,
         retain_weights: bool = False,
+        precision: DTypeLike = "float32",
         tentative: bool = False,
     ) -> None:
         """`tentative` examples are guesses: if their shapes do not fit, the first call decides."""
@@ -68,6 +74,7 @@ class Program:
         self._most_elements = 0
         """In the inputs of any configuration so far."""
         self._limit = None if memory_limit is None else whole_number(memory_limit, "memory_limit")
+        self._precision = checked_precision(precision)
         self._store: Store = weakref.WeakValueDictionary()
         self._configurations: dict[tuple[Signature, ...], Configuration] = {}
         self._lock = threading.Lock()
@@ -75,7 +82,7 @@ class Program:
         self._misfit: Error | None = None
         try:
             self._current = self._configure(tuple((x.shape, x.dtype, True) for x in examples))
-        except (InvalidArgument, OutOfDeviceMemory) as error:
+        except (ShapeError, OutOfRange, LimitExceeded, OutOfDeviceMemory) as error:
             if not tentative:
                 raise
             self._misfit = error
@@ -131,6 +138,7 @@ class Program:
             graph.trace(self._function)
             fuse(graph)
             isolate_kernel_operands(graph)
+            set_precision(graph, self._precision)
             # Larger inputs get larger pools if they may, rather than ever thinner bands.
             elements = sum(tensor.size for tensor in graph.inputs)
             keep_pools = elements <= self._most_elements or self._managers.frozen
@@ -151,10 +159,12 @@ def compile(
     memory_limit: int | None = None,
     scratch_manager: MemoryManager | None = None,
     retain_weights: bool = False,
+    precision: DTypeLike = "float32",
 ) -> Program:
     """Compile `function` for inputs like `examples`: arrays, tensors or `Spec`s.
 
     `memory_limit` caps the pool, in bytes. Operators then run in bands of rows as far as needed.
+    `precision="float16"` stores f32 temporaries and weights as halves; sums stay in f32.
     With a `scratch_manager`, operators' scratch goes there, and `manager` holds only what they hand
     to each other. With `retain_weights`, other shapes reuse the weights as they were first read.
     """
@@ -168,6 +178,7 @@ def compile(
         memory_limit=memory_limit,
         scratch_manager=scratch_manager,
         retain_weights=retain_weights,
+        precision=precision,
     )
 
 

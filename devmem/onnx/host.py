@@ -12,15 +12,14 @@ from devmem.onnx.model import Node, Opsets
 from devmem.onnx.rule import Value
 from devmem.onnx.tensors import Array
 
-_MOST_FOLDED = 4096
+MOST_FOLDED = 4096
 """Larger constants are computed by the device, once, and need no second copy on the host."""
 _MOST_IN_A_SHAPE = 64
 _FOLDED = frozenset(
     """
-    Abs Add And Cast CastLike Ceil Clip Concat ConstantOfShape CumSum Div Equal Expand Flatten Floor
-    Gather GatherElements Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Neg Not Or Pow
-    Range Reciprocal ReduceMax ReduceMin ReduceProd ReduceSum Reshape Round ScatterElements Sign
-    Slice Split Sqrt Squeeze Sub Tile Transpose Unsqueeze Where Xor
+    Abs Add And Cast CastLike Ceil Clip Concat ConstantOfShape CumSum Div Equal Expand Floor Gather
+    GatherElements Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Neg Not Or Pow Reciprocal
+    ReduceMax ReduceMin ReduceProd ReduceSum Round Sign Slice Split Sqrt Sub Tile Transpose Where Xor
     """.split()  # noqa: SIM905
 )
 
@@ -33,7 +32,8 @@ def type_of(value: Value | None) -> TypeProto:
 
 def infer(node: Node, inputs: Mapping[str, Value], opsets: Opsets) -> list[TypeProto]:
     """Refuse what the operator's schema forbids, so that rules need not. Gives the output types."""
-    if node.schema is None or node.bodies:
+    # Exporters, and onnx's own functions, give Range vectors of one element, which onnx refuses.
+    if node.schema is None or node.bodies or node.name == "Range":
         return []
     types = {name: type_of(value) for name, value in inputs.items()}
     data = {
@@ -41,6 +41,8 @@ def infer(node: Node, inputs: Mapping[str, Value], opsets: Opsets) -> list[TypeP
         for name, value in inputs.items()
         if isinstance(value, np.ndarray) and value.size <= _MOST_IN_A_SHAPE
     }
+    if node.name == "Pad":  # onnx fails to read axes of int32, which the operator allows
+        data = {name: tensor for name, tensor in data.items() if inputs[name].dtype != np.int32}
     imports = [helper.make_opsetid(*opset) for opset in opsets.items()]
     try:
         found = onnx.shape_inference.infer_node_outputs(
@@ -59,8 +61,8 @@ def foldable(node: Node, inputs: Mapping[str, Value], results: Sequence[TypeProt
     read = [inputs[node.inputs[0]]] if node.name == "CastLike" else inputs.values()
     return (
         node.name in _FOLDED
-        and all(isinstance(value, np.ndarray) and value.size <= _MOST_FOLDED for value in read)
-        and all(_size(result) <= _MOST_FOLDED for result in results)
+        and all(isinstance(value, np.ndarray) and value.size <= MOST_FOLDED for value in read)
+        and all(_size(result) <= MOST_FOLDED for result in results)
     )
 
 
@@ -71,10 +73,14 @@ def fold(node: Node, inputs: Mapping[str, Value], opsets: Opsets) -> list[Array]
         name: value if isinstance(value, np.ndarray) else np.empty(0, value.dtype)
         for name, value in inputs.items()
     }
-    evaluator = ReferenceEvaluator(node.proto, opsets=dict(opsets))
+    # As a function, because the evaluator takes a bare node to be of the newest opset.
+    outputs, imports = list(node.proto.output), [helper.make_opsetid("", opsets[""])]
+    function = helper.make_function("", "fold", list(arrays), outputs, [node.proto], imports)
+    evaluator = ReferenceEvaluator(function)
     try:
         with np.errstate(all="ignore"):
-            return [np.asarray(result, order="C") for result in evaluator.run(None, arrays)]
+            results = evaluator.run(None, arrays, attributes={})
+        return [np.array(result, order="C") for result in results]
     except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError) as error:
         raise ShapeError(f"It cannot take these constants: {error.__cause__ or error}") from error
 

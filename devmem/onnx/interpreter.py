@@ -12,7 +12,7 @@ from devmem.errors import Error, InvalidModel, LimitExceeded, Unsupported
 from devmem.graph.tracing import MAX_NODES
 from devmem.onnx import host, rules  # noqa: F401  (importing the rules registers them)
 from devmem.onnx.model import Body, Model, Node, Opsets, Reader, opsets_of
-from devmem.onnx.rule import Deferred, Value, on_host, rule_for
+from devmem.onnx.rule import Deferred, NeedsValue, Value, on_host, rule_for
 
 _DEEPEST_CALL = 64
 
@@ -35,7 +35,11 @@ def _gaps(model: Model, node: Node) -> list[str]:
 
 def _function_body(function: FunctionProto, arguments: Any, outer: Opsets | None = None) -> Body:
     reader = Reader({**(outer or {}), **opsets_of(function)}, None, arguments)
-    return reader.body(function.node, {}, function.input, function.output)
+    body = reader.body(function.node, {}, function.input, function.output)
+    # onnx's own functions leave out the outputs that a call does not ask for.
+    if free := [name for node in body.nodes for name in node.reads if name in body.free]:
+        raise InvalidModel(f"The function {function.name} uses {free[0]!r}, defined nowhere.")
+    return body
 
 
 class Interpreter:
@@ -49,10 +53,15 @@ class Interpreter:
 
     def run(self, inputs: Mapping[str, Value]) -> list[Value]:
         self._sources = {id(value): (value, frozenset([name])) for name, value in inputs.items()}
-        results = self._body(self._model.graph, inputs)
+        try:
+            results = self._body(self._model.graph, inputs)
+        except NeedsValue as need:
+            need.sources = self._sources_of(need.value)
+            need.args = (f"{need} It depends on {', '.join(sorted(need.sources)) or 'a weight'}.",)
+            raise
         return [value.tensor() if isinstance(value, Deferred) else value for value in results]
 
-    def sources(self, value: Value | None) -> frozenset[str]:
+    def _sources_of(self, value: Value | None) -> frozenset[str]:
         """The model's inputs whose contents this value depends on."""
         return self._sources.get(id(value), (None, frozenset[str]()))[1]
 
@@ -66,7 +75,10 @@ class Interpreter:
                 if self._depth < 3:
                     error.args = (f"{node}: {error}",)
                 raise
-            sources = frozenset[str]().union(*map(self.sources, inputs))
+            except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+                # Rules do arithmetic on attributes, and onnx's checks do not cover them all.
+                raise InvalidModel(f"{node} cannot take its inputs or attributes: {error}") from error
+            sources = frozenset[str]().union(*map(self._sources_of, inputs))
             for k, name in enumerate(node.outputs):
                 if name and (k >= len(results) or results[k] is None):
                     raise Unsupported(f"{node}: devmem does not implement its output {k}.")

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from numpy.typing import DTypeLike
+
 from devmem.device import Device
 from devmem.errors import InvalidArgument, InvalidModel, LimitExceeded, ShapeError
 from devmem.graph.program import Program, manager_for
 from devmem.memory.manager import MemoryManager
 from devmem.onnx.interpreter import Interpreter, check_support
 from devmem.onnx.model import Body, Input, Model, Source, read
+from devmem.onnx.patterns import join_layer_norms
 from devmem.spec import Shape, Spec
 from devmem.tensor import Tensor
 
@@ -61,21 +64,24 @@ class _Forward:
 
 
 def load(
-    source: Source,
+    source: Source | Model,
     device: Device | str | None = None,
     manager: MemoryManager | None = None,
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
-    **options: Any,
+    memory_limit: int | None = None,
+    precision: DTypeLike = "float32",
 ) -> ModelProgram:
-    """Read an ONNX file or `ModelProto`. Other options are those of `devmem.compile`.
+    """Read an ONNX file or `ModelProto`. The last two options are those of `devmem.compile`.
 
     Symbolic sizes follow each call's inputs. Until the first call, `memory` is that for `shapes`,
     which maps input names to shapes, or else for one picture of 224x224 or one sequence of 128.
     """
-    model = read(source)
+    model = source if isinstance(source, Model) else read(source)
     check_support(model)
-    return ModelProgram(model, manager_for(device, manager), shapes or {}, **options)
+    join_layer_norms(model.graph)
+    manager = manager_for(device, manager)
+    return ModelProgram(model, manager, shapes or {}, memory_limit=memory_limit, precision=precision)
 
 
 def check_input(name: str, declared: Input, shape: Shape) -> None:

@@ -35,7 +35,7 @@ class Input(NamedTuple):
 @dataclass(eq=False)
 class Node:
     proto: NodeProto
-    """For onnx's own checks. It lacks branches, and the data of a Constant."""
+    """For onnx's own checks. It lacks the branches of an If, and the data of a Constant."""
     name: str
     """The operator, after its domain unless that is ONNX's own."""
     inputs: tuple[str, ...]
@@ -210,7 +210,7 @@ class Reader:
                 node.attributes[attribute.name] = self._attribute(given)
             except ValueError as error:
                 raise InvalidModel(f"{node}, attribute {attribute.name}: {error}") from error
-            if node.name != "Constant" and given.type != AttributeProto.GRAPH:
+            if node.name not in ("Constant", "If"):
                 proto.attribute.append(given)
                 proto.attribute[-1].name = attribute.name
         return node

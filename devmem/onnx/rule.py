@@ -43,10 +43,11 @@ class NeedsValue(Unsupported):
 
     def __init__(self, value: Value) -> None:
         super().__init__(
-            "An input that decides a shape or a parameter is computed from the model's inputs. "
-            "It must be a constant, or follow from shapes."
+            "A shape or a parameter must be a constant or follow from shapes, not from data."
         )
         self.value = value
+        self.sources = frozenset[str]()
+        """The model's inputs that it depends on."""
 
 
 def on_device(value: Value) -> Tensor:

@@ -135,7 +135,7 @@ def _positions(
     if coordinates == "asymmetric":
         return index / scale
     if coordinates == "align_corners":
-        return index * (extent - 1) / (length - 1) if length > 1 else index * 0
+        return index * (extent - 1) / max(size - 1, 1)
     if coordinates == "tf_crop_and_resize":
         if length <= 1:
             return index + (start + end) / 2 * (extent - 1)

@@ -1,16 +1,35 @@
 """Matrix products and normalisation."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
+from typing import Any
+
+from onnx import TensorProto
 
 from devmem import ops
-from devmem.onnx.rule import Data, OptionalData, require, rule
+from devmem.onnx import quantized
+from devmem.onnx.rule import Data, OptionalData, Value, on_device, require, rule
+from devmem.onnx.rules.elementwise import cast_to
+from devmem.onnx.rules.shapes import matches, transpose
+from devmem.ops.checks import axis_of
+from devmem.ops.layout import broadcast
 from devmem.tensor import Tensor
+
+
+@rule("MatMul")
+def matmul(a: Value, b: Value) -> Tensor:
+    matrices = min(len(a.shape), len(b.shape)) >= 2
+    if matrices and (pair := quantized.factors(a, b, -1, a.shape[-1])):
+        a, b = pair
+        return quantized.scaled(ops.quantized_matmul(a.data, b.data, a.zero, b.zero), a, b, -1)
+    return ops.matmul(on_device(a), on_device(b))
 
 
 @rule("Gemm")
 def gemm(
-    a: Data,
-    b: Data,
+    a: Value,
+    b: Value,
     c: OptionalData = None,
     *,
     alpha: float = 1.0,
@@ -18,7 +37,38 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    return ops.gemm(a, b, c, alpha=alpha, beta=beta, trans_a=bool(transA), trans_b=bool(transB))
+    rank = len(a.shape)
+    a = transpose(a, perm=[*range(rank - 2), rank - 1, rank - 2]) if transA and rank > 1 else a
+    y = matmul(a, transpose(b) if transB else b)
+    y = y if alpha == 1 else y * alpha
+    if c is None or beta == 0:
+        return y
+    broadcast(c, y.shape)  # refuses a bias that would enlarge the result
+    return y + (c if beta == 1 else c * beta)
+
+
+def _along_axis(function: Callable[[Tensor, int], Tensor], x: Data, *, axis: int = -1) -> Tensor:
+    return function(x, axis)
+
+
+def over_later_axes(function: Callable[[Tensor, int], Tensor], x: Data, *, axis: int = 1) -> Tensor:
+    """Before opset 13, the axes from `axis` on count as one."""
+    axis = axis_of("axis", axis, x.ndim)
+    return function(x.reshape(*x.shape[:axis], prod(x.shape[axis:])), axis).reshape(x.shape)
+
+
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    return ops.cast(matches(ops.argmax(x, axis, keepdims=True), x.shape[axis], axis), x.dtype)
+
+
+_OVER_AN_AXIS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "Hardmax": _hardmax,
+    "LogSoftmax": ops.log_softmax,
+    "Softmax": ops.softmax,
+}
+for _name, _function in _OVER_AN_AXIS.items():
+    rule(_name, until=12)(partial(over_later_axes, _function))
+    rule(_name)(partial(_along_axis, _function))
 
 
 @rule("BatchNormalization")
@@ -32,18 +82,66 @@ def batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
+    outputs: Sequence[bool],
 ) -> Tensor:
-    """`momentum` concerns only training."""
-    require(not training_mode, "training")
+    """`momentum` concerns only training, which older opsets ask for with further outputs."""
+    require(not training_mode and len(outputs) == 1, "training")
+    scale, bias, mean, variance = (cast_to(each, x.dtype) for each in (scale, bias, mean, variance))
     return ops.batch_norm(x, scale, bias, mean, variance, epsilon)
 
 
-@rule("Softmax", until=12)
-def flat_softmax(x: Data, *, axis: int = 1) -> Tensor:
-    rows = x.reshape(prod(x.shape[:axis]), prod(x.shape[axis:]))
-    return ops.softmax(rows).reshape(x.shape)
+@rule("LayerNormalization", "devmem.LayerNormalization")
+def layer_norm(
+    x: Data,
+    scale: OptionalData = None,
+    bias: OptionalData = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = TensorProto.FLOAT,
+    outputs: Sequence[bool],
+) -> list[Tensor]:
+    require(stash_type == TensorProto.FLOAT, "statistics in any type but float")
+    results = [ops.layer_norm(x, scale, bias, axis=axis, epsilon=epsilon)]
+    if any(outputs[1:]):
+        axes, wide = tuple(range(axis % x.ndim, x.ndim)), cast_to(x, "float32")
+        mean = ops.mean(wide, axes, keepdims=True)
+        variance = ops.mean(ops.square(wide - mean), axes, keepdims=True)
+        results += mean, ops.rsqrt(variance + epsilon)
+    return results
 
 
-@rule("Softmax")
-def softmax(x: Data, *, axis: int = -1) -> Tensor:
-    return ops.softmax(x, axis=axis)
+@rule("RMSNormalization")
+def rms_norm(
+    x: Data,
+    scale: Data,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = TensorProto.FLOAT,
+) -> Tensor:
+    require(stash_type == TensorProto.FLOAT, "statistics in any type but float")
+    return ops.rms_norm(x, scale, axis=axis, epsilon=epsilon)
+
+
+@rule("InstanceNormalization")
+def instance_norm(x: Data, scale: Data, bias: Data, *, epsilon: float = 1e-5) -> Tensor:
+    require(x.ndim > 2, "instances without spatial axes")
+    by_channel: Any = (each.reshape(x.shape[1], *[1] * (x.ndim - 2)) for each in (scale, bias))
+    return ops.layer_norm(x, *by_channel, axis=2, epsilon=epsilon)
+
+
+@rule("LpNormalization")
+def lp_normalize(x: Data, *, axis: int = -1, p: int = 2) -> Tensor:
+    require(p in (1, 2), f"p = {p}")
+    if p == 2:
+        return ops.l2_normalize(x, axis)
+    norm = ops.sum(abs(x), axis, keepdims=True)
+    return ops.where(ops.equal(norm, 0), 0, x / norm)
+
+
+@rule("LRN")
+def local_response_norm(
+    x: Data, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    return ops.local_response_norm(x, size, alpha=alpha, beta=beta, bias=bias)

@@ -1,11 +1,256 @@
-"""Operators that rearrange."""
+"""Operators that make, measure, rearrange or select."""
 
-from math import prod
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from math import ceil, prod
 
-from devmem.onnx.rule import Data, rule
+import numpy as np
+
+from devmem import ops
+from devmem.errors import InvalidModel, ShapeError
+from devmem.onnx.host import MOST_FOLDED
+from devmem.onnx.quantized import Quantized
+from devmem.onnx.rule import (
+    Data,
+    Float,
+    Int,
+    Ints,
+    Known,
+    OptionalInts,
+    Value,
+    on_device,
+    on_host,
+    require,
+    rule,
+)
+from devmem.onnx.tensors import Array, dtype_of
+from devmem.ops.checks import axes_of, axis_of
+from devmem.spec import checked_shape
 from devmem.tensor import Tensor
+
+_LONGEST_RANGE = 1 << 24
+
+
+def _reshaped(x: Value, shape: Sequence[int]) -> Value:
+    if isinstance(x, np.ndarray) and x.size <= MOST_FOLDED:
+        return x.reshape(shape).copy()  # a read-only view would count as a new weight on each trace
+    if isinstance(x, Quantized) and x.varies_only_along(None):
+        return replace(x, data=x.data.reshape(tuple(shape)))
+    return on_device(x).reshape(tuple(shape))
+
+
+@rule("Identity")
+def identity(x: Value) -> Value:
+    return x
+
+
+@rule("Dropout")
+def dropout(
+    x: Value,
+    ratio: Value | float | None = None,
+    training: Int = 0,
+    *,
+    seed: int = 0,
+    outputs: Sequence[bool],
+) -> tuple[Value, Tensor | None]:
+    """Outside training nothing is dropped, whatever the ratio and the seed."""
+    require(not training or (ratio is not None and on_host(ratio) == 0), "training")
+    return x, constant_of_shape(x.shape, value=np.array(True)) if any(outputs[1:]) else None
+
+
+@rule("Shape")
+def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Array:
+    return np.array(x.shape[start:end], np.int64)
+
+
+@rule("Size")
+def size_of(x: Value) -> Array:
+    return np.array(prod(x.shape), np.int64)
+
+
+@rule("ConstantOfShape")
+def constant_of_shape(shape: Ints, *, value: Array | None = None) -> Tensor:
+    if value is not None and value.size != 1:
+        raise InvalidModel(f"value must hold one element, not {value.size}.")
+    element = np.zeros((), np.float32) if value is None else value.reshape(())
+    return ops.broadcast_to(on_device(element), shape)
+
+
+@rule("Range")
+def arange(start: Known, limit: Float, delta: Float, *, stash_type: int = 1) -> Array:
+    """`stash_type` asks for at least f32 while counting; f64 is used."""
+    count = (limit - start.item()) / delta if delta and start.size == 1 else np.nan
+    if not count <= _LONGEST_RANGE:
+        raise ShapeError(f"A range has at most {_LONGEST_RANGE:,} values, not {count}.")
+    return np.asarray(start.item() + np.arange(ceil(max(count, 0))) * delta, start.dtype)
+
+
+@rule("Reshape")
+def reshape(x: Value, shape: Ints, *, allowzero: int = 0) -> Value:
+    if not allowzero and 0 in shape[len(x.shape) :]:
+        raise ShapeError(f"Cannot reshape {x.shape} into {shape}.")
+    return _reshaped(x, [x.shape[k] if n == 0 and not allowzero else n for k, n in enumerate(shape)])
 
 
 @rule("Flatten")
-def flatten(x: Data, *, axis: int = 1) -> Tensor:
-    return x.reshape(prod(x.shape[:axis]), prod(x.shape[axis:]))
+def flatten(x: Value, *, axis: int = 1) -> Value:
+    return _reshaped(x, (prod(x.shape[:axis]), prod(x.shape[axis:])))
+
+
+@rule("Squeeze")
+def squeeze(x: Value, axes: OptionalInts = None) -> Value:
+    ones = [k for k, extent in enumerate(x.shape) if extent == 1]
+    dropped = ones if axes is None else axes_of("Squeeze", axes, len(x.shape))
+    return _reshaped(x, [extent for k, extent in enumerate(x.shape) if k not in dropped])
+
+
+@rule("Unsqueeze")
+def unsqueeze(x: Value, axes: Ints) -> Value:
+    shape = list(x.shape)
+    for axis in sorted(axes_of("Unsqueeze", axes, len(shape) + len(axes))):
+        shape.insert(axis, 1)
+    return _reshaped(x, shape)
+
+
+@rule("Transpose")
+def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
+    if not isinstance(x, Quantized):
+        return ops.transpose(on_device(x), perm)
+    moved, rank = ops.transpose(x.data, perm), len(x.shape)
+    order = [axis % rank for axis in (range(rank)[::-1] if perm is None else perm)]
+    return replace(x, data=moved, axis=order.index(x.axis % rank) if rank else 0)
+
+
+@rule("Expand")
+def expand(x: Data, shape: Ints) -> Tensor:
+    wanted = (1,) * (x.ndim - len(shape)) + checked_shape(shape)
+    present = (1,) * (len(wanted) - x.ndim) + x.shape
+    return ops.broadcast_to(x, [m if n == 1 else n for n, m in zip(wanted, present, strict=True)])
+
+
+@rule("Tile")
+def tile(x: Data, repeats: Ints) -> Tensor:
+    return ops.tile(x, repeats)
+
+
+@rule("Concat")
+def concat(*parts: Data, axis: int) -> Tensor:
+    return ops.concat(parts, axis)
+
+
+@rule("Split")
+def split(
+    x: Data,
+    split: OptionalInts = None,
+    *,
+    axis: int = 0,
+    num_outputs: int = 0,
+    outputs: Sequence[bool],
+) -> list[Tensor]:
+    extent, count = x.shape[axis_of("Split", axis, x.ndim)], len(outputs)
+    if split is None:
+        if num_outputs not in (0, count):
+            raise InvalidModel(f"num_outputs is {num_outputs}, but it has {count} outputs.")
+        split = [-(-extent // count)] * count
+    elif len(split) != count or sum(split) != extent or min(split) < 0:
+        raise ShapeError(f"Cannot split an extent of {extent} into {split}.")
+    return ops.split(x, list(accumulate(split[:-1])), axis)
+
+
+@rule("Slice")
+def slice_of(
+    x: Data, starts: Ints, ends: Ints, axes: OptionalInts = None, steps: OptionalInts = None
+) -> Tensor:
+    chosen = [axis_of("Slice", k, x.ndim) for k in (range(len(starts)) if axes is None else axes)]
+    steps = [1] * len(starts) if steps is None else steps
+    if not len(starts) == len(ends) == len(set(chosen)) == len(steps):
+        raise InvalidModel("It needs as many starts, ends and steps as distinct axes.")
+    key = [slice(None)] * x.ndim
+    for axis, start, end, step in zip(chosen, starts, ends, steps, strict=True):
+        # Going backwards from before the axis, ONNX starts at 0 where Python takes nothing.
+        key[axis] = slice(max(start, -x.shape[axis]), end, step)
+    return x[tuple(key)]
+
+
+@rule("Pad")
+def pad(
+    x: Data, pads: Ints, value: Float = 0, axes: OptionalInts = None, *, mode: str = "constant"
+) -> Tensor:
+    chosen = [axis_of("Pad", k, x.ndim) for k in (range(x.ndim) if axes is None else axes)]
+    if len(pads) != 2 * len(chosen):
+        raise ShapeError(f"{len(chosen)} axes need {2 * len(chosen)} pads, not {len(pads)}.")
+    widths = np.zeros((x.ndim, 2), int)
+    widths[chosen] = np.reshape(pads, (2, -1)).T
+    if mode == "constant" and (np.add(x.shape, widths.clip(None, 0).sum(axis=1)) < 0).any():
+        # It crops so much that some of the padding goes too.
+        x, widths = ops.pad(x, widths.clip(0).tolist(), mode, value), widths.clip(None, 0)
+    return ops.pad(x, widths.tolist(), mode, value)
+
+
+@rule("Gather")
+def gather(x: Data, indices: Value, *, axis: int = 0) -> Tensor:
+    if isinstance(indices, np.ndarray) and indices.ndim == 0:
+        return x[(*[slice(None)] * axis_of("Gather", axis, x.ndim), int(indices))]
+    return ops.gather(x, indices, axis)  # type: ignore[arg-type]
+
+
+@rule("GatherElements")
+def gather_elements(x: Data, indices: Tensor | Array, *, axis: int = 0) -> Tensor:
+    return ops.gather_elements(x, indices, axis)
+
+
+@rule("DepthToSpace")
+def depth_to_space(x: Data, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch, channels, height, width = x.shape
+    depth, block = channels // blocksize**2, (blocksize, blocksize)
+    if _is_depth_first(mode):
+        parts = ops.transpose(x.reshape(batch, *block, depth, height, width), (0, 3, 4, 1, 5, 2))
+    else:
+        parts = ops.transpose(x.reshape(batch, depth, *block, height, width), (0, 1, 4, 2, 5, 3))
+    return parts.reshape(batch, depth, height * blocksize, width * blocksize)
+
+
+@rule("SpaceToDepth")
+def space_to_depth(x: Data, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch, channels, height, width = *x.shape[:2], x.shape[2] // blocksize, x.shape[3] // blocksize
+    blocks = x.reshape(batch, channels, height, blocksize, width, blocksize)
+    order = (0, 3, 5, 1, 2, 4) if _is_depth_first(mode) else (0, 1, 3, 5, 2, 4)
+    return ops.transpose(blocks, order).reshape(batch, channels * blocksize**2, height, width)
+
+
+def _is_depth_first(mode: str) -> bool:
+    if mode not in ("DCR", "CRD"):
+        raise InvalidModel(f"mode cannot be {mode!r}.")
+    return mode == "DCR"
+
+
+def _diagonals(rows: int, columns: int) -> Tensor:
+    """Column minus row."""
+    return on_device(np.arange(columns)) - on_device(np.arange(rows).reshape(rows, 1))
+
+
+@rule("Trilu")
+def triangle(x: Data, k: Value | None = None, *, upper: int = 1) -> Tensor:
+    diagonals, edge = _diagonals(*x.shape[-2:]), 0 if k is None else on_device(k).reshape(())
+    return ops.where(diagonals >= edge if upper else diagonals <= edge, x, 0)
+
+
+@rule("EyeLike")
+def eye(x: Value, *, dtype: int = 0, k: int = 0) -> Tensor:
+    ones = ops.equal(_diagonals(*x.shape), k)
+    return ops.cast(ones, dtype_of(dtype, "The result") if dtype else x.dtype)
+
+
+def matches(indices: Tensor, depth: int, axis: int) -> Tensor:
+    """Whether each position along `axis` is the index, of which that axis holds one."""
+    checked_shape((indices.size, depth))
+    positions = np.arange(depth).reshape(depth, *[1] * (indices.ndim - 1 - axis % indices.ndim))
+    return ops.equal(indices, positions)
+
+
+@rule("OneHot")
+def one_hot(indices: Data, depth: Int, values: Data, *, axis: int = -1) -> Tensor:
+    whole = ops.cast(on_device(unsqueeze(indices, [axis])), "int64")
+    chosen = matches(ops.where(whole < 0, whole + int(depth), whole), int(depth), axis)
+    return ops.where(chosen, values[1], values[0])

@@ -1,11 +1,16 @@
-"""Convolutions and pooling. Those over one axis run as two-dimensional ones of height 1."""
+"""Convolutions and pooling. A convolution over one axis runs as one over two, of height 1."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
 from typing import Any, TypedDict, Unpack
+
+import numpy as np
 
 from devmem import ops
 from devmem.errors import InvalidModel, ShapeError
-from devmem.onnx.rule import Data, OptionalData, require, rule
+from devmem.onnx import quantized
+from devmem.onnx.rule import Data, OptionalData, Value, on_device, require, rule
 from devmem.tensor import Tensor
 
 
@@ -18,7 +23,7 @@ class Geometry(TypedDict, total=False):
 
 
 def planar(x: Tensor) -> Tensor:
-    require(x.ndim in (3, 4), f"windows over {x.ndim - 2} axes")
+    require(x.ndim in (3, 4), f"convolutions over {x.ndim - 2} axes")
     return x if x.ndim == 4 else x.reshape(*x.shape[:2], 1, x.shape[2])
 
 
@@ -26,23 +31,23 @@ def with_rank(rank: int, y: Tensor) -> Tensor:
     return y if rank == 4 else y.reshape(*y.shape[:2], y.shape[3])
 
 
-def pair(values: Sequence[int] | None, default: int) -> list[int]:
-    return [default, default, *(values or ())][-2:]
-
-
-def window(shape: Sequence[int], size: Sequence[int], geometry: Geometry) -> dict[str, Any]:
-    """The strides, pads and dilations for an input of this shape, as the operators take them."""
+def window(
+    shape: Sequence[int], size: Sequence[int], geometry: Geometry, axes: int = 2
+) -> dict[str, Any]:
+    """The strides, pads and dilations as the operators take them, filled up to so many axes."""
     if list(geometry.get("kernel_shape", size)) != list(size):
-        raise ShapeError(
-            f"kernel_shape is {geometry['kernel_shape']}, but the weights have {size}."
-        )
-    strides, dilations = pair(geometry.get("strides"), 1), pair(geometry.get("dilations"), 1)
+        raise ShapeError(f"kernel_shape is {geometry['kernel_shape']}, but the weights have {size}.")
+
+    def filled(values: Sequence[int] | None, default: int = 1) -> list[int]:
+        return [*[default] * axes, *(values or ())][-axes:]
+
+    strides, dilations = filled(geometry.get("strides")), filled(geometry.get("dilations"))
     mode, pads = geometry.get("auto_pad", "NOTSET"), geometry.get("pads", ())
     if mode in ("NOTSET", "VALID", ""):
-        pads = [*pair(pads[: len(size)], 0), *pair(pads[len(size) :], 0)]
+        pads = filled(pads[: len(size)], 0) + filled(pads[len(size) :], 0)
     else:
-        axes = zip(pair(shape[2:], 1), pair(size, 1), strides, dilations, strict=True)
-        totals = [max(0, (k - 1) * d - (n - 1) % max(stride, 1)) for n, k, stride, d in axes]
+        slides = zip(filled(shape[2:]), filled(size), strides, dilations, strict=True)
+        totals = [max(0, (k - 1) * d - (n - 1) % max(stride, 1)) for n, k, stride, d in slides]
         pads = same_pads(mode, totals)
     return {"strides": strides, "pads": pads, "dilations": dilations}
 
@@ -56,24 +61,38 @@ def same_pads(mode: str, totals: Sequence[int]) -> list[int]:
 
 @rule("Conv")
 def conv(
-    x: Data, w: Data, bias: OptionalData = None, *, group: int = 1, **geometry: Unpack[Geometry]
+    x: Value, w: Value, bias: OptionalData = None, *, group: int = 1, **geometry: Unpack[Geometry]
 ) -> Tensor:
-    options = window(x.shape, w.shape[2:], geometry)
-    return with_rank(x.ndim, ops.conv2d(planar(x), planar(w), bias, groups=group, **options))
+    options = window(x.shape, w.shape[2:], geometry) | {"groups": group}
+    if pair := quantized.factors(x, w, 0, prod(w.shape[1:])):
+        x, w = pair
+        total = ops.quantized_conv2d(planar(x.data), planar(w.data), x.zero, w.zero, **options)
+        y = quantized.scaled(total, x, w, 1)
+        y = y if bias is None else y + bias.reshape(w.shape[0], 1, 1)
+    else:
+        y = ops.conv2d(planar(on_device(x)), planar(on_device(w)), bias, **options)
+    return with_rank(len(x.shape), y)
 
 
 @rule("MaxPool")
 def max_pool(
-    x: Data, *, ceil_mode: int = 0, storage_order: int = 0, **geometry: Unpack[Geometry]
-) -> Tensor:
+    x: Value, *, ceil_mode: int = 0, storage_order: int = 0, **geometry: Unpack[Geometry]
+) -> Value:
     """`storage_order` concerns only the indices, which are refused."""
-    return _pool(ops.max_pool, x, ceil_mode, geometry)
+    if integers := quantized.by_order(x):
+        return replace(integers, data=_pool(ops.max_pool, integers.data, ceil_mode, geometry))
+    return _pool(ops.max_pool, on_device(x), ceil_mode, geometry)
 
 
 @rule("AveragePool")
 def average_pool(
     x: Data, *, ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Unpack[Geometry]
 ) -> Tensor:
+    dilated = max(geometry.get("dilations", ()), default=1) > 1
+    require(
+        not (dilated and ceil_mode and count_include_pad),
+        "dilations with ceil_mode and count_include_pad, on which onnx and ONNX Runtime disagree",
+    )
     return _pool(
         ops.average_pool, x, ceil_mode, geometry, count_include_pad=bool(count_include_pad)
     )
@@ -82,10 +101,48 @@ def average_pool(
 def _pool(pool: Any, x: Tensor, ceil_mode: int, geometry: Geometry, **options: Any) -> Tensor:
     size = geometry["kernel_shape"]
     ceil = bool(ceil_mode) and geometry.get("auto_pad", "NOTSET") == "NOTSET"
-    options |= window(x.shape, size, geometry)
-    return with_rank(x.ndim, pool(planar(x), pair(size, 1), ceil_mode=ceil, **options))
+    result: Tensor = pool(x, size, ceil_mode=ceil, **options, **window(x.shape, size, geometry, len(size)))
+    return result
 
 
 @rule("GlobalAveragePool")
 def global_average_pool(x: Data) -> Tensor:
     return ops.global_average_pool(x)
+
+
+@rule("GlobalMaxPool")
+def global_max_pool(x: Data) -> Tensor:
+    return ops.global_max_pool(x)
+
+
+@rule("GlobalLpPool")
+def global_lp_pool(x: Data, *, p: int = 2) -> Tensor:
+    require(p > 0, f"p = {p}")
+    return ops.power(ops.sum(abs(x) ** p, tuple(range(2, x.ndim)), keepdims=True), 1 / p)
+
+
+@rule("ConvTranspose")
+def conv_transpose(
+    x: Data,
+    w: Data,
+    bias: OptionalData = None,
+    *,
+    group: int = 1,
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    **geometry: Unpack[Geometry],
+) -> Tensor:
+    mode = geometry.pop("auto_pad", "NOTSET")
+    options = window(x.shape, w.shape[2:], geometry)
+    image, filters, extra = planar(x), planar(w), [0, 0, *output_padding][-2:]
+    if output_shape or mode not in ("NOTSET", "VALID"):
+        extents, strides = np.array(image.shape[2:]), options["strides"]
+        spans = (np.array(filters.shape[2:]) - 1) * options["dilations"] + 1
+        wanted = [1, *output_shape[2 - x.ndim :]][-2:] if output_shape else extents * strides
+        surplus = (extents - 1) * strides + spans + extra - wanted
+        require(output_shape or surplus.min() >= 0, "SAME padding with gaps between the windows")
+        explicit = mode in ("NOTSET", "VALID")
+        options["pads"] = same_pads("SAME_LOWER" if explicit else mode, surplus.clip(0).tolist())
+        extra = (extra - surplus.clip(None, 0)).tolist()
+    y = ops.conv_transpose2d(image, filters, bias, output_padding=extra, groups=group, **options)
+    return with_rank(x.ndim, y)

@@ -15,8 +15,17 @@ SOFTMAX = Normalization(
     lambda x, n, beta, peak, total: kl.exp_of_negative((x - peak) * beta) * (1.0 / total),
     lambda exponential, n, beta, peak, total: exponential * (1.0 / total),
 )
+
+
+def _below_peak(x: Value, n: Value, beta: Value, peak: Value, ties: Value) -> Value:
+    return kl.select(x - peak == 0.0, 0.0, kl.exp_of_negative((x - peak) * beta))
+
+
+# The peak's own term stays out of the sum, where it would swallow the small ones.
+_TIES = Statistic(SUM, lambda x, n, beta, peak: (x - peak == 0.0).cast(kl.f32))
 LOG_SOFTMAX = Normalization(
-    (_PEAK, _EXPONENTIALS), lambda x, n, beta, peak, total: (x - peak) * beta - kl.log(total)
+    (_PEAK, _TIES, Statistic(SUM, _below_peak)),
+    lambda x, n, beta, peak, ties, rest: (x - peak) * beta - kl.log1p(ties - 1.0 + rest),
 )
 
 

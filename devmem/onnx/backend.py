@@ -1,0 +1,159 @@
+"""ONNX's standard backend API.
+
+Unlike `load`, it accepts models whose inputs decide shapes or parameters, such as the target of a
+Reshape. It then compiles one program for each value of those inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto, helper
+from onnx.backend import base
+
+from devmem import registry
+from devmem.device import Device
+from devmem.errors import DtypeError, Error, InvalidArgument
+from devmem.graph.program import manager_for
+from devmem.onnx import host
+from devmem.onnx.interpreter import check_support
+from devmem.onnx.loading import ModelProgram, check_input
+from devmem.onnx.model import NEWEST_OPSET, read
+from devmem.onnx.rule import NeedsValue
+from devmem.onnx.tensors import Array
+from devmem.spec import MAX_RANK
+
+_MOST_PROGRAMS = 16
+_LONGEST_PARAMETER = 2 * MAX_RANK
+
+
+class PreparedModel(base.BackendRep):
+    def __init__(self, model: ModelProto, device: Device, **options: Any) -> None:
+        self._model = read(model)
+        check_support(self._model)
+        self._manager = manager_for(device, None)
+        self._options = options
+        self._programs: dict[Hashable, ModelProgram] = {}
+        self.specialised: set[str] = set()
+        """The inputs whose values are built into the programs."""
+
+    def run(self, inputs: Any, **_: Any) -> tuple[Array, ...]:
+        """Takes a list or dict of arrays. The results are found by position or by name."""
+        arrays = self._named(inputs)
+        program = self._program(arrays)
+        results = program(*[arrays[name] for name in program.inputs])
+        tensors = results if len(program.outputs) > 1 else [results]
+        outputs: Any = base.namedtupledict("Outputs", program.outputs)
+        return outputs(*[tensor.numpy() for tensor in tensors])  # type: ignore[no-any-return]
+
+    def _named(self, inputs: Any) -> dict[str, Array]:
+        declared = self._model.inputs
+        if not isinstance(inputs, Mapping):
+            listed = [inputs] if isinstance(inputs, np.ndarray) else inputs
+            inputs = dict(zip(declared, listed, strict=True)) if len(listed) == len(declared) else {}
+        if inputs.keys() != declared.keys():
+            raise InvalidArgument(f"The model takes these inputs: {', '.join(declared)}.")
+        arrays = {name: np.asarray(inputs[name]) for name in declared}
+        for name, array in arrays.items():
+            check_input(name, declared[name], array.shape)
+            if array.dtype != declared[name].dtype:
+                raise DtypeError(f"Input {name} must be {declared[name].dtype}, not {array.dtype}.")
+        return arrays
+
+    def _program(self, arrays: Mapping[str, Array]) -> ModelProgram:
+        while True:
+            key = tuple(
+                (array.shape, array.tobytes()) if name in self.specialised else array.ndim
+                for name, array in arrays.items()
+            )
+            if key in self._programs:
+                return self._programs[key]
+            try:
+                program = self._compile(arrays)
+            except NeedsValue as need:
+                wanted = need.sources - self.specialised
+                if not wanted or not all(_is_parameter(arrays[name]) for name in wanted):
+                    raise
+                self.specialised |= wanted
+                continue
+            if len(self._programs) >= _MOST_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+            self._programs[key] = program
+            return program
+
+    def _compile(self, arrays: Mapping[str, Array]) -> ModelProgram:
+        model = self._model
+        fixed = {name: arrays[name].copy() for name in self.specialised}
+        graph = replace(model.graph, constants=model.graph.constants | fixed)
+        inputs = {name: each for name, each in model.inputs.items() if name not in fixed}
+        shapes = {name: arrays[name].shape for name in inputs}
+        specialised = replace(model, graph=graph, inputs=inputs)
+        return ModelProgram(specialised, self._manager, shapes, **self._options)
+
+
+def _is_parameter(array: Array) -> bool:
+    """Anything larger is data, which never stays on the host."""
+    return array.ndim <= 1 and array.size <= _LONGEST_PARAMETER
+
+
+class Backend(base.Backend):
+    """A device is ONNX's "CPU" or "CUDA:0", or any that `devmem.device` takes."""
+
+    @classmethod
+    def prepare(cls, model: ModelProto, device: Device | str = "CPU", **options: Any) -> PreparedModel:
+        # onnx's test runner passes its tolerances along.
+        options = {name: value for name, value in options.items() if name not in ("rtol", "atol")}
+        return PreparedModel(model, _device(device), **options)
+
+    @classmethod
+    def is_compatible(cls, model: ModelProto, device: Device | str = "CPU", **_: Any) -> bool:
+        try:
+            check_support(read(model))
+        except Error:
+            return False
+        return cls.supports_device(device)
+
+    @classmethod
+    def supports_device(cls, device: Device | str) -> bool:
+        try:
+            _device(device)
+        except Error:
+            return False
+        return True
+
+    @classmethod
+    def run_node(
+        cls,
+        node: NodeProto,
+        inputs: Sequence[Any],
+        device: Device | str = "CPU",
+        outputs_info: Any = None,
+        **options: Any,
+    ) -> tuple[Array, ...]:
+        names = [name for name in node.input if name]
+        if len(names) != len(inputs):
+            raise InvalidArgument(f"The node takes {len(names)} inputs, not {len(inputs)}.")
+        arrays = dict(zip(names, map(np.asarray, inputs), strict=True))
+        graph = helper.make_graph(
+            [node],
+            "node",
+            [helper.make_value_info(name, host.type_of(x)) for name, x in arrays.items()],
+            [helper.make_empty_tensor_value_info(name) for name in node.output if name],
+        )
+        version = options.pop("opset_version", 1 if node.domain else NEWEST_OPSET)
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid(node.domain, version)])
+        return cls.prepare(model, device, **options).run(arrays)
+
+
+def _device(device: Device | str) -> Device:
+    return registry.device(device.lower() if isinstance(device, str) else device)
+
+
+is_compatible = Backend.is_compatible
+prepare = Backend.prepare
+run_model = Backend.run_model
+run_node = Backend.run_node
+supports_device = Backend.supports_device

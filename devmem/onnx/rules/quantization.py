@@ -1,0 +1,225 @@
+"""Quantised operators: ONNX's own, and those that ONNX Runtime's quantiser writes besides.
+
+A QLinear operator is its QDQ form: dequantise, apply the float operator's rule, and quantise.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Unpack
+
+import numpy as np
+from onnx import TensorProto
+
+from devmem import ops
+from devmem.errors import InvalidModel
+from devmem.onnx.quantized import Quantized, parameter, product_scale
+from devmem.onnx.rule import Data, OptionalData, Value, on_device, require, rule
+from devmem.onnx.rules import neural, windows
+from devmem.onnx.rules.windows import Geometry, planar, window, with_rank
+from devmem.onnx.tensors import dtype_of
+from devmem.tensor import Tensor
+
+_FLOAT32 = np.dtype("float32")
+
+
+@rule("QuantizeLinear", "com.microsoft.QuantizeLinear")
+def quantize(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = TensorProto.UNDEFINED,
+    precision: int = TensorProto.UNDEFINED,
+    saturate: int = 1,
+) -> Tensor:
+    """`saturate` concerns only 8-bit floats."""
+    require(not block_size, "quantisation in blocks")
+    require(precision in (TensorProto.UNDEFINED, TensorProto.FLOAT), "division in that precision")
+    dtype = dtype_of(output_dtype or TensorProto.UINT8, "The result") if zero is None else zero.dtype
+    step, offset = parameter(scale), parameter(zero)
+    if isinstance(x, Quantized) and x.data.dtype == dtype and x.dtype == _FLOAT32:
+        numbers = x.scale, x.zero, step, offset
+        if all(isinstance(each, int | float) for each in numbers) and numbers[:2] == numbers[2:]:
+            return x.data
+    return ops.quantize(on_device(x), step, offset, dtype, axis=axis)
+
+
+@rule("DequantizeLinear", "com.microsoft.DequantizeLinear")
+def dequantize(
+    x: Data,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = TensorProto.UNDEFINED,
+) -> Quantized:
+    require(not block_size, "quantisation in blocks")
+    value = Quantized.of(x, scale, zero, axis)
+    return replace(value, dtype=dtype_of(output_dtype, "The result")) if output_dtype else value
+
+
+def _in_f32(x: Value, scale: Value, zero: Value | None, axis: int = 1) -> Quantized:
+    return replace(Quantized.of(on_device(x), scale, zero, axis), dtype=_FLOAT32)
+
+
+def _to_bytes(y: Value, scale: Value, zero: Value | None, like: Value) -> Tensor:
+    return quantize(y, scale, np.zeros((), like.dtype) if zero is None else zero)
+
+
+@rule("ConvInteger")
+def conv_integer(
+    x: Data,
+    w: Data,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    *,
+    group: int = 1,
+    **geometry: Unpack[Geometry],
+) -> Tensor:
+    zeros, options = (parameter(x_zero), parameter(w_zero)), window(x.shape, w.shape[2:], geometry)
+    total = ops.quantized_conv2d(planar(x), planar(w), *zeros, groups=group, **options)
+    return with_rank(x.ndim, total)
+
+
+@rule("MatMulInteger")
+def matmul_integer(
+    a: Data, b: Data, a_zero: Value | None = None, b_zero: Value | None = None
+) -> Tensor:
+    require(a_zero is None or np.prod(a_zero.shape) == 1, "a zero point for each row")
+    return ops.quantized_matmul(a, b, parameter(a_zero), parameter(b_zero))
+
+
+@rule("QLinearConv")
+def linear_conv(
+    x: Data,
+    x_scale: Value,
+    x_zero: Value,
+    w: Data,
+    w_scale: Value,
+    w_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: OptionalData = None,
+    *,
+    group: int = 1,
+    **geometry: Unpack[Geometry],
+) -> Tensor:
+    image, filters = _in_f32(x, x_scale, x_zero), _in_f32(w, w_scale, w_zero, 0)
+    y = windows.conv(image, filters, _real_bias(bias, image, filters), group=group, **geometry)
+    return quantize(y, y_scale, y_zero)
+
+
+@rule("QLinearMatMul")
+def linear_matmul(
+    a: Data,
+    a_scale: Value,
+    a_zero: Value,
+    b: Data,
+    b_scale: Value,
+    b_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+) -> Tensor:
+    y = neural.matmul(_in_f32(a, a_scale, a_zero, -2), _in_f32(b, b_scale, b_zero, -1))
+    return quantize(y, y_scale, y_zero, axis=-2)
+
+
+@rule("com.microsoft.QGemm")
+def linear_gemm(
+    a: Data,
+    a_scale: Value,
+    a_zero: Value,
+    b: Data,
+    b_scale: Value,
+    b_zero: Value,
+    c: OptionalData = None,
+    y_scale: Value | None = None,
+    y_zero: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    left, right = _in_f32(a, a_scale, a_zero), _in_f32(b, b_scale, b_zero, 0 if transB else 1)
+    bias = _real_bias(c, left, right)
+    y = neural.gemm(left, right, bias, alpha=alpha, beta=alpha, transA=transA, transB=transB)
+    return y if y_scale is None else _to_bytes(y, y_scale, y_zero, a)
+
+
+def _real_bias(bias: Tensor | None, x: Quantized, w: Quantized) -> Tensor | None:
+    return None if bias is None else ops.dequantize(bias, product_scale(x, w), axis=-1)
+
+
+def _binary(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+    @rule(f"com.microsoft.QLinear{name}")
+    def apply(
+        a: Data,
+        a_scale: Value,
+        a_zero: Value | None,
+        b: Data,
+        b_scale: Value,
+        b_zero: Value | None,
+        y_scale: Value,
+        y_zero: Value | None = None,
+    ) -> Tensor:
+        y = function(_in_f32(a, a_scale, a_zero).tensor(), _in_f32(b, b_scale, b_zero).tensor())
+        return _to_bytes(y, y_scale, y_zero, a)
+
+
+_binary("Add", ops.add)
+_binary("Mul", ops.multiply)
+
+
+def _unary(function: Callable[[Tensor], Tensor], x: Tensor, parameters: tuple[Any, ...]) -> Tensor:
+    if len(parameters) not in (3, 4) or parameters[0] is None or parameters[2] is None:
+        raise InvalidModel("It needs a scale for its input and one for its result.")
+    x_scale, x_zero, y_scale, y_zero = (*parameters, None)[:4]
+    return _to_bytes(function(_in_f32(x, x_scale, x_zero).tensor()), y_scale, y_zero, x)
+
+
+@rule("com.microsoft.QLinearGlobalAveragePool")
+def linear_global_average_pool(x: Data, *parameters: Value, channels_last: int = 0) -> Tensor:
+    layout = "nhwc" if channels_last else "nchw"
+    return _unary(lambda real: ops.global_average_pool(real, layout=layout), x, parameters)
+
+
+@rule("com.microsoft.QLinearAveragePool")
+def linear_average_pool(
+    x: Data,
+    *parameters: Value,
+    ceil_mode: int = 0,
+    channels_last: int = 0,
+    count_include_pad: int = 0,
+    **geometry: Unpack[Geometry],
+) -> Tensor:
+    require(not channels_last, "channels_last")
+    options: Any = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad, **geometry}
+    return _unary(lambda real: windows.average_pool(real, **options), x, parameters)
+
+
+@rule("com.microsoft.QLinearSigmoid")
+def linear_sigmoid(x: Data, *parameters: Value) -> Tensor:
+    return _unary(ops.sigmoid, x, parameters)
+
+
+@rule("com.microsoft.QLinearLeakyRelu")
+def linear_leaky_relu(x: Data, *parameters: Value, alpha: float = 0.01) -> Tensor:
+    return _unary(lambda real: ops.leaky_relu(real, alpha), x, parameters)
+
+
+@rule("com.microsoft.QLinearSoftmax")
+def linear_softmax(x: Data, *parameters: Value, opset: int, axis: int = -1) -> Tensor:
+    softmax = ops.softmax if opset >= 13 else partial(neural.over_later_axes, ops.softmax)
+    return _unary(lambda real: softmax(real, axis=axis), x, parameters)
+
+
+@rule("com.microsoft.QLinearConcat")
+def linear_concat(y_scale: Value, y_zero: Value, *triples: Value, axis: int) -> Tensor:
+    if not triples or len(triples) % 3:
+        raise InvalidModel("It needs a tensor, a scale and a zero point for each part.")
+    parts = [_in_f32(*triples[k : k + 3]) for k in range(0, len(triples), 3)]  # type: ignore[arg-type]
+    return ops.concat([quantize(part, y_scale, y_zero) for part in parts], axis)

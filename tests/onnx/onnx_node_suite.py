@@ -1,0 +1,104 @@
+"""Runs the node tests of the onnx package. As a script, it rewrites the table in docs/onnx.md."""
+
+import functools
+import re
+import warnings
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnx.backend.test.loader import load_model_tests
+
+import devmem
+from devmem.errors import DtypeError, Unsupported
+from devmem.onnx import backend
+
+PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
+REFUSALS = Unsupported, DtypeError
+SET_ASIDE = re.compile(
+    "test_logsoftmax_small_log_probability_float32.*_expanded|test_attention_4d_causal_fp16"
+)
+"""Their expected values depend on where NumPy rounds. test_nodes.py checks them otherwise."""
+_TABLE = re.compile(r"(?<=<!-- node tests -->\n).*(?=<!-- end -->)", re.DOTALL)
+
+
+@functools.cache
+def cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the cases overflow and divide by zero on purpose
+        return {case.name: case for case in load_model_tests(kind="node")}
+
+
+@functools.cache
+def operator_of(name):
+    """The operator that a test is about, also where the test spells out its function."""
+    plain = cases().get(re.sub(r"_expanded.*", "", name), cases()[name])
+    return plain.model.graph.node[-1].op_type
+
+
+def _array(value):
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def run(name, device):
+    """Raises one of REFUSALS, or an AssertionError for a wrong answer."""
+    case = cases()[name]
+    prepared = backend.prepare(case.model, device)
+    for inputs, outputs in case.data_sets:
+        results = prepared.run([*map(_array, inputs)])
+        for result, expected in zip(results, map(_array, outputs), strict=True):
+            expected = np.asarray(expected)
+            assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
+            if expected.dtype.kind == "f":
+                np.testing.assert_allclose(result, expected, case.rtol, case.atol)
+            else:
+                np.testing.assert_array_equal(result, expected)
+
+
+def table(passed):
+    total, good = Counter(map(operator_of, cases())), Counter(map(operator_of, passed))
+    rows = defaultdict(list)
+    for name, count in sorted(total.items()):
+        kind = "All" if good[name] == count else "Some" if good[name] else "None"
+        rows[kind].append(f"{name} {good[name]}/{count}" if kind == "Some" else name)
+    lines = [
+        f"With onnx {onnx.__version__}, **{len(passed):,} of {len(cases()):,}** tests pass on the "
+        f"CPU backend, {sum(map(bool, map(SET_ASIDE.match, cases())))} are set aside (see below), "
+        "and the others are refused.\n",
+        "| Tests that pass | Operators |",
+        "|---|---|",
+        *(f"| {kind} | {', '.join(rows[kind])} |" for kind in ("All", "Some", "None")),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def documented():
+    """The table's onnx version and, for each operator, how many tests pass: None for all."""
+    text = _TABLE.search(PAGE.read_text())[0]
+    rows = dict(re.findall(r"^\| (All|Some) \| (.*) \|$", text, re.MULTILINE))
+    some = re.findall(r"(\w+) (\d+)/", rows["Some"])
+    claimed = dict.fromkeys(rows["All"].split(", ")) | {name: int(count) for name, count in some}
+    return re.search(r"onnx (\S+),", text)[1], claimed
+
+
+def passing(names, device):
+    passed = []
+    for name in names:
+        if SET_ASIDE.match(name):
+            continue
+        try:
+            run(name, device)
+        except REFUSALS:
+            continue
+        except Exception as error:
+            error.add_note(f"in {name}")
+            raise
+        passed.append(name)
+    return passed
+
+
+if __name__ == "__main__":
+    text = table(passing(cases(), devmem.device("cpu")))
+    PAGE.write_text(_TABLE.sub(lambda _: text, PAGE.read_text()))
