@@ -95,7 +95,9 @@ def _picture(path: Path, name: str, declared: Input, pixels: str) -> NDArray[Any
     shape = declared.shape or ()
     axis = next((k for k in (1, 3) if len(shape) == 4 and shape[k] in (1, 3)), None)
     if axis is None:
-        raise ShapeError(f"Input {name} has the shape {shape}, which is no picture. Use a .npy file.")
+        raise ShapeError(
+            f"Input {name} has the shape {shape}, which is no picture. Use a .npy file."
+        )
     try:
         from PIL import Image, ImageOps
 

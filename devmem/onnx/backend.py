@@ -53,7 +53,9 @@ class PreparedModel(base.BackendRep):
         declared = self._model.inputs
         if not isinstance(inputs, Mapping):
             listed = [inputs] if isinstance(inputs, np.ndarray) else inputs
-            inputs = dict(zip(declared, listed, strict=True)) if len(listed) == len(declared) else {}
+            inputs = (
+                dict(zip(declared, listed, strict=True)) if len(listed) == len(declared) else {}
+            )
         if inputs.keys() != declared.keys():
             raise InvalidArgument(f"The model takes these inputs: {', '.join(declared)}.")
         arrays = {name: np.asarray(inputs[name]) for name in declared}
@@ -103,7 +105,9 @@ class Backend(base.Backend):
     """A device is ONNX's "CPU" or "CUDA:0", or any that `devmem.device` takes."""
 
     @classmethod
-    def prepare(cls, model: ModelProto, device: Device | str = "CPU", **options: Any) -> PreparedModel:
+    def prepare(
+        cls, model: ModelProto, device: Device | str = "CPU", **options: Any
+    ) -> PreparedModel:
         # onnx's test runner passes its tolerances along.
         options = {name: value for name, value in options.items() if name not in ("rtol", "atol")}
         return PreparedModel(model, _device(device), **options)

@@ -77,7 +77,9 @@ class Interpreter:
                 raise
             except (ArithmeticError, LookupError, TypeError, ValueError) as error:
                 # Rules do arithmetic on attributes, and onnx's checks do not cover them all.
-                raise InvalidModel(f"{node} cannot take its inputs or attributes: {error}") from error
+                raise InvalidModel(
+                    f"{node} cannot take its inputs or attributes: {error}"
+                ) from error
             sources = frozenset[str]().union(*map(self._sources_of, inputs))
             for k, name in enumerate(node.outputs):
                 if name and (k >= len(results) or results[k] is None):

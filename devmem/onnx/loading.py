@@ -81,7 +81,9 @@ def load(
     check_support(model)
     join_layer_norms(model.graph)
     manager = manager_for(device, manager)
-    return ModelProgram(model, manager, shapes or {}, memory_limit=memory_limit, precision=precision)
+    return ModelProgram(
+        model, manager, shapes or {}, memory_limit=memory_limit, precision=precision
+    )
 
 
 def check_input(name: str, declared: Input, shape: Shape) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from devmem.errors import DtypeError, InvalidModel, Unsupported
@@ -89,6 +89,7 @@ def read(source: Source) -> Model:
         raise DtypeError(f"A model is a path or an onnx.ModelProto, not {type(source).__name__}.")
     proto = source if isinstance(source, ModelProto) else _parse(Path(source))
     folder = None if isinstance(source, ModelProto) else Path(source).parent
+    _check_text(proto)
     if not proto.graph.output or not proto.opset_import:
         raise InvalidModel("The model is empty or cut short: it lacks outputs or an opset.")
     version = opsets_of(proto).get("", OLDEST_OPSET)
@@ -118,6 +119,20 @@ def _parse(path: Path) -> ModelProto:
         raise InvalidModel(f"Cannot read {path}: {error.strerror}.") from error
     except DecodeError as error:
         raise InvalidModel(f"{path} is truncated, damaged or not an ONNX file.") from error
+
+
+def _check_text(message: Any) -> None:
+    """Protocol buffers give bytes for a string that is not UTF-8. Tensors' data is left unread."""
+    is_tensor = isinstance(message, onnx.TensorProto)
+    names = ("name", "external_data") if is_tensor else ()
+    fields = [(message.DESCRIPTOR.fields_by_name[name], getattr(message, name)) for name in names]
+    for field, value in fields or message.ListFields():
+        if field.type in (field.TYPE_MESSAGE, field.TYPE_STRING) and field.name != "doc_string":
+            for item in [value] if isinstance(value, str | bytes | Message) else value:
+                if isinstance(item, bytes):
+                    raise InvalidModel(f"The model is damaged: {item[:40]!r} is not UTF-8.")
+                if isinstance(item, Message):
+                    _check_text(item)
 
 
 def _upgraded(proto: ModelProto, version: int) -> ModelProto:
@@ -192,10 +207,8 @@ class Reader:
     def _node(self, original: NodeProto) -> Node:
         domain = _domain(original.domain)
         inputs, outputs = tuple(original.input), tuple(original.output)
-        if not all(isinstance(x, str) for x in (domain, original.op_type, *inputs, *outputs)):
-            raise InvalidModel("The model is damaged: a name in it is not UTF-8.")
         proto = NodeProto(op_type=original.op_type, domain=domain, input=inputs, output=outputs)
-        proto.name, proto.overload = str(original.name), str(original.overload)
+        proto.name, proto.overload = original.name, original.overload
         node = Node(proto, _qualified(domain, proto.op_type), inputs, outputs, {}, None)
         if domain not in self._opsets:
             raise InvalidModel(f"{node} is from a domain that the model does not import.")

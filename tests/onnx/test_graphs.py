@@ -2,11 +2,11 @@
 
 import numpy as np
 import onnx
+import onnx_zoo as zoo
 import pytest
 from onnx_support import cosine, normal, parse, reference
 
 import devmem
-import onnx_zoo as zoo
 from devmem.onnx import backend
 
 X = normal(2, 4, 5, 6)
@@ -23,7 +23,11 @@ GRAPHS = {
         {},
     ),
     "softmax over flattened axes": (11, "a = Softmax(x) y = LogSoftmax<axis=2>(a)", {}),
-    "resize of opset 10": (10, 'y = Resize<mode="linear">(x, s)', {"s": np.float32([1, 1, 2, 1.5])}),
+    "resize of opset 10": (
+        10,
+        'y = Resize<mode="linear">(x, s)',
+        {"s": np.float32([1, 1, 2, 1.5])},
+    ),
     "resize with an empty roi": (
         11,
         "y = Resize(x, none, none, sizes)",
@@ -42,7 +46,11 @@ GRAPHS = {
         s = Where(e, ones, t) y = Expand(x, s)""",
         {"t": [3, -1, -1, -1, -1]},
     ),
-    "scalars that raise the rank": (13, "a = Sub(k, x) y = Pow(a, two)", {"k": normal(1, 1, 1, 1, 1), "two": 2}),
+    "scalars that raise the rank": (
+        13,
+        "a = Sub(k, x) y = Pow(a, two)",
+        {"k": normal(1, 1, 1, 1, 1), "two": 2},
+    ),
     "slice backwards from before the axis": (
         13,
         "y = Slice(x, a, b, axes, steps)",
@@ -87,7 +95,9 @@ def test_graph(cpu, name):
     model = parse(f"(float[N, 4, 5, 6] x) => (float[] y) {{ {body} }}", opset, **weights)
     del model.opset_import[1:]
     (expected,) = reference(model, X)
-    np.testing.assert_allclose(devmem.onnx.load(model, cpu)(X).numpy(), expected, 1e-5, 1e-5, strict=True)
+    np.testing.assert_allclose(
+        devmem.onnx.load(model, cpu)(X).numpy(), expected, 1e-5, 1e-5, strict=True
+    )
 
 
 def test_layer_norm_does_not_overflow_f16(cpu):
@@ -100,7 +110,9 @@ def test_functions_of_the_model_take_attributes(cpu):
     model = parse("""(float[2, 4, 5, 6] x) => (float[] y) { a = local.F<s=0.5>(x) y = local.F(a) }
         <domain: "local", opset_import: ["" : 17]>
         F <s> (p) => (q) { n = Neg(p) q = LeakyRelu<alpha: float = @s>(n) }""")
-    np.testing.assert_allclose(devmem.onnx.load(model, cpu)(X).numpy(), reference(model, X)[0], 1e-6)
+    np.testing.assert_allclose(
+        devmem.onnx.load(model, cpu)(X).numpy(), reference(model, X)[0], 1e-6
+    )
 
 
 def test_named_inputs_and_several_outputs(cpu):
@@ -155,9 +167,11 @@ def test_the_backend_compiles_for_each_value_that_decides_a_shape(cpu):
 
 
 def test_the_backend_never_takes_data_to_the_host(cpu):
-    model = parse("(int64[9, 9] x) => (float[] y) { s = ReduceMax<axes=[0]>(x) y = ConstantOfShape(s) }")
+    model = parse(
+        "(int64[9, 2] x) => (float[] y) { s = ReduceMax<axes=[0], keepdims=0>(x) y = ConstantOfShape(s) }"
+    )
     with pytest.raises(devmem.errors.Unsupported, match="not from data"):
-        backend.run_model(model, [np.ones((9, 9), int)], cpu)
+        backend.run_model(model, [np.ones((9, 2), int)], cpu)
 
 
 def test_the_backend_runs_a_node():

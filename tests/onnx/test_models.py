@@ -3,11 +3,11 @@
 import os
 
 import numpy as np
+import onnx_zoo as zoo
 import pytest
 from onnx_support import cosine, normal, reference
 
 import devmem
-import onnx_zoo as zoo
 from devmem.demo import networks
 
 MIB = 1 << 20
@@ -30,7 +30,9 @@ def trimmed(device):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("precision", ["float32", pytest.param("float16", marks=pytest.mark.longest)])
+@pytest.mark.parametrize(
+    "precision", ["float32", pytest.param("float16", marks=pytest.mark.longest)]
+)
 @pytest.mark.parametrize("name", zoo.LIGHT)
 def test_light_networks(device, name, precision):
     model, x = zoo.light(name), normal(1, 3, 224, 224)

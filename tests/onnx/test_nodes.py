@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 import onnx
+import onnx_node_suite as suite
 import pytest
 from onnx_support import reference
 
-import onnx_node_suite as suite
 from devmem.onnx import backend
 
 PARTS = 16
@@ -31,7 +31,9 @@ def test_all(device, part):
     passed = Counter(map(suite.operator_of, suite.passing(names, device)))
     total, (version, claimed) = Counter(map(suite.operator_of, names)), suite.documented()
     if version == onnx.__version__:  # other versions have other tests
-        assert passed == {name: claimed[name] or total[name] for name in operators if name in claimed}
+        assert passed == {
+            name: claimed[name] or total[name] for name in operators if name in claimed
+        }
     else:
         assert passed.keys() >= claimed.keys() & total.keys()
 

@@ -33,7 +33,11 @@ BODIES = {
         Unsupported,
         "output 1",
     ),
-    "a shape from data": ("s = ArgMax(x) y = Reshape(x, s)", Unsupported, "depends on x"),
+    "a shape from data": (
+        "a = Flatten(x) s = ArgMax<axis=1, keepdims=0>(a) y = Reshape(x, s)",
+        Unsupported,
+        "depends on x",
+    ),
     "doubles": ("y = Cast<to=11>(x)", Unsupported, "double"),
     "endless recursion": (
         'y = local.F(x) } <domain: "local", opset_import: ["local" : 1]> F (p) => (q) { q = local.F(p)',
@@ -61,7 +65,7 @@ def test_every_truncation(cpu, model, tmp_path):
     content, path = model.SerializeToString(), tmp_path / "m.onnx"
     for length in [*range(200), *range(len(content) - 200, len(content))]:
         path.write_bytes(content[:length])
-        with pytest.raises(InvalidModel, match="truncated|cut short"):
+        with pytest.raises(InvalidModel, match=r"truncated|cut short"):
             devmem.onnx.load(path, cpu)
 
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 import onnx
+import onnx_zoo as zoo
 import pytest
 from onnx_support import normal, parse
 from PIL import Image
 
-import onnx_zoo as zoo
 from devmem.cli import main
 from devmem.demo import photos
 

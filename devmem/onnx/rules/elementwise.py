@@ -75,10 +75,7 @@ def operands(*values: Value) -> list[Any]:
     """Tensors, but numbers for constant scalars: those need no binding and no load."""
     # The one that stays a tensor gives the result its dtype and its rank.
     widest = max(values, key=lambda x: (len(x.shape), not _is_scalar(x)))
-    return [
-        x.item() if x is not widest and _is_scalar(x) else on_device(x)
-        for x in values
-    ]
+    return [x.item() if x is not widest and _is_scalar(x) else on_device(x) for x in values]
 
 
 def _is_scalar(value: Value) -> TypeGuard[Array]:

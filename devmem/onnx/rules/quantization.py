@@ -38,7 +38,9 @@ def quantize(
     """`saturate` concerns only 8-bit floats."""
     require(not block_size, "quantisation in blocks")
     require(precision in (TensorProto.UNDEFINED, TensorProto.FLOAT), "division in that precision")
-    dtype = dtype_of(output_dtype or TensorProto.UINT8, "The result") if zero is None else zero.dtype
+    dtype = (
+        dtype_of(output_dtype or TensorProto.UINT8, "The result") if zero is None else zero.dtype
+    )
     step, offset = parameter(scale), parameter(zero)
     if isinstance(x, Quantized) and x.data.dtype == dtype and x.dtype == _FLOAT32:
         numbers = x.scale, x.zero, step, offset

@@ -14,7 +14,12 @@ from devmem.tensor import Tensor
 def upsample(x: Data, scales: Known, *, mode: str = "nearest") -> Tensor:
     require(mode != "nearest" or (scales >= 1).all(), "shrinking by nearest before opset 11")
     return resize(
-        x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+        x,
+        None,
+        scales,
+        mode=mode,
+        coordinate_transformation_mode="asymmetric",
+        nearest_mode="floor",
     )
 
 
@@ -57,7 +62,9 @@ def resize(
         exclude_outside=bool(exclude_outside),
         antialias=bool(antialias),
         roi=on_host(roi).tolist() if cropped else None,
-        extrapolation_value=extrapolation_value if x.dtype.kind == "f" else int(extrapolation_value),
+        extrapolation_value=extrapolation_value
+        if x.dtype.kind == "f"
+        else int(extrapolation_value),
     )
 
 

@@ -90,7 +90,9 @@ def arange(start: Known, limit: Float, delta: Float, *, stash_type: int = 1) -> 
 def reshape(x: Value, shape: Ints, *, allowzero: int = 0) -> Value:
     if not allowzero and 0 in shape[len(x.shape) :]:
         raise ShapeError(f"Cannot reshape {x.shape} into {shape}.")
-    return _reshaped(x, [x.shape[k] if n == 0 and not allowzero else n for k, n in enumerate(shape)])
+    return _reshaped(
+        x, [x.shape[k] if n == 0 and not allowzero else n for k, n in enumerate(shape)]
+    )
 
 
 @rule("Flatten")

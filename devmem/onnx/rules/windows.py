@@ -36,7 +36,9 @@ def window(
 ) -> dict[str, Any]:
     """The strides, pads and dilations as the operators take them, filled up to so many axes."""
     if list(geometry.get("kernel_shape", size)) != list(size):
-        raise ShapeError(f"kernel_shape is {geometry['kernel_shape']}, but the weights have {size}.")
+        raise ShapeError(
+            f"kernel_shape is {geometry['kernel_shape']}, but the weights have {size}."
+        )
 
     def filled(values: Sequence[int] | None, default: int = 1) -> list[int]:
         return [*[default] * axes, *(values or ())][-axes:]
@@ -101,7 +103,9 @@ def average_pool(
 def _pool(pool: Any, x: Tensor, ceil_mode: int, geometry: Geometry, **options: Any) -> Tensor:
     size = geometry["kernel_shape"]
     ceil = bool(ceil_mode) and geometry.get("auto_pad", "NOTSET") == "NOTSET"
-    result: Tensor = pool(x, size, ceil_mode=ceil, **options, **window(x.shape, size, geometry, len(size)))
+    result: Tensor = pool(
+        x, size, ceil_mode=ceil, **options, **window(x.shape, size, geometry, len(size))
+    )
     return result
 
 
