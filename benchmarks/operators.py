@@ -46,13 +46,13 @@ def run(bench: Bench) -> None:
                     scale = max(1.0, float(np.abs(expected, dtype=np.float64).max()))
                     table.compare(
                         name,
-                        ours=partial(_devmem, case, device),
+                        ours=partial(with_devmem, case, device),
                         peers={"ONNX Runtime": partial(lambda ready: ready, peer)},
                         check=close_to(expected, _TOLERANCE * scale),
                     )
 
 
-def _devmem(case: Case, device: devmem.Device) -> Run:
+def with_devmem(case: Case, device: devmem.Device) -> Run:
     tensors = [device.tensor(array) for array in case.inputs]
     program = devmem.compile(case.function, *tensors)
 

@@ -38,12 +38,6 @@ def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run the slow tests on huge inputs")
 
 
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("huge"):
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("huge")])
-        items[:] = [item for item in items if not item.get_closest_marker("huge")]
-
-
 @functools.cache
 def backends_found():
     return list(dict.fromkeys(device.backend for device in devmem.devices()))
@@ -81,6 +75,8 @@ def pytest_report_teststatus(report):
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
+        if item.get_closest_marker("huge"):
+            return config.getoption("huge")
         elsewhere = item.get_closest_marker("long") and item.callspec.params["device"] != "cpu"
         return config.getoption("full") or not (elsewhere or item.get_closest_marker("longest"))
 
@@ -157,7 +153,7 @@ def pretrained(request):
 
 @pytest.fixture(scope="session")
 def network(request, pretrained):
-    """As `pretrained`, for tests that any weights can serve. Seeded ones stand in, with a warning."""
+    """As `pretrained`, for tests that any weights can serve. Seeded ones stand in, and warn."""
     from devmem.demo import networks
 
     @functools.cache

@@ -19,7 +19,8 @@ _FOLDED = frozenset(
     """
     Abs Add And Cast CastLike Ceil Clip Concat ConstantOfShape CumSum Div Equal Expand Floor Gather
     GatherElements Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Neg Not Or Pow Reciprocal
-    ReduceMax ReduceMin ReduceProd ReduceSum Round Sign Slice Split Sqrt Sub Tile Transpose Where Xor
+    ReduceMax ReduceMin ReduceProd ReduceSum Round Sign Slice Split Sqrt Sub Tile Transpose Where
+    Xor
     """.split()  # noqa: SIM905
 )
 

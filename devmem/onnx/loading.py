@@ -70,9 +70,10 @@ def load(
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
     memory_limit: int | None = None,
+    scratch_manager: MemoryManager | None = None,
     precision: DTypeLike = "float32",
 ) -> ModelProgram:
-    """Read an ONNX file or `ModelProto`. The last two options are those of `devmem.compile`.
+    """Read an ONNX file or `ModelProto`. The last three options are those of `devmem.compile`.
 
     Symbolic sizes follow each call's inputs. Until the first call, `memory` is that for `shapes`,
     which maps input names to shapes, or else for one picture of 224x224 or one sequence of 128.
@@ -82,7 +83,12 @@ def load(
     join_layer_norms(model.graph)
     manager = manager_for(device, manager)
     return ModelProgram(
-        model, manager, shapes or {}, memory_limit=memory_limit, precision=precision
+        model,
+        manager,
+        shapes or {},
+        memory_limit=memory_limit,
+        scratch_manager=scratch_manager,
+        precision=precision,
     )
 
 

@@ -18,7 +18,7 @@ from devmem.onnx import backend
 PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
 REFUSALS = Unsupported, DtypeError
 SET_ASIDE = re.compile(
-    "test_logsoftmax_small_log_probability_float32.*_expanded|test_attention_4d_causal_fp16"
+    "test_logsoftmax_small_log_probability_float32.*_expanded(_ver18)?$|test_attention_4d_causal_fp16"
 )
 """Their expected values depend on where NumPy rounds. test_nodes.py checks them otherwise."""
 _TABLE = re.compile(r"(?<=<!-- node tests -->\n).*(?=<!-- end -->)", re.DOTALL)

@@ -59,7 +59,8 @@ GRAPHS = {
     "a branch on a shape": (
         13,
         """n = Size(x) c = Greater(n, k) y = If(c) <
-        then_branch = a () => (float r) { r = Neg(x) }, else_branch = b () => (float s) { s = Exp(x) }>""",
+        then_branch = a () => (float r) { r = Neg(x) },
+        else_branch = b () => (float s) { s = Exp(x) }>""",
         {"k": 100},
     ),
     "unsorted nodes": (13, "y = Neg(a) a = Exp(x)", {}),
@@ -168,7 +169,8 @@ def test_the_backend_compiles_for_each_value_that_decides_a_shape(cpu):
 
 def test_the_backend_never_takes_data_to_the_host(cpu):
     model = parse(
-        "(int64[9, 2] x) => (float[] y) { s = ReduceMax<axes=[0], keepdims=0>(x) y = ConstantOfShape(s) }"
+        """(int64[9, 2] x) => (float[] y)
+        { s = ReduceMax<axes=[0], keepdims=0>(x) y = ConstantOfShape(s) }"""
     )
     with pytest.raises(devmem.errors.Unsupported, match="not from data"):
         backend.run_model(model, [np.ones((9, 2), int)], cpu)

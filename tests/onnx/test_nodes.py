@@ -44,16 +44,20 @@ def test_sample(device, name):
 
 
 def test_set_aside_log_softmax_equals_onnx_runtime(cpu):
-    for name in filter(lambda name: suite.SET_ASIDE.match(name), suite.cases()):
+    for name in filter(suite.SET_ASIDE.match, suite.cases()):
         if "logsoftmax" in name:
             case = suite.cases()[name]
             ((inputs, _),) = case.data_sets
             (result,) = backend.run_model(case.model, inputs, cpu)
-            np.testing.assert_allclose(result, reference(case.model, *inputs)[0], 1e-6)
+            # ONNX Runtime refuses the newest opset, in which these operators did not change.
+            version = min(case.model.opset_import[0].version, 21)
+            imports = [onnx.helper.make_opsetid("", version)]
+            model = onnx.helper.make_model(case.model.graph, ir_version=10, opset_imports=imports)
+            np.testing.assert_allclose(result, reference(model, *inputs)[0], 1e-6)
 
 
 def test_set_aside_attention_is_no_further_from_the_truth_than_expected(cpu):
-    for name in filter(lambda name: suite.SET_ASIDE.match(name), suite.cases()):
+    for name in filter(suite.SET_ASIDE.match, suite.cases()):
         if "attention" in name:
             case = suite.cases()[name]
             ((inputs, (expected,)),) = case.data_sets

@@ -40,7 +40,8 @@ BODIES = {
     ),
     "doubles": ("y = Cast<to=11>(x)", Unsupported, "double"),
     "endless recursion": (
-        'y = local.F(x) } <domain: "local", opset_import: ["local" : 1]> F (p) => (q) { q = local.F(p)',
+        """y = local.F(x) } <domain: "local", opset_import: ["local" : 1]>
+        F (p) => (q) { q = local.F(p)""",
         InvalidModel,
         "levels deep",
     ),

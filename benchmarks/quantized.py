@@ -1,0 +1,86 @@
+"""8-bit operators beside ONNX Runtime, which runs on the CPU. Weights are constants."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from benchmarks.harness import Bench, close_to
+from benchmarks.operators import Array, Case, onnx_runtime, with_devmem
+from devmem import Tensor, ops
+
+_MATRICES = [(1, 1024, 1000), (64, 64, 64), (128, 384, 1536), (1024, 1024, 1024)]
+_CONVOLUTIONS = {
+    "7x7 stem": ((1, 3, 224, 224), (64, 3, 7, 7), 2),
+    "3x3": ((1, 64, 56, 56), (64, 64, 3, 3), 1),
+    "3x3 deep": ((1, 512, 7, 7), (512, 512, 3, 3), 1),
+    "1x1": ((1, 256, 28, 28), (512, 256, 1, 1), 1),
+    "depthwise": ((1, 144, 56, 56), (144, 1, 3, 3), 1),
+}
+_SCALE, _ZERO = np.float32(1 / 64), np.uint8(120)
+_OUT_SCALE = np.float32(1 / 2)
+
+
+def run(bench: Bench) -> None:
+    for device in bench.devices:
+        table = bench.table("8-bit operators", device)
+        for case in _cases():
+            if bench.wants(case.name):
+                peer = onnx_runtime(case, bench.threads)
+                expected = peer()
+                table.compare(
+                    case.name,
+                    ours=partial(with_devmem, case, device),
+                    peers={"ONNX Runtime": partial(lambda ready: ready, peer)},
+                    check=close_to(expected, 1 if expected.dtype == np.uint8 else 0),
+                )
+
+
+def _cases() -> Iterator[Case]:
+    rng = np.random.default_rng(0)
+
+    def activations(*shape: int) -> Array:
+        return rng.integers(0, 256, shape, np.uint8)
+
+    def weights(*shape: int) -> Array:
+        # In seven bits, because without VNNI ONNX Runtime's products saturate.
+        return rng.integers(-64, 64, shape, np.int8)
+
+    for rows, depth, columns in _MATRICES:
+        size = f"{rows}x{depth}x{columns}"
+        a, signed, b = (
+            activations(rows, depth),
+            weights(depth, columns),
+            activations(depth, columns),
+        )
+        product = partial(ops.quantized_matmul, b=signed, a_zero=int(_ZERO))
+        yield Case(f"u8 x i8 to i32 {size}", product, "MatMulInteger", [a], [signed, _ZERO])
+        scale, zero = float(_SCALE**2 / _OUT_SCALE), int(_ZERO)
+        lowp = partial(ops.gemm_lowp, b=b, a_zero=zero, b_zero=zero, scale=scale, out_zero=zero)
+        constants = [_SCALE, _ZERO, b, _SCALE, _ZERO, _OUT_SCALE, _ZERO]
+        yield Case(f"gemm_lowp to u8 {size}", lowp, "QLinearMatMul", [a], constants)
+
+    for name, (x_shape, w_shape, stride) in _CONVOLUTIONS.items():
+        w, groups, pad = weights(*w_shape), x_shape[1] // w_shape[1], w_shape[2] // 2
+        yield Case(
+            f"conv {name} {'x'.join(map(str, x_shape))}",
+            partial(_convolve, w=w, strides=stride, pads=pad, groups=groups),
+            "QLinearConv",
+            [activations(*x_shape)],
+            [_SCALE, _ZERO, w, _SCALE, np.int8(0), _OUT_SCALE, _ZERO],
+            {"strides": [stride] * 2, "pads": [pad] * 4, "group": groups},
+        )
+
+    for shape in [(64, 256), (2048, 768)]:
+        size, x = "x".join(map(str, shape)), rng.standard_normal(shape, np.float32)
+        for name, onnx_type, data in [
+            ("quantize", "QuantizeLinear", x),
+            ("dequantize", "DequantizeLinear", activations(*shape)),
+        ]:
+            function = partial(getattr(ops, name), scale=float(_SCALE), zero=int(_ZERO))
+            yield Case(f"{name} {size}", function, onnx_type, [data], [_SCALE, _ZERO])
+
+
+def _convolve(x: Tensor, w: Array, strides: int, pads: int, groups: int) -> Tensor:
+    total = ops.quantized_conv2d(x, w, int(_ZERO), strides=strides, pads=pads, groups=groups)
+    return ops.quantize(ops.dequantize(total, float(_SCALE**2)), float(_OUT_SCALE), int(_ZERO))
