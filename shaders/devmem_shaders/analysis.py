@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from devmem_shaders.ir import ACCESSES, Function, Memory, Node, ancestors, breaks_out
+from devmem_shaders.ir import ACCESSES, Function, Memory, Node, breaks_out
 from devmem_shaders.types import Type, i32
 
 Interval = tuple[Any, Any]
 """The lowest and the highest value: floats, or arrays of them for many boxes at once."""
 Box = Sequence[range]
 """A part of the grid: one range for each axis."""
+_DATA = ACCESSES | {"get"}
 
 
 class Effort(NamedTuple):
@@ -27,14 +28,14 @@ class Effort(NamedTuple):
 class Analysis:
     def __init__(self, function: Function) -> None:
         self._function = function
+        self._loop_inputs = self._inputs_of([n for n in function.nodes() if n.op == "loop"])
         self._control_inputs = self._inputs_of([node for node in function.nodes() if node.body])
 
     def effort(self, box: Box, words: Sequence[int]) -> Effort:
         anywhere = [(axis[0], axis[-1]) for axis in box]
         typical = [(axis[len(axis) // 2],) * 2 for axis in box]
-        bounds, usual = (
-            self._evaluate(self._control_inputs, p, words) for p in (anywhere, typical)
-        )
+        bounds = self._evaluate(self._loop_inputs, anywhere, words)
+        usual = self._evaluate(self._control_inputs, typical, words)
         return Effort(_iterations(self._function.body, bounds), _work(self._function.body, usual))
 
     def footprints(self, boxes: Sequence[Box], words: Sequence[int]) -> dict[Memory, Interval]:
@@ -84,7 +85,12 @@ class Analysis:
         return self._inputs_of([base for _, base in self._accesses])
 
     def _inputs_of(self, roots: list[Node]) -> list[Node]:
-        needed = ancestors(roots)
+        """In the order of evaluation. What only leads to data, such as its index, is left out."""
+        needed, pending = set(), list(roots)
+        while pending:
+            if (node := pending.pop()) not in needed:
+                needed.add(node)
+                pending += () if node.op in _DATA else node.args
         constants = [node for node in needed if node.op == "constant"]
         return constants + [node for node in self._function.nodes() if node in needed]
 
@@ -100,7 +106,7 @@ class Analysis:
                 interval = words[node.attr], words[node.attr]
             elif node.op == "member":
                 interval = 0, (self._function.group_size or 1) - 1
-            elif _is_exact(node):
+            elif node.op not in _DATA and _is_exact(node):
                 interval = _interval(node, *[known[arg] for arg in node.args])
             known[node] = _within(node.type, interval)
         return known
@@ -194,7 +200,7 @@ def _within(type: Type, interval: Interval | None) -> Interval:
     if interval is None:
         return lowest, highest
     wraps = (interval[0] < lowest) | (interval[1] > highest)
-    if wraps is False or not np.any(wraps):
+    if not (wraps.any() if isinstance(wraps, np.ndarray) else wraps):
         return interval
     return np.where(wraps, lowest, interval[0]), np.where(wraps, highest, interval[1])
 

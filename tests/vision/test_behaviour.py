@@ -80,7 +80,7 @@ def test_a_wrong_border_is_named(cpu, name, options, cause):
         (lambda x: ops.scale(x, (0, 5)), "size must be"),
         (lambda x: ops.scale(x, (5, 5), "cubic"), "interpolation must be"),
         (lambda x: ops.scale(x, (5, 5), "area", sampling="center"), "takes no sampling"),
-        (lambda x: ops.scale(x, (1 << 29, 1 << 29)), "elements|bytes"),
+        (lambda x: ops.scale(x, (1, 1 << 29)), "a side has at most 1,048,576"),
         (lambda x: ops.canny(x, 150, 50), "low <= high, not 150 and 50"),
         (lambda x: ops.canny(x, np.nan, 50), "low <= high"),
         (lambda x: ops.canny(x, "1", 50), "low must be a number"),
@@ -141,6 +141,15 @@ def test_views_inside_a_program_are_images_too(cpu):
 
     result = devmem.compile(blur_transposed, COLOUR, device=cpu)(COLOUR)
     assert_array_equal(result.numpy(), imaging.gaussian5x5(COLOUR.transpose(1, 0, 2)))
+
+
+def test_grey_images_pass_through_colour_conversions(cpu):
+    x = cpu.tensor(GREY[..., None])
+    assert_array_equal(ops.to_grey(x).numpy(), GREY)
+    assert ops.gaussian_pyramid(x, 1) == [x]
+    for colours in (1, 3):
+        batch = ops.network_input(x, mean=[0] * colours, std=[1 / 255] * colours).numpy()
+        assert_array_equal(batch, np.broadcast_to(GREY, (1, colours, *GREY.shape)))
 
 
 def test_an_infinite_pixel_reaches_only_the_outputs_that_cover_it(cpu):

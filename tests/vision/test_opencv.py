@@ -192,7 +192,8 @@ def test_8k(device, content, width):
         x = device.tensor(image)
         check_convolve(image, x)
         check_derivatives(image, x, 7)
-        check_scale(image, x, (1, 1), "area")
+        mean = ops.scale(x, (1, 1), "area").numpy().item()  # OpenCV's sum overflows here
+        assert abs(mean - image.mean()) < 0.6
     device.trim()
 
 

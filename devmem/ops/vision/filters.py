@@ -98,7 +98,6 @@ def gaussian5x5(
     return _blur("gaussian5x5", x, 1, rounding, border, border_value)
 
 
-@operator
 def gaussian_pyramid(
     x: Tensor,
     levels: int,
@@ -107,7 +106,14 @@ def gaussian_pyramid(
     border: str = "reflect101",
     border_value: int = 0,
 ) -> list[Tensor]:
-    """`levels` images, starting with `x`. Each is the one before, blurred and halved."""
+    """`levels` images, starting with `x` itself. Each is the one before, blurred and halved."""
+    return [x, *_gaussian_pyramid(x, levels, rounding, border, border_value)]
+
+
+@operator
+def _gaussian_pyramid(
+    x: Tensor, levels: int, rounding: str, border: str, border_value: int
+) -> list[Tensor]:
     check_image("gaussian_pyramid", x)
     if not isinstance(levels, int | np.integer) or not 1 <= levels <= _MAX_LEVELS:
         raise InvalidArgument(
@@ -118,7 +124,7 @@ def gaussian_pyramid(
     images = [x]
     for _ in range(levels - 1):
         images.append(_blur("gaussian_pyramid", images[-1], 2, rounding, border, border_value))
-    return images
+    return images[1:]
 
 
 def _blur(name: str, x: Tensor, step: int, rounding: str, border: str, fill: int) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import devmem_shaders as kl
-from devmem.errors import InvalidArgument
+from devmem.errors import InvalidArgument, LimitExceeded
 from devmem.graph.operator import constant, empty, launch, operator, target
 from devmem.ops.checks import integers, one_of
 from devmem.ops.vision import tables
@@ -24,7 +24,7 @@ from devmem_shaders.kernels.vision.resample import (
 _MOST_TAPS_IN_32_BITS = 16
 """On both axes together. With 12-bit weights they are then off by less than half a grey level."""
 _MOST_TAPS_IN_ONE_PASS = 4096
-_WIDEST_VECTOR = 16
+MAX_SIDE = 1 << 20
 
 
 @operator
@@ -44,6 +44,10 @@ def scale(
     """
     *source, channels = check_image("scale", x, ("uint8", "int16", "float32"))
     sizes = integers("scale: size", size, 2, least=1)
+    if max(*source, *sizes) > MAX_SIDE:
+        raise LimitExceeded(
+            f"scale: a side has at most {MAX_SIDE:,} pixels. Cannot resize {x.shape} to {sizes}."
+        )
     fill = check_border("scale", border, border_value, x.dtype)
     one_of("scale: interpolation", interpolation, ("nearest", "bilinear", "area"))
     if sampling is not None:
@@ -64,10 +68,13 @@ def scale(
     border_word = kl.runtime(fill) if fill and interpolation == "bilinear" else None
     arithmetic = Arithmetic(total, 2 * (bits or 0), border_word)
     if (rows.taps + 1) * (columns.taps + 1) > _MOST_TAPS_IN_ONE_PASS:
-        # A few outputs of very many pixels each: an axis at a time, to keep invocations short.
-        between = empty((source[0], sizes[1] * channels), "int64" if bits else "float32")
-        _resample(x, between, channels, None, columns, arithmetic._replace(shift=0), bits)
-        _resample(between, out, channels, rows, None, arithmetic, bits)
+        # Few outputs of very many pixels each: an axis at a time keeps invocations short.
+        rows_first = rows.taps > columns.taps
+        height, width = (sizes[0], source[1]) if rows_first else (source[0], sizes[1])
+        between = empty((height, width * channels), "int64" if bits else "float32")
+        first, second = ((rows, None), (None, columns))[:: 1 if rows_first else -1]
+        _resample(x, between, channels, *first, arithmetic._replace(shift=0), bits)
+        _resample(between, out, channels, *second, arithmetic, bits)
     else:
         _resample(x, out, channels, rows, columns, arithmetic, bits)
     return out
@@ -93,7 +100,7 @@ def _resample(
 ) -> None:
     source, (height, width) = as_rows(x), as_rows(out).shape
     rows, columns = rows or tables.unchanged(height), columns or tables.unchanged(width // channels)
-    column_table = columns.table(channels, bits, _WIDEST_VECTOR)
+    column_table = columns.table(channels, bits, max(target().lanes(), 4))
     arguments = (
         kl.general(source),
         rows_argument(out),

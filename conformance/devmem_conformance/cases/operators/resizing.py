@@ -61,7 +61,7 @@ def area(device: Device, rng: Generator) -> None:
 @case(dtype=["uint8", "float32"])
 def area_of_very_many_pixels(device: Device, rng: Generator, dtype: str) -> None:
     """More terms in one mean than some devices let one invocation loop over."""
-    _compare(device, rng, [((301, 701), (1, 2))], dtype, interpolation="area")
+    _compare(device, rng, [((301, 701), (1, 2)), ((701, 301), (2, 1))], dtype, interpolation="area")
 
 
 @case(dtype=["int16", "float32"])
