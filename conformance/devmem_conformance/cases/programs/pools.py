@@ -53,7 +53,10 @@ def _poison(manager: MemoryManager) -> None:
 def scratch_and_transitions_may_have_their_own_managers(
     device: Device, rng: Generator, lifetimes: str
 ) -> None:
-    x, transitions, scratch = sample(rng, _LENGTH, "i4"), *(MemoryManager(device, lifetimes) for _ in "ab")
+    x, transitions, scratch = (
+        sample(rng, _LENGTH, "i4"),
+        *(MemoryManager(device, lifetimes) for _ in "ab"),
+    )
     program = devmem.compile(_ten_operators, x, manager=transitions, scratch_manager=scratch)
     sizes = transitions.pool_bytes, scratch.pool_bytes, program.memory.pool_bytes
     check.equal(sizes, (2 * _BYTES, _BYTES, 3 * _BYTES), "the pools")
