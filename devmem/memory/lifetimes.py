@@ -43,7 +43,7 @@ def place_in_blobs(buffers: Sequence[Buffer], largest: int) -> Layout:
     """
     numbers = range(len(buffers))
     by_size = _share(buffers, sorted(numbers, key=lambda k: -buffers[k].size))
-    by_time = _take_turns(buffers)
+    by_time = take_turns(buffers)
 
     def size(blob: list[int]) -> int:
         return max(buffers[k].size for k in blob)
@@ -69,7 +69,7 @@ def _share(buffers: Sequence[Buffer], order: list[int]) -> list[list[int]]:
     return blobs
 
 
-def _take_turns(buffers: Sequence[Buffer]) -> list[list[int]]:
+def take_turns(buffers: Sequence[Buffer]) -> list[list[int]]:
     """An opening lifetime takes the blob that was freed last."""
     ends = [(buffer.upper, False, k) for k, buffer in enumerate(buffers)]
     starts = [(buffer.lower, True, k) for k, buffer in enumerate(buffers)]

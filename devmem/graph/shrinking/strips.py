@@ -13,7 +13,6 @@ from devmem.graph.launch import Launch, Slot
 from devmem_shaders.analysis import Box
 
 _MOST_STRIPS = 512
-_LARGE_STRIP_BYTES = 16 << 10
 NEVER = 1 << 62
 
 
@@ -70,14 +69,14 @@ def _pieces(launch: Launch) -> dict[int, list[range]]:
 
 
 def _second_axis_helps(launch: Launch, *axes: int) -> bool:
-    """Whether it shrinks every large operand, as the rows within a batch's images do."""
+    """Whether it shrinks every large temporary, as the rows within a batch's images do."""
     boxes = [
         [extent[:1] if axis in axes[:count] else extent for axis, extent in enumerate(launch.box)]
         for count in (1, 2)
     ]
-    reach = launch.reach(boxes)[[slot.role != "constant" for slot in launch.slots]]
+    reach = launch.reach(boxes)[[slot.role == "temporary" for slot in launch.slots]]
     coarse, fine = (reach[:, 1] - reach[:, 0]).T
-    large = coarse > _LARGE_STRIP_BYTES
+    large = 16 * coarse > coarse.max(initial=0)
     few = len(launch.box[axes[0]]) <= _MOST_STRIPS // 4
     return bool(few and large.any() and (2 * fine <= coarse)[large].all())
 

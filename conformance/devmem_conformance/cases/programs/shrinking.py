@@ -64,11 +64,11 @@ def random_networks_under_limits_equal_eager_calls(device: Device, rng: Generato
         rng.integers(-1, 2, shape).astype("f4") for shape in ((4, 4, 3, 3), (4, 8, 1, 1))
     )
     layers: list[Layer] = [
-        lambda a, b: ops.clip(ops.conv2d(a, wide, pads=1) + b, -9, 9),
-        lambda a, b: ops.clip(ops.conv2d(ops.concat([a, b], 1), narrow), -9, 9),
-        lambda a, b: ops.max_pool(a, 3, strides=1, pads=1) - b,
+        lambda a, b: ops.clip(ops.conv2d(a, wide, pads=1, layout="nhwc") + b, -9, 9),
+        lambda a, b: ops.clip(ops.conv2d(ops.concat([a, b], 3), narrow, layout="nhwc"), -9, 9),
+        lambda a, b: ops.max_pool(a, 3, strides=1, pads=1, layout="nhwc") - b,
     ]
-    _check_random_graphs(device, rng, rng.integers(-3, 4, (2, 4, 37, 6)).astype("f4"), layers, 2)
+    _check_random_graphs(device, rng, rng.integers(-3, 4, (2, 37, 6, 4)).astype("f4"), layers, 2)
 
 
 @case()
