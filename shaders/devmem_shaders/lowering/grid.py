@@ -14,7 +14,7 @@ from devmem_shaders.lowering.rewriter import Rewriter
 from devmem_shaders.math import maximum, minimum
 from devmem_shaders.targets import Target
 from devmem_shaders.types import i32, u32
-from devmem_shaders.values import Value, emit
+from devmem_shaders.values import Value, constant, emit, select, variable
 
 _GROUP_SIZE = 128
 _EMULATED_GROUP_SIZE = 16  # small, so that a few heavy invocations still spread over the cores
@@ -77,15 +77,21 @@ class MapGrid(Rewriter):
                 self._visit(place)
 
     def _visit_in_turn(self, group: Value, extents: list[Value]) -> None:
-        """Divide once for each row, not once for each position."""
+        """Divide once for the workgroup, and count from there on."""
         share = _word(self.source.parameters - 1)
         *outer, width = extents
         first = group * share
         end = first + minimum(share, prod(outer, start=width) - first)
+        counters = [variable(at) for at in _unravel(_divide(first, width), outer)]
         for row in loop(_divide(first, width), _divide(end - 1, width) + 1):
-            place = _unravel(row, outer)
+            place = [counter.get() for counter in counters]
             for column in loop(maximum(first - row * width, 0), minimum(end - row * width, width)):
                 self._visit([*place, column])
+            carry = constant(1, i32)
+            for counter, extent in zip(counters[::-1], outer[::-1], strict=True):
+                following = counter + carry
+                counter.set(select(following == extent, 0, following))
+                carry = (following == extent).cast(i32)
 
     def _visit(self, place: list[Value]) -> None:
         self._position = [_word(self._box_word + axis) + at for axis, at in enumerate(place)]
