@@ -15,4 +15,5 @@ def onnx_runtime(model: Path, image: Array, threads: int) -> Run:
     for name, extent in zip(("batch", "channels", "height", "width"), image.shape, strict=True):
         options.add_free_dimension_override_by_name(name, extent)
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    return lambda: session.run(None, {"image": image})[0]
+    feed = {session.get_inputs()[0].name: image}
+    return lambda: session.run(None, feed)[0]

@@ -11,7 +11,7 @@ import numpy as np
 import platformdirs
 from numpy.typing import NDArray
 
-from devmem.demo import architectures
+from devmem.demo import architectures, light
 from devmem.errors import Error
 
 REPOSITORIES = {
@@ -32,9 +32,12 @@ def model_path(name: str, *, seeded: bool = False) -> Path:
     """Give the ONNX file of a network in `REPOSITORIES`, building it on first use.
 
     With `seeded`, the same architecture gets reproducible random weights and nothing is downloaded.
+    The networks in `light.LIGHT` exist only in that form.
     """
 
     def build() -> bytes:
+        if name not in REPOSITORIES and seeded:
+            return bytes(light.light(name).SerializeToString())
         weights = _seeded_weights(name) if seeded else _pretrained_weights(REPOSITORIES[name])
         serialized: bytes = architectures.build(name, weights).SerializeToString()
         return serialized

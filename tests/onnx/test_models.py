@@ -9,6 +9,7 @@ from onnx_support import cosine, normal, reference
 
 import devmem
 from devmem.demo import networks
+from devmem.demo.light import LIGHT, light
 
 MIB = 1 << 20
 
@@ -33,9 +34,9 @@ def trimmed(device):
 @pytest.mark.parametrize(
     "precision", ["float32", pytest.param("float16", marks=pytest.mark.longest)]
 )
-@pytest.mark.parametrize("name", zoo.LIGHT)
+@pytest.mark.parametrize("name", LIGHT)
 def test_light_networks(device, name, precision):
-    model, x = zoo.light(name), normal(1, 3, 224, 224)
+    model, x = light(name), normal(1, 3, 224, 224)
     (expected,) = reference(model, x)
     assert 0.05 < expected.std() < 50, "the seeded weights make the tolerance meaningless"
     check(devmem.onnx.load(model, device, precision=precision)(x).numpy(), expected, precision)
