@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from devmem.errors import KernelError, MemoryFault, OutOfBounds
+from devmem.errors import KernelError, LimitExceeded, MemoryFault, OutOfBounds
 from devmem.graph.dispatches import launch_now
 from devmem.graph.launch import HALO, Launch, Slot
 from devmem.memory.shadow import Shadow, calling_line
@@ -54,7 +54,7 @@ def _check(launch: Launch, operands: list[_Operand], regions: Mapping[Slot, Regi
     ledger, first_words = _ledger(operands)
     try:
         ledger = _probe(launch, ledger, regions)
-    except KernelError as error:
+    except (KernelError, LimitExceeded) as error:  # the ledger is one binding too many, or too big
         warnings.warn(f"Guards cannot check {_who(launch)}: {error}", RuntimeWarning, 2)
         ledger[first_words[0] :] = -1
     if ledger[0]:
@@ -108,7 +108,7 @@ def _probe(
 def _report(launch: Launch, operand: _Operand, fault: Fault, index: int) -> MemoryFault:
     shadow, written, valid = operand
     if fault == Fault.READ_UNWRITTEN:
-        index += int(np.argmin(written[index - valid.start :].all(axis=1)))  # which lane it was
+        index += int(np.argmin(written[index - valid.start :].all(axis=1)))  # of a vector's lanes
         return shadow.fault(_who(launch), f"element {index:,}")
     action = "writes" if fault == Fault.WRITE_OUTSIDE else "reads"
     kind = "an underrun" if index < valid.start else "an overrun"

@@ -10,12 +10,15 @@ needs no binding, which leaves one for the probe's ledger, of i32:
 | the rest      | for each tensor, a bit for each valid element: whether it was ever written      |
 """
 
+from collections import Counter
 from dataclasses import replace
 from enum import IntEnum
+from functools import reduce
+from operator import or_
 
 from devmem_shaders.buffers import Buffer
 from devmem_shaders.control import when
-from devmem_shaders.ir import ACCESSES, WRITES, Function, Memory, Node
+from devmem_shaders.ir import ACCESSES, WRITES, Function, Memory, Node, ancestors
 from devmem_shaders.lowering.rewriter import Rewriter
 from devmem_shaders.math import maximum, minimum
 from devmem_shaders.types import i32, u32
@@ -43,7 +46,8 @@ class Probe(Rewriter):
         self._ledger = Buffer(ledger, i32, (), ())
         self._tensors = tensors
         self._written = function.accessed(WRITES)
-        self._needed = _Slice(function).needed
+        self._masked = _masked_loads(function)
+        self._needed = _Slice(function, [choice.args[0] for choice in self._masked]).needed
 
     def body(self) -> None:
         self._bounds = {
@@ -59,8 +63,13 @@ class Probe(Rewriter):
 
     def block(self, nodes: list[Node]) -> None:
         for node in nodes:
+            if node in self._masked:
+                load, condition = self._masked[node], self.argument(node.args[0])
+                self._check_written(load, condition if load is node.args[1] else ~condition)
             if _touches_tensor(node):
-                inside = self._check(node)
+                inside = self._check_bounds(node)
+                if node not in self._masked.values():
+                    self._check_written(node)
                 if node in self._needed:
                     self._perform(node, inside)
             elif node in self._needed:
@@ -76,20 +85,31 @@ class Probe(Rewriter):
         if result is not None:
             self.replaced[node] = result.get()
 
-    def _check(self, node: Node) -> Value:
-        """Without a branch, since a kernel may have hundreds of accesses."""
+    def _extent(self, node: Node) -> tuple[Value, Value, Value]:
+        """An access's index, its number of elements, and whether they are all valid."""
         index, *counts = (self.argument(arg) for arg in _place(node))
-        lanes = (node.args[1] if node.op == "store" else node).type.lanes
+        lanes = _lanes(node)
         count = maximum(minimum(counts[0], lanes), 0) if counts else constant(lanes, i32)
-        low, high, first_word = self._bounds[node.attr]
-        inside = (low <= index) & (index <= high - count)
-        outside = Fault.WRITE_OUTSIDE if node.op in WRITES else Fault.READ_OUTSIDE
+        low, high, _ = self._bounds[node.attr]
+        return index, count, (low <= index) & (index <= high - count)
+
+    def _check_bounds(self, node: Node) -> Value:
+        """The checks have no branches, since a kernel may have hundreds of accesses."""
+        (index, count, inside), (low, high, _) = self._extent(node), self._bounds[node.attr]
+        fault = Fault.WRITE_OUTSIDE if node.op in WRITES else Fault.READ_OUTSIDE
         stray = select(index < low, index, maximum(index, high))
-        self._note(~inside & (count > 0), node, outside, stray)
+        self._note(~inside & (count > 0), node, fault, stray)
+        return inside
+
+    def _check_written(self, node: Node, kept: Value | None = None) -> None:
+        """Test the bits of what is read, in the lanes that are `kept`, and set those of writes."""
+        (index, count, inside), (low, _, first_word) = self._extent(node), self._bounds[node.attr]
         bit, count = select(inside, index - low, 0), select(inside, count, 0)
         start, stop = bit & 31, (bit & 31) + count
-        for k in range((lanes + 62) // 32):
+        for k in range((_lanes(node) + 62) // 32):
             mask = _ones(stop - 32 * k) & ~_ones(start - 32 * k)
+            if kept is not None:
+                mask &= _lane_bits(kept, start, k)
             word = first_word + (bit >> 5) + select(mask != 0, k, 0)
             if node.op != "load":
                 known = self._ledger.atomic_or(word, mask)
@@ -99,7 +119,6 @@ class Probe(Rewriter):
                 known = self._ledger[word]
             if node.op != "store" and (node.op != "atomic_exchange" or node in self._needed):
                 self._note(mask & ~known != 0, node, Fault.READ_UNWRITTEN, index)
-        return inside
 
     def _note(self, happened: Value, node: Node, fault: Fault, index: Value) -> None:
         code = 1 + len(Fault) * self._tensors.index(node.attr) + int(fault)
@@ -112,6 +131,33 @@ def _ones(count: Value) -> Value:
     """The lowest `count` bits, for any count."""
     some = (constant(1, u32) << maximum(minimum(count, 31), 0).cast(u32)) - 1
     return select(count >= 32, -1, some.cast(i32))
+
+
+def _lane_bits(lanes: Value, start: Value, word: int) -> Value:
+    """The first or second word of a vector of booleans, as bits from `start` on."""
+    bits = reduce(or_, (lane.cast(u32) << k for k, lane in enumerate(lanes)))
+    shift = start.cast(u32)
+    return (bits >> 1 >> 31 - shift if word else bits << shift).cast(i32)
+
+
+def _masked_loads(function: Function) -> dict[Node, Node]:
+    """Each select that is the only use of a load and chooses by position, with that load.
+
+    The lanes that it discards may be unwritten.
+    """
+    uses = Counter(arg for node in function.nodes() for arg in node.args)
+    return {
+        node: load
+        for node in function.nodes()
+        if node.op == "select" and node.type.lanes <= 32
+        for load in node.args[1:]
+        if load.op == "load" and _touches_tensor(load) and uses[load] == 1
+        if not any(x.op in ACCESSES or x.op == "get" for x in ancestors([node.args[0]]))
+    }
+
+
+def _lanes(node: Node) -> int:
+    return (node.args[1] if node.op == "store" else node).type.lanes
 
 
 def _touches_tensor(node: Node) -> bool:
@@ -127,13 +173,13 @@ def _place(node: Node) -> tuple[Node, ...]:
 class _Slice:
     """The statements that decide whether and where a function touches its tensors."""
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, also: list[Node]) -> None:
         self.needed: set[Node] = set()
         self._around: dict[Node, Node] = {}
         """The loop or branch that holds each statement."""
         self._effects: dict[Node | Memory, list[Node]] = {}
         """What changes each variable and memory, and what ends each loop."""
-        pending: list[Node] = []
+        pending = list(also)
         for node in function.nodes():
             self._around |= dict.fromkeys(node.body or [], node)
             if _touches_tensor(node):

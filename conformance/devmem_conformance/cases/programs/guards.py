@@ -134,6 +134,23 @@ def each_lane_of_a_vector_is_checked(device: Device) -> None:
 
 
 @devmem.kernel
+def _keep_lanes(out: kl.Buffer, x: kl.Buffer, count: kl.Int) -> None:
+    lanes = kl.join([kl.constant(k, kl.i32) for k in range(8)])
+    out.store(0, kl.select(lanes < count, x.load(28, 8), 0))
+
+
+@case()
+def discarded_lanes_may_be_unwritten(device: Device) -> None:
+    with _guarded(device) as own:
+        x, out = own.empty(_LENGTH, "int32"), own.empty(8, "int32")
+        x.region.write(_DATA[:34])
+        _keep_lanes(out, x, 6, grid=1)
+        check.exact(out, np.int32([28, 29, 30, 31, 32, 33, 0, 0]))
+        with check.raises(errors.UnwrittenRead, "reads element 34 of"):
+            _keep_lanes(out, x, 7, grid=1)
+
+
+@devmem.kernel
 def _neighbours(out: kl.Buffer, x: kl.Buffer) -> None:
     i = kl.index()
     out[i] = x[kl.maximum(i - 77, 0)] + x[kl.minimum(i + 77, x.shape[0] - 1)]
