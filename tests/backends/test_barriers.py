@@ -107,12 +107,13 @@ def test_vulkan_commands(monkeypatch):
         program = devmem.compile(hazard_behind_an_unrelated_dispatch, x, device=device)
         device.synchronize()
 
-        calls.log.clear()
-        program(x)
-        assert (
-            " ".join(vulkan_commands(calls))
-            == "shaders dispatch dispatch shaders dispatch host end"
-        )
+        runs = []
+        for _ in range(6):  # launched at first, then recorded, then only replayed
+            calls.log.clear()
+            program(x)
+            device.synchronize()
+            runs.append(" ".join(vulkan_commands(calls)))
+        assert set(runs) == {"shaders dispatch dispatch shaders dispatch host end", ""}
 
         calls.log.clear()
         result = eager_work(x)

@@ -172,6 +172,16 @@ def test_a_program_runs_after_the_driver_had_no_room_for_it(fresh, calls, step):
     assert np.array_equal(program(NUMBERS).numpy(), NUMBERS + 2)
 
 
+def test_a_recording_that_fails_is_made_again(fresh, calls):
+    program, x = devmem.compile(plus_two, NUMBERS, device=fresh), fresh.tensor(NUMBERS)
+    program(x)
+    calls.fail("vkAllocateDescriptorSets", vk.VK_ERROR_OUT_OF_DEVICE_MEMORY)
+    with pytest.raises(OutOfDeviceMemory):
+        program(x)
+    calls.stand_ins.clear()
+    assert np.array_equal(program(x).numpy(), NUMBERS + 2)
+
+
 def test_a_heap_is_not_overcommitted(vulkan):
     with discrete(vulkan, local_bytes=8 * MIB) as device:
         held = device.allocate(6 * MIB)
@@ -224,7 +234,8 @@ def test_a_warm_run_records_no_dispatch(fresh, calls):
         return x
 
     program, x = devmem.compile(chain, NUMBERS, device=fresh), fresh.tensor(NUMBERS)
-    program(x)
+    for _ in range(2):  # the second run is recorded
+        program(x)
     calls.log.clear()
     assert np.array_equal(program(x).numpy(), NUMBERS + 40)
     assert calls.count("vkCmdDispatch") == 0
