@@ -5,7 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 import devmem_shaders as kl
-from devmem.graph.operator import empty, launch, target, thrift
+from devmem.graph.operator import empty, is_constant, launch, target, thrift
 from devmem.ops.expression import Expression
 from devmem.ops.layout import broadcast, reshaped
 from devmem.tensor import Tensor
@@ -120,7 +120,9 @@ def _pack(filters: Tensor, bias: Tensor | None, width: int) -> Tensor:
     shape = (-(-total // width), 1 + prod(taps_and_depth), width)
     packed = empty((1 if shared else groups, *shape), filters.dtype)
     lanes = target().lanes()
-    launch(kernels.pack_filters, (*packed.shape[:3], width // lanes), packed, filters, bias, lanes)
+    # Packing that is repeated on every run is worth a build of its own.
+    operands = [x if is_constant(filters) else kl.fixed(x) for x in (packed, filters)]
+    launch(kernels.pack_filters, (*packed.shape[:3], width // lanes), *operands, bias, lanes)
     return broadcast(packed, (groups, *shape))
 
 
