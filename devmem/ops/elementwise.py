@@ -26,6 +26,7 @@ from devmem_shaders.kernels.elementwise import Sweep, elementwise, elementwise_i
 
 Operand: TypeAlias = TensorLike | float
 _SERIAL_SPAN = 4096
+_EMULATED_SPAN = 64
 
 
 def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
@@ -92,12 +93,17 @@ def in_memory_order(tensors: Sequence[Tensor]) -> list[Tensor]:
     return merged([permuted(tensor, order) for tensor in tensors])
 
 
-def sweep_of(views: Sequence[Tensor]) -> tuple[Shape, Sweep]:
-    """The grid that covers the first view with vectors that suit them all."""
+def sweep_of(views: Sequence[Tensor], *, long_loops: bool = False) -> tuple[Shape, Sweep]:
+    """The grid that covers the first view with vectors that suit them all.
+
+    With `long_loops` for each vector, an invocation takes few of them, to keep to a loop budget.
+    """
     *outer, width = views[0].shape
     bindable = bindable_lanes(views, -1)
     lanes = vector_lanes(width, min(_most_lanes(views), bindable))
-    span = min(_SERIAL_SPAN, bindable) if target().serial and width > lanes else lanes
+    machine = target()
+    most = _SERIAL_SPAN if machine.serial else _EMULATED_SPAN if machine.emulated else lanes
+    span = min(most, bindable) if width > lanes and (machine.serial or not long_loops) else lanes
     grid = outer if outer and 0 < width <= span else [*outer, -(-width // span)]
     return tuple(grid), Sweep(lanes, span)
 

@@ -77,11 +77,12 @@ class Lines:
     def span(self) -> int:
         """How much of a line one crew should reduce, so that the whole device has work."""
         crew = self.crew
+        if target().serial or target().emulated:  # few cores, and launches are dear
+            return self.longest
         invocations = prod(self.outer) * self.blocks * (crew.group or 1)
         steps = -(-self.length // crew.stride)
         wanted = steps * invocations // _enough_invocations()
-        fewest = _MOST_STEPS if target().serial else _FEWEST_STEPS
-        return min(crew.stride * max(wanted & -4, fewest), self.longest)
+        return min(crew.stride * max(wanted & -4, _FEWEST_STEPS), self.longest)
 
     def shortened(self, x: Tensor, length: int) -> Tensor:
         """One of the views, with lines of another length."""
@@ -108,8 +109,7 @@ def _crew(lines: Lines, along: bool, shared: bool, most_lanes: int) -> Crew:
 
 
 def _enough_invocations() -> int:
-    machine = target()
-    return machine.units * (1 if machine.serial else 64 if machine.emulated else 512)
+    return target().units * 512
 
 
 def _merged_part(tensors: Sequence[Tensor], axes: Sequence[int]) -> list[Tensor]:

@@ -217,7 +217,7 @@ def _resample(out: Tensor, x: Tensor, tables: list[_Table]) -> None:
         stacked(lookup, rows.shape[0], rows.strides[0])
         for lookup, rows in zip(lookups, uploaded, strict=True)
     ]
-    grid, sweep = sweep_of([out, source])
+    grid, sweep = sweep_of([out, source], long_loops=True)
     wrap = passing([out, source, *lookups], len(grid), 4)
     taps = tuple(len(table.weights) for table in tables)
     along_vectors = lookups[-1].strides[-1] == x.strides[axes[-1]] == 1 and sweep.lanes > 1

@@ -59,7 +59,7 @@ def slide(
         lanes = vector_lanes(width, machine.lanes()) if unrolled else 1
         patch = Patch(_even_share(-(-width // lanes), 4 if machine.serial else 1), lanes, planar)
     else:
-        most = machine.registers // 4 if machine.serial else 4 if machine.emulated else 2
+        most = machine.registers // 4 if machine.serial else 8 if machine.emulated else 2
         patch = Patch(_even_share(width, most), vector_lanes(channels, machine.lanes()))
     grid = [batch, height, -(-width // patch.pixels), -(-channels // patch.channels)]
     if planar:
