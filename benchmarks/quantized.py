@@ -1,13 +1,19 @@
-"""8-bit operators beside ONNX Runtime, which runs on the CPU. Weights are constants."""
+"""8-bit operators and a network beside ONNX Runtime, which runs on the CPU."""
 
+import tempfile
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import Bench, close_to
+import devmem
+from benchmarks import runtimes
+from benchmarks.harness import Bench, Run, close_to
 from benchmarks.operators import Array, Case, onnx_runtime, with_devmem
+from benchmarks.runtimes.with_onnxruntime import quantized_model
 from devmem import Tensor, ops
+from devmem.demo import networks, photos
 
 _MATRICES = [(1, 1024, 1000), (64, 64, 64), (128, 384, 1536), (1024, 1024, 1024)]
 _CONVOLUTIONS = {
@@ -22,6 +28,35 @@ _OUT_SCALE = np.float32(1 / 2)
 
 
 def run(bench: Bench) -> None:
+    _operators(bench)
+    if bench.wants("ResNet-18"):
+        with tempfile.TemporaryDirectory() as folder:
+            _network(bench, Path(folder, "resnet18.onnx"))
+
+
+def _network(bench: Bench, model: Path) -> None:
+    """From a host array to a host array, with u8 activations, which suit ONNX Runtime best."""
+    image = photos.preprocess(photos.sample("chelsea"))
+    source = networks.model_path("resnet18", seeded=bench.seeded_weights)
+    quantized_model(source, model, "QDQ", "QUInt8", [{"image": image}])
+    peer = partial(runtimes.onnx_runtime, model, image, bench.threads)
+    expected = peer()()
+
+    def ours(device: devmem.Device) -> Run:
+        program = devmem.onnx.load(model, device)
+        return lambda: program(image).numpy()
+
+    for device in bench.devices:
+        bench.table("8-bit networks", device).compare(
+            "ResNet-18",
+            ours=partial(ours, device),
+            peers={"ONNX Runtime": peer},
+            # A rounding that falls the other way moves a logit by a few of its 256 steps.
+            check=close_to(expected, 8 * np.ptp(expected) / 255),
+        )
+
+
+def _operators(bench: Bench) -> None:
     for device in bench.devices:
         table = bench.table("8-bit operators", device)
         for case in _cases():

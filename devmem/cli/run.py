@@ -110,7 +110,8 @@ def _picture(path: Path, name: str, declared: Input, pixels: str) -> NDArray[Any
     free = photos.CROP if pixels == "imagenet" else None
     height, width = (side if isinstance(side, int) else free or own for side, own in sides)
     margin = (1 - photos.CROP / photos.SHORT_SIDE) / 2 if pixels == "imagenet" else 0
-    values = np.atleast_3d(ImageOps.fit(photo, (width, height), Image.Resampling.BICUBIC, margin))
+    fitted = ImageOps.fit(photo, (width, height), Image.Resampling.BICUBIC, margin)
+    values: NDArray[Any] = np.atleast_3d(np.asarray(fitted))
     if declared.dtype.kind == "f" and pixels != "raw":
         values = values / 255
         if pixels == "imagenet" and shape[axis] == 3:

@@ -30,7 +30,8 @@ def _gaps(model: Model, node: Node) -> list[str]:
         return []
     if rule := rule_for(node):
         return [f"the attribute {name} of {node.name}" for name in rule.unknown_attributes(node)]
-    return [] if node.schema and node.schema.all_function_opset_versions else [node.name]
+    schema: Any = node.schema
+    return [] if schema and schema.all_function_opset_versions else [node.name]
 
 
 def _function_body(function: FunctionProto, arguments: Any, outer: Opsets | None = None) -> Body:
@@ -149,7 +150,7 @@ def _standard_function(node: Node, types: Sequence[bytes], opset: int) -> Functi
             text = schema.get_context_dependent_function_with_opset_version(version, call, types)
     except (RuntimeError, ValueError) as error:
         raise InvalidModel(str(error)) from error
-    function = FunctionProto.FromString(text)
+    function: FunctionProto = FunctionProto.FromString(text)
     if not function.node:
         raise Unsupported("onnx has no definition of it for these inputs and attributes.")
     return function

@@ -114,7 +114,9 @@ def opsets_of(proto: ModelProto | FunctionProto) -> Opsets:
 
 def _parse(path: Path) -> ModelProto:
     try:
-        return ModelProto.FromString(path.read_bytes())
+        proto = ModelProto()
+        proto.ParseFromString(path.read_bytes())
+        return proto
     except OSError as error:
         raise InvalidModel(f"Cannot read {path}: {error.strerror}.") from error
     except DecodeError as error:

@@ -58,7 +58,7 @@ class _Matcher:
         for name in ("Mul", "Add"):
             step = self._only_reader(parts[-1], name)
             others = [each for each in step.inputs if each not in parts[-1].outputs] if step else []
-            if not step or len(others) != 1 or np.ndim(self._constants.get(others[0])) != 1:
+            if not step or len(others) != 1 or np.ndim(self._constants.get(others[0], 0)) != 1:
                 break
             parts.append(step)
             inputs += others

@@ -13,7 +13,9 @@ from devmem.spec import Dtype, checked_shape
 from devmem_shaders.types import ELEMENT_TYPES
 
 Array = NDArray[Any]
-_DTYPES = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in ELEMENT_TYPES}
+_DTYPES: dict[int, Dtype] = {
+    helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in ELEMENT_TYPES
+}
 
 
 def dtype_of(code: int, what: str) -> Dtype:

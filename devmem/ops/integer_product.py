@@ -16,7 +16,8 @@ from devmem.graph.operator import constant, empty, launch, target
 from devmem.ops.elementwise import assign, cast
 from devmem.ops.expression import Expression
 from devmem.ops.layout import broadcast, permuted, view
-from devmem.ops.views import dense
+from devmem.ops.product import in_one_row
+from devmem.ops.views import copy, dense
 from devmem.spec import Dtype
 from devmem.tensor import Tensor
 from devmem_shaders.kernels import integer_product as kernels
@@ -126,6 +127,8 @@ def _staged(x: Tensor, zero: Tensor, window: Window, dtype: Dtype, *, depthwise:
     if depthwise:
         x = permuted(x, _SWAP_GROUPS_AND_FILTERS)
     groups, batch, height, width, depth = x.shape
+    if x.strides[-1] > 1 and depth >= 16:
+        x = copy(x)  # it transposes in tiles, where staging would gather
     shape = (
         groups,
         batch,
@@ -172,7 +175,10 @@ def _sum_bytes(
     # Whichever of the weights and the input stays in the cache is the one read repeatedly.
     panels_first = not target().serial or packed.nbytes // groups > _CACHED_WEIGHT_BYTES
     grid = (groups, panels, tiles) if panels_first else (groups, tiles, panels)
-    operands = epilogue.output(epilogue.views(out), kl.fixed), kl.fixed(x), kl.fixed(packed)
+    views = epilogue.views(out)
+    if window == Window():
+        x, *views = in_one_row([x, *views])
+    operands = epilogue.output(views, kl.fixed), kl.fixed(x), kl.fixed(packed)
     launch(kernels.product_of_bytes, grid, *operands, window, tile, panels_first)
 
 
@@ -194,7 +200,8 @@ def _sum_terms(
     groups, height, width, depth, count = filters.shape
     filters = dense(filters).reshape(groups, height * width, depth, count)
     pixels = prod(out.shape[1:4])
-    tile = Tile(min(4, pixels), 1, target().lanes())
+    in_a_row = (n for n in (8, 7) if target().serial and out.shape[3] % n == 0)
+    tile = Tile(next(in_a_row, min(4, pixels)), 1, target().lanes())
     grid = groups, -(-pixels // tile.pixels), -(-count // tile.lanes)
     operands = epilogue.output(views, kl.fixed), kl.fixed(x), kl.fixed(filters)
     launch(kernels.product_of_terms, grid, *operands, window, tile, shift, accumulator)

@@ -47,7 +47,7 @@ def multiply(
     if views[0].size == 0:
         return
     if window == Window():
-        x, *views = _in_one_row([x, *views])
+        x, *views = in_one_row([x, *views])
     out = views[0]
     plan = _plan(out, x.shape[-1], window.taps)
     packed = _pack(filters, bias, plan.panel_width)
@@ -62,7 +62,7 @@ def multiply(
     launch(kernels.sum_splits, (*out.shape[:-1], -(-out.shape[-1] // lanes)), final, partial, lanes)
 
 
-def _in_one_row(tensors: list[Tensor]) -> list[Tensor]:
+def in_one_row(tensors: list[Tensor]) -> list[Tensor]:
     """Pixels that need no neighbours fill tiles better as one long row."""
     rows = [reshaped(x, (x.shape[0], 1, 1, prod(x.shape[1:4]), x.shape[4])) for x in tensors]
     return tensors if any(row is None for row in rows) else [row for row in rows if row is not None]

@@ -2,11 +2,11 @@
 
 import numpy as np
 import onnx
-import onnx_zoo as zoo
 import pytest
 from onnx_support import cosine, normal, parse, reference
 
 import devmem
+from benchmarks.runtimes.with_onnxruntime import quantized_model
 from devmem.onnx import backend
 
 X = normal(2, 4, 5, 6)
@@ -153,7 +153,7 @@ def test_what_the_quantiser_makes_of_other_layers(cpu, tmp_path, form, activatio
         **weights,
     )
     onnx.save(model, tmp_path / "m.onnx")
-    path = zoo.quantized(tmp_path / "m.onnx", tmp_path / "q.onnx", form, activations, [{"x": X}])
+    path = quantized_model(tmp_path / "m.onnx", tmp_path / "q.onnx", form, activations, [{"x": X}])
     result = devmem.onnx.load(path, cpu)(X).numpy()
     np.testing.assert_allclose(result, reference(path, X)[0], rtol=0, atol=1.01 / 255)
 

@@ -8,6 +8,7 @@ import pytest
 from onnx_support import cosine, normal, reference
 
 import devmem
+from benchmarks.runtimes.with_onnxruntime import quantized_model
 from devmem.demo import networks
 from devmem.demo.light import LIGHT, light
 
@@ -59,7 +60,7 @@ def test_classifiers_in_f16(device, network, name):
 def quantized_resnet(request, network, tmp_path_factory):
     samples = [{"image": zoo.photo(each)} for each in ("chelsea", "coffee", "astronaut")]
     target = tmp_path_factory.mktemp("models") / "resnet18.onnx"
-    return zoo.quantized(network("resnet18"), target, *request.param.split(), samples)
+    return quantized_model(network("resnet18"), target, *request.param.split(), samples)
 
 
 @pytest.mark.long

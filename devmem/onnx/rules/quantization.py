@@ -179,7 +179,8 @@ _binary("Mul", ops.multiply)
 def _unary(function: Callable[[Tensor], Tensor], x: Tensor, parameters: tuple[Any, ...]) -> Tensor:
     if len(parameters) not in (3, 4) or parameters[0] is None or parameters[2] is None:
         raise InvalidModel("It needs a scale for its input and one for its result.")
-    x_scale, x_zero, y_scale, y_zero = (*parameters, None)[:4]
+    x_scale, x_zero, y_scale = parameters[:3]
+    y_zero = parameters[3] if len(parameters) == 4 else None
     return _to_bytes(function(_in_f32(x, x_scale, x_zero).tensor()), y_scale, y_zero, x)
 
 

@@ -65,7 +65,7 @@ def same_pads(mode: str, totals: Sequence[int]) -> list[int]:
 def conv(
     x: Value, w: Value, bias: OptionalData = None, *, group: int = 1, **geometry: Unpack[Geometry]
 ) -> Tensor:
-    options = window(x.shape, w.shape[2:], geometry) | {"groups": group}
+    options: dict[str, Any] = {"groups": group, **window(x.shape, w.shape[2:], geometry)}
     if pair := quantized.factors(x, w, 0, prod(w.shape[1:])):
         x, w = pair
         total = ops.quantized_conv2d(planar(x.data), planar(w.data), x.zero, w.zero, **options)

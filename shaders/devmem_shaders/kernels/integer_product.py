@@ -71,38 +71,39 @@ def pack_bytes(packed: kl.Buffer, filters: kl.Buffer, lanes: int) -> None:
 
 
 class _Pixels:
-    """A tile's output pixels, numbered through the whole batch. Those past the end repeat it."""
+    """A tile's output pixels, numbered through the whole batch.
+
+    The last tile moves back to fit, and leaves what it shares with the one before to that one.
+    """
 
     def __init__(self, tile: kl.Value, count: int, out: kl.Buffer, window: Window) -> None:
         _, batch, height, width, _ = extents(out)
         total = batch * height * width
-        numbers = [tile * count + k for k in range(count)]
-        self.exist = [total % count == 0 or number < total for number in numbers]
-        numbers = (
-            [kl.minimum(number, total - 1) for number in numbers] if total % count else numbers
-        )
-        self.places = [
-            (_digit(n, height * width, batch), _digit(n, width, height), _digit(n, 1, width, total))
-            for n in numbers
-        ]
+        first = kl.minimum(tile * count, total - count) if total % count else tile * count
+        self.own = [k >= -total % count or first == tile * count for k in range(count)]
         self._window = window
 
-    def taps(self) -> Iterator[tuple[kl.Index, list[tuple[kl.Index, ...]]]]:
+        def place(number: kl.Value) -> tuple[kl.Index, kl.Index, kl.Value]:
+            if width == total:
+                return 0, 0, number
+            return number // (height * width), number // width % height, number % width
+
+        if width == total or width % count == 0:  # in one row, where addresses share a base
+            image, row, column = place(first)
+            self.places = [(image, row, column + k) for k in range(count)]
+        else:
+            self.places = [place(first + k) for k in range(count)]
+
+    def taps(self, unrolled: int = 1) -> Iterator[tuple[kl.Index, list[tuple[kl.Index, ...]]]]:
         """Each tap's number, and the place in the input that it reads for each pixel."""
         down, across = self._window
         for y in kl.loop(down.size) if down.size > 1 else [0]:
-            for x in kl.loop(across.size) if across.size > 1 else [0]:
+            for x in kl.loop(across.size) if across.size > unrolled else range(across.size):
                 top, left = y * down.dilation, x * across.dilation
                 yield y * across.size + x, [
                     (image, row * down.stride + top, column * across.stride + left)
                     for image, row, column in self.places
                 ]  # fmt: skip
-
-
-def _digit(number: kl.Value, unit: int, base: int, bound: int | None = None) -> kl.Index:
-    if base == 1:
-        return 0
-    return number if unit == 1 and base == bound else number // unit % base
 
 
 @kl.Kernel
@@ -124,8 +125,8 @@ def product_of_bytes(
                 for total, weights in zip(vectors, row, strict=True):
                     total.set(kl.dot(values, weights, total))
     filters = extents(out.buffer)[-1]
-    for exists, place, vectors in zip(pixels.exist, pixels.places, sums, strict=True):
-        with kl.when(exists):
+    for own, place, vectors in zip(pixels.own, pixels.places, sums, strict=True):
+        with kl.when(own):
             for k, total in enumerate(vectors):
                 at = panel * tile.filters + k * tile.lanes
                 out.store((group, *place, at), total.get(), remaining(filters, at, tile.filters))
@@ -151,14 +152,15 @@ def product_of_terms(
     at, lanes = part * tile.lanes, tile.lanes
     count = remaining(extents(filters)[-1], at, lanes)
     sums = [kl.variable(0, accumulator.with_lanes(lanes)) for _ in range(tile.pixels)]
-    for tap, sources in pixels.taps():
-        for channel in kl.loop(filters.shape[2]) if extents(filters)[2] != 1 else [0]:
+    depth = extents(filters)[2]
+    for tap, sources in pixels.taps(unrolled=5 if depth == 1 else 1):
+        for channel in kl.loop(depth) if depth != 1 else [0]:
             weights = filters.load((group, tap, channel, at), lanes, count=count).cast(kl.i32)
             for total, source in zip(sums, sources, strict=True):
                 place = group, *source, channel, at
                 values = x.load(place, lanes, count=count) if x.strides[-1] else x[place]
                 term = values.cast(kl.i32) * weights
                 total += (term + (1 << shift - 1) >> shift if shift else term).cast(accumulator)
-    for exists, place, total in zip(pixels.exist, pixels.places, sums, strict=True):
-        with kl.when(exists):
+    for own, place, total in zip(pixels.own, pixels.places, sums, strict=True):
+        with kl.when(own):
             out.store((group, *place, at), total.get(), count)

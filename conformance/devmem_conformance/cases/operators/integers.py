@@ -108,7 +108,7 @@ def quantized_layer_in_a_program(device: Device, rng: Generator, bindings: str) 
 
     total = _products(x.transpose(0, 3, 1, 2).astype(np.int64) - 128, w, pads=1).sum(-1)
     expected = np.rint(np.maximum(total.transpose(0, 2, 3, 1) * scales, 0) * 2) - 128
-    with device.reopen(**({"bindings": 4} if bindings == "four" else {})) as chosen:
+    with device.reopen(bindings=4 if bindings == "four" else device.target.bindings) as chosen:
         check.exact(devmem.compile(layer, x, device=chosen)(x), _saturated(expected, "int8"))
 
 
