@@ -109,10 +109,10 @@ def report_leaks(device: Device) -> None:
 def guard(device: Device) -> None:
     device.allocator.observers.append(ShadowKeeper())
     _guarded.add(device)
+    atexit.unregister(_report_all)
+    atexit.register(_report_all)  # the latest runs first, while the connections are still open
 
 
-@atexit.register
 def _report_all() -> None:
-    """It is registered after the connections' handler, and so runs while they are open."""
     for device in list(_guarded):
         report_leaks(device)
