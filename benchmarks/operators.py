@@ -29,7 +29,7 @@ class Case:
     """Takes the inputs."""
     onnx_type: str
     inputs: Sequence[Array]
-    constants: Sequence[Any] = ()
+    constants: Sequence[Any] | Array = ()
     """The node's further inputs. None leaves one out."""
     attributes: dict[str, Any] = field(default_factory=dict)
 
@@ -146,7 +146,7 @@ def _elementwise(
     yield Case("logical_and", ops.logical_and, "And", [x > 0, other > 0])
     yield Case("bitwise_xor", ops.bitwise_xor, "BitwiseXor", [whole, divisors])
     yield Case("where", ops.where, "Where", [x > 0, x, other])
-    yield Case("clip", lambda x: ops.clip(x, 0, 6), "Clip", [x], np.float32([0, 6]))
+    yield Case("clip", lambda x: ops.clip(x, 0, 6), "Clip", [x], np.array([0, 6], np.float32))
     yield Case("cast to float16", lambda x: ops.cast(x, "float16"), "Cast", [x], [], {"to": 10})
     yield Case("cast to int32", lambda x: ops.cast(x, "int32"), "Cast", [x], [], {"to": 6})
 
@@ -158,7 +158,7 @@ def _lines(x: Array, narrow: Array, maps: Array, normal: Callable[..., Array]) -
             function = partial(getattr(ops, name), axis=axes)
             yield Case(f"{name} of {where}", function, onnx_type, [x], [axes], drop)
     for where, axis in (("rows", 1), ("columns", 0)):
-        along = {"axis": axis}
+        along: dict[str, Any] = {"axis": axis}
         yield Case(
             f"sum of {where}", partial(ops.sum, **along), "ReduceSum", [narrow], [[axis]], drop
         )
@@ -209,7 +209,8 @@ def _movement(x: Array, maps: Array, photo: Array, rng: np.random.Generator) -> 
         function = partial(ops.pad, pad_width=widths, mode=mode)
         yield Case(f"pad {mode}", function, "Pad", [maps], [np.ravel(widths, "F")], {"mode": mode})
     for axis, where in enumerate(("rows", "columns")):
-        indices, along = rng.permutation(x.shape[axis]), {"axis": axis}
+        indices = rng.permutation(x.shape[axis])
+        along: dict[str, Any] = {"axis": axis}
         yield Case(
             f"gather {where}", partial(ops.gather, **along), "Gather", [x, indices], [], along
         )
@@ -224,7 +225,7 @@ def _movement(x: Array, maps: Array, photo: Array, rng: np.random.Generator) -> 
     )
     for mode, array in (("nearest", maps), ("linear", maps), ("cubic", photo)):
         function = partial(ops.resize, scales=(2, 2), mode=mode)
-        scales = np.float32([1, 1, 2, 2])
+        scales = np.array([1, 1, 2, 2], np.float32)
         yield Case(f"resize {mode}", function, "Resize", [array], [None, scales], {"mode": mode})
 
 

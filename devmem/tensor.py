@@ -86,7 +86,7 @@ class Tensor(Operand):
     __or__, __ror__ = _operators("bitwise_or")
     __lt__, __gt__ = _operators("less")
     __le__, __ge__ = _operators("less_equal")
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
     __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("invert")
 

@@ -130,5 +130,6 @@ def where(condition: TensorLike, a: Operand, b: Operand) -> Tensor:
     if any(isinstance(x, Tensor | np.ndarray) for x in (a, b)):
         choices = alike("where", "iufb", (a, b))
     else:
-        choices = [Expression.number("where", x, host_array([a, b]).dtype) for x in (a, b)]
+        numbers: list[Any] = [a, b]
+        choices = [Expression.number("where", x, host_array(numbers).dtype) for x in numbers]
     return evaluate(Expression.apply("where", [Expression.of(mask), *choices], choices[0].dtype))

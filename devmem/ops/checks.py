@@ -1,8 +1,9 @@
 """Argument checks that many operators share."""
 
+import functools
 import operator
-from collections.abc import Collection, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +12,28 @@ from devmem.errors import DtypeError, InvalidArgument, ShapeError
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.window import Slide
 
+P = ParamSpec("P")
 T = TypeVar("T")
 TensorLike: TypeAlias = Tensor | NDArray[Any]
 FLOATS = ("float16", "float32")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 NUMBERS = (*FLOATS, *INTEGERS)
+
+
+def with_host_options(function: Callable[P, T]) -> Callable[P, T]:
+    """For an operator of one tensor: arrays among its other arguments stay on the host."""
+
+    def listed(option: Any) -> Any:
+        if isinstance(option, list | tuple):
+            return [*map(listed, option)]
+        return option.tolist() if isinstance(option, np.ndarray) else option
+
+    @functools.wraps(function, updated=())
+    def call(x: Any, *args: Any, **kwargs: Any) -> T:
+        options = {name: listed(option) for name, option in kwargs.items()}
+        return function(x, *map(listed, args), **options)  # type: ignore[arg-type]
+
+    return call  # type: ignore[return-value]
 
 
 def check_tensor(

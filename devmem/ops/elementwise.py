@@ -52,12 +52,12 @@ def alike(name: str, kinds: str, operands: Sequence[Any]) -> list[Expression]:
     (dtype,) = dtypes
     if dtype.kind not in kinds:
         raise DtypeError(f"{name} is not defined for {dtype}. Use ops.cast.")
-    return [
-        Expression.of(x)
-        if isinstance(x, Tensor | np.ndarray)
-        else Expression.number(name, x, dtype)  # type: ignore[arg-type]
-        for x in operands
-    ]
+
+    def leaf(x: Any) -> Expression:
+        is_number = not isinstance(x, Tensor | np.ndarray)
+        return Expression.number(name, x, dtype) if is_number else Expression.of(x)
+
+    return [*map(leaf, operands)]
 
 
 @operator

@@ -8,7 +8,15 @@ from numpy.typing import ArrayLike
 
 from devmem.errors import InvalidArgument, OutOfRange, ShapeError
 from devmem.graph.operator import empty, launch, new_result, note_part, operator
-from devmem.ops.checks import INTEGERS, TensorLike, axis_of, check_tensor, integers, one_of
+from devmem.ops.checks import (
+    INTEGERS,
+    TensorLike,
+    axis_of,
+    check_tensor,
+    integers,
+    one_of,
+    with_host_options,
+)
 from devmem.ops.elementwise import assign, in_memory_order, sweep_of
 from devmem.ops.expression import Expression, passing
 from devmem.ops.layout import (
@@ -73,6 +81,7 @@ def _check_alike(name: str, tensors: Sequence[Tensor]) -> None:
         check_tensor(f"{name}: tensor {k}", x, dtypes=[tensors[0].dtype] if k else ())
 
 
+@with_host_options
 @operator
 def tile(x: Tensor, repeats: int | Sequence[int]) -> Tensor:
     """Repeat the whole tensor so many times along each of its last axes."""
@@ -81,7 +90,8 @@ def tile(x: Tensor, repeats: int | Sequence[int]) -> Tensor:
     x = expanded(x, range(len(counts) - x.ndim))
     counts = (1,) * (x.ndim - len(counts)) + counts
     out = empty([count * n for count, n in zip(counts, x.shape, strict=True)], x.dtype)
-    shape, strides = [], []
+    shape: list[int] = []
+    strides: list[int] = []
     for count, extent, stride in zip(counts, x.shape, out.strides, strict=True):
         shape += count, extent
         strides += extent * stride, stride
@@ -89,6 +99,7 @@ def tile(x: Tensor, repeats: int | Sequence[int]) -> Tensor:
     return out
 
 
+@with_host_options
 @operator
 def pad(x: Tensor, pad_width: Any, mode: str = "constant", value: float = 0) -> Tensor:
     """Extend each axis. `pad_width` is (before, after) for each axis or for all, or one number.

@@ -1,6 +1,6 @@
 """Resizing, as ONNX defines it. The host tabulates each axis's indices and weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import ceil, prod
 from typing import Any, NamedTuple
 
@@ -10,7 +10,15 @@ from numpy.typing import NDArray
 from devmem.errors import InvalidArgument, LimitExceeded, ShapeError
 from devmem.graph.operator import constant, empty, launch, new_result, operator, target
 from devmem.ops.arithmetic import where
-from devmem.ops.checks import FLOATS, axes_of, check_tensor, integers, one_of, real
+from devmem.ops.checks import (
+    FLOATS,
+    axes_of,
+    check_tensor,
+    integers,
+    one_of,
+    real,
+    with_host_options,
+)
 from devmem.ops.elementwise import in_memory_order, sweep_of
 from devmem.ops.expression import passing
 from devmem.ops.layout import (
@@ -39,7 +47,7 @@ _COORDINATES = (
     "asymmetric",
     "tf_crop_and_resize",
 )
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
@@ -55,6 +63,7 @@ class _Table(NamedTuple):
     """(taps, outputs)."""
 
 
+@with_host_options
 @operator
 def resize(
     x: Tensor,
@@ -221,7 +230,8 @@ def _resample(out: Tensor, x: Tensor, tables: list[_Table]) -> None:
     wrap = passing([out, source, *lookups], len(grid), 4)
     taps = tuple(len(table.weights) for table in tables)
     along_vectors = lookups[-1].strides[-1] == x.strides[axes[-1]] == 1 and sweep.lanes > 1
-    nearby = along_vectors and target().serial and _lies_nearby(tables[-1].first, sweep.lanes)
+    permutes = along_vectors and target().serial and x.dtype.kind != "b"
+    nearby = permutes and _lies_nearby(tables[-1].first, sweep.lanes)
     launch(resample, grid, wrap(out), wrap(source), tuple(map(wrap, lookups)), taps, sweep, nearby)
 
 

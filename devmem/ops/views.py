@@ -8,7 +8,7 @@ import numpy as np
 
 from devmem.errors import InvalidArgument, OutOfRange, ShapeError
 from devmem.graph.operator import empty, operator
-from devmem.ops.checks import axes_of, axis_of, check_tensor, integers
+from devmem.ops.checks import axes_of, axis_of, check_tensor, integers, with_host_options
 from devmem.ops.elementwise import assign
 from devmem.ops.layout import broadcast, expanded, narrowed, permuted, picked, reshaped, view
 from devmem.spec import Shape, checked_shape, dense_strides
@@ -18,6 +18,7 @@ Part: TypeAlias = int | range | None
 """What is taken of an axis. None adds one."""
 
 
+@with_host_options
 @operator
 def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     """Permute the axes, or reverse them."""
@@ -28,6 +29,7 @@ def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     return permuted(x, order)
 
 
+@with_host_options
 @operator
 def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
     check_tensor("broadcast_to: x", x)
@@ -50,7 +52,7 @@ def split(x: Tensor, sections: int | Sequence[int], axis: int = 0) -> list[Tenso
         if x.shape[axis] % count or count > max(x.shape[axis], 1):
             raise ShapeError(f"split: an extent of {x.shape[axis]} has no {count} equal parts.")
         sections = [x.shape[axis] // count * k for k in range(1, count)]
-    cuts = pairwise([None, *sections, None])  # type: ignore[misc]
+    cuts = pairwise([None, *sections, None])
     return list(sliced(x, [_parts(x, (*[slice(None)] * axis, slice(*cut))) for cut in cuts]))
 
 

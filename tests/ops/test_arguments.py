@@ -61,6 +61,9 @@ def test_refusal_names_its_cause(cpu, function, error, message):
     ("function", "expected"),
     [
         (lambda x: ops.stack([x, -x], -1), np.stack([X, -X], -1)),
+        (lambda x: ops.transpose(x, np.argsort([3, 1, 2, 0])), X.swapaxes(0, 3)),
+        (lambda x: ops.pad(x, np.ones((4, 2), int)), np.pad(X, 1)),
+        (lambda x: ops.resize(x, sizes=np.array([6, 4])), X.repeat(2, 2)),
         (lambda x: ops.flip(x, (1, 3)), np.flip(X, (1, 3))),
         (lambda x: ops.split(x, 2, -1)[1], X[..., 2:]),
         (lambda x: ops.pad(x, [(0, 0), (0, 0), (-1, 0), (1, -2)], "edge"), X[:, :, 1:, [0, 0, 1]]),

@@ -29,7 +29,7 @@ def windows(
     margins = np.broadcast_to(pads, 2 * rank).reshape(2, rank).T
     padded = np.pad(x.astype(np.float64), [(0, 0), (0, 0), *margins], constant_values=fill)
     spans = tuple((size - 1) * dilations + 1)
-    every = sliding_window_view(padded, spans, tuple(range(2, x.ndim)))  # type: ignore[call-overload]
+    every: Any = sliding_window_view(padded, spans, tuple(range(2, x.ndim)))
     return np.asarray(every[(..., *(slice(None, None, step) for step in (*strides, *dilations)))])
 
 
@@ -46,7 +46,7 @@ def conv_transpose2d(
     """Each tap adds its products to the outputs that it reaches."""
     reach = (np.array(x.shape[2:]) - 1) * strides + 1
     height, width = reach + (np.array(w.shape[2:]) - 1) * dilations + output_padding
-    full = np.zeros((len(x), len(bias), height, width))
+    full: Any = np.zeros((len(x), len(bias), height, width))
     inputs = x.reshape(len(x), groups, -1, *x.shape[2:]).astype(np.float64)
     for tap in np.ndindex(w.shape[2:]):
         filters = w[(..., *tap)].reshape(groups, -1, w.shape[1])

@@ -15,9 +15,10 @@ class Sweep(NamedTuple):
 
     def first(self, out: kl.Buffer) -> tuple[kl.Index, ...]:
         """The place of this position's first element. A grid one axis short takes whole rows."""
-        position = kl.position()
-        *outer, part = position if len(position) == len(out.shape) else (*position, 0)
-        return *outer, part * self.span
+        position: tuple[kl.Index, ...] = kl.position()
+        if len(position) < len(out.shape):
+            return *position, 0
+        return *position[:-1], position[-1] * self.span
 
     def vectors(self, out: kl.Buffer) -> Iterator[tuple[tuple[kl.Index, ...], kl.Index | None]]:
         """The place and the count of each vector."""

@@ -79,8 +79,12 @@ def _power(x: Value, y: Value) -> Value:
     return kl.select((y < 0) & (abs(x) != 1), 0, product)
 
 
+def _relu(x: Value) -> Value:
+    return kl.maximum(x, 0)
+
+
 def _softplus(x: Value) -> Value:
-    return kl.maximum(x, 0) + kl.log1p(kl.exp_of_negative(-abs(x)))
+    return _relu(x) + kl.log1p(kl.exp_of_negative(-abs(x)))
 
 
 def _hard_sigmoid(x: Value, alpha: kl.Number, beta: kl.Number) -> Value:
@@ -155,7 +159,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "invert": operator.invert,
     "left_shift": operator.lshift,
     "right_shift": operator.rshift,
-    "relu": lambda x: kl.maximum(x, 0),
+    "relu": _relu,
     "leaky_relu": lambda x, slope: kl.select(x < 0, x * slope, x),
     "elu": lambda x, alpha: kl.select(x > 0.0, x, alpha * kl.expm1(kl.minimum(x, 0.0))),
     "selu": lambda x, alpha, gamma: gamma * FUNCTIONS["elu"](x, alpha),
