@@ -14,6 +14,7 @@ _FIGURES = {
     "inputs, results": "io_bytes",
     "staging": "staging_bytes",
     "total": "total_bytes",
+    "  in the first run": "first_run_bytes",
 }
 
 
@@ -66,10 +67,10 @@ def run(options: argparse.Namespace) -> int:
 
 def _describe(program: devmem.Program) -> bool:
     device, memory = program.device, program.memory
-    fits = memory.total_bytes <= device.limits.memory
+    fits = memory.first_run_bytes <= device.limits.memory
     lines = [f"input {name}: {x.dtype}{list(x.shape)}" for name, x in program.inputs.items()]
-    lines += [f"{label:<16}{getattr(memory, key):>16,} bytes" for label, key in _FIGURES.items()]
-    share = f"{memory.total_bytes / device.limits.memory:.1%} of {device.limits.memory:,} bytes"
+    lines += [f"{label:<18}{getattr(memory, key):>16,} bytes" for label, key in _FIGURES.items()]
+    share = f"{memory.first_run_bytes / device.limits.memory:.1%} of {device.limits.memory:,} bytes"
     lines.append(f"{'Fits' if fits else 'Does not fit'}: {share}.")
     print(f"{device.id}  {device.name}", *lines, sep="\n  ", end="\n\n", flush=True)
     return fits

@@ -18,6 +18,7 @@ from devmem.region import Region
 class Configuration:
     def __init__(self, schedule: Schedule, managers: Managers, store: Store) -> None:
         self.schedule = schedule
+        self.input_bytes = sum(slot.nbytes for slot in schedule.inputs)
         self.temporaries = Temporaries(schedule.launches, managers)
         self._device = device = managers.transitions.device
         self.memory = memory_report(device, schedule, self.temporaries)
@@ -26,6 +27,10 @@ class Configuration:
         self._executable: Executable | None = None
         self._preparing = threading.Lock()
         self._groups = [group for group in self.temporaries.groups if group.layout.sizes]
+
+    @property
+    def prepared(self) -> bool:
+        return self._executable is not None
 
     def run(self, inputs: list[Region]) -> Any:
         executable = self._executable or self.prepare()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, MutableMapping
+from collections.abc import Container, Hashable, Iterator, MutableMapping
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
@@ -47,6 +47,29 @@ def prepare(device: Device, schedule: Schedule, store: Store) -> dict[Slot, Regi
         device.synchronize()  # runs on any queue read constants without claiming them
     store.update({keys[slot]: region for slot, region in made.items()})
     return found | made
+
+
+def packing_bytes(device: Device, schedule: Schedule) -> int:
+    """The most that the originals and intermediates take at once, while constants are made."""
+    kept, padded = schedule.slots("constant"), device.allocator.padded
+    held = most = 0
+    for _, starting, ending in _passing(set(kept), _computing(kept, schedule.preparation)):
+        held += sum(padded(slot.nbytes) for slot in starting)
+        most = max(most, held)
+        held -= sum(padded(slot.nbytes) for slot in ending)
+    return most
+
+
+def _passing(
+    kept: Container[Slot], launches: list[Launch]
+) -> Iterator[tuple[Launch, list[Slot], list[Slot]]]:
+    """Each launch, with the slots that are not kept and that it is the first or last to use."""
+    first = {slot: launch for launch in reversed(launches) for slot in launch.slots}
+    last = {slot: launch for launch in launches for slot in launch.slots}
+    for launch in launches:
+        slots = [slot for slot in dict.fromkeys(launch.slots) if slot not in kept]
+        starting = [slot for slot in slots if first[slot] is launch]
+        yield launch, starting, [slot for slot in slots if last[slot] is launch]
 
 
 def _keys(schedule: Schedule) -> dict[Slot, Hashable]:
@@ -109,17 +132,15 @@ def _fill(device: Device, kept: dict[Slot, Region], launches: list[Launch]) -> N
     for slot, region in kept.items():
         if slot.data is not None:
             region.write(slot.data)
-    last_use = {slot: launch for launch in launches for slot in launch.slots if slot not in kept}
-    regions = dict(kept)
-    for launch in launches:
-        for slot in launch.slots:
-            if slot not in regions:
-                regions[slot] = device.allocate(slot.nbytes, name=slot.name)
-                if slot.data is not None:
-                    regions[slot].write(slot.data)
+    regions, passed = dict(kept), 0
+    for launch, starting, ending in _passing(kept, launches):
+        for slot in starting:
+            regions[slot] = device.allocate(slot.nbytes, name=slot.name)
+            passed += slot.nbytes
+            if slot.data is not None:
+                regions[slot].write(slot.data)
         (launch_guarded if device.guarded else launch_now)(launch, regions)
-        for slot in set(launch.slots):
-            if last_use.get(slot) is launch:
-                del regions[slot]
-    if sum(slot.nbytes for slot in last_use) >= _WORTH_A_BLOCK:
+        for slot in ending:
+            del regions[slot]
+    if passed >= _WORTH_A_BLOCK:
         device.allocator.trim()

@@ -9,7 +9,7 @@ other operators, whose temporaries then join its own.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from numpy.typing import ArrayLike, DTypeLike
@@ -68,6 +68,14 @@ def target() -> Target:
 def thrift() -> int:
     """From 0, where speed alone counts, to 2, where an algorithm should need no scratch."""
     return _builder().thrift
+
+
+def as_before(subject: Hashable, choice: R) -> R:
+    """A choice that decides how weights are packed. Smaller inputs keep it, and so the weights."""
+    builder = _builder()
+    key = builder.label, subject
+    builder.choices[key] = choice = builder.choices.get(key, choice)
+    return choice
 
 
 def empty(shape: Sequence[int], dtype: DTypeLike, order: Sequence[int] | None = None) -> Tensor:

@@ -30,7 +30,7 @@ from devmem.graph.mutation import isolate_kernel_operands
 from devmem.graph.pooling import Managers
 from devmem.graph.precision import checked_precision, set_precision
 from devmem.graph.report import MemoryReport, memory_map
-from devmem.graph.schedule import Signature
+from devmem.graph.schedule import Schedule, Signature
 from devmem.graph.shrinking import fit
 from devmem.graph.tracing import Graph
 from devmem.graph.weights import RetainedWeights
@@ -71,8 +71,8 @@ class Program:
         self._function = function
         self._managers = Managers(manager, manager_for(self.device, scratch_manager or manager))
         self._weights = RetainedWeights(everything=retain_weights)
-        self._most_elements = 0
-        """In the inputs of any configuration so far."""
+        self._largest: Configuration | None = None
+        """The one with the largest inputs, of those that have run."""
         self._limit = None if memory_limit is None else whole_number(memory_limit, "memory_limit")
         self._precision = checked_precision(precision)
         self._store: Store = weakref.WeakValueDictionary()
@@ -139,16 +139,21 @@ class Program:
             fuse(graph)
             isolate_kernel_operands(graph)
             set_precision(graph, self._precision)
-            # Larger inputs get larger pools if they may, rather than ever thinner bands.
-            elements = sum(tensor.size for tensor in graph.inputs)
-            keep_pools = elements <= self._most_elements or self._managers.frozen
-            schedule = fit(graph.schedule, self._managers, self._limit, keep_pools=keep_pools)
-            configuration = Configuration(schedule, self._managers, self._store)
-            self._most_elements = max(self._most_elements, elements)
+            configuration = Configuration(self._fit(graph), self._managers, self._store)
             if len(self._configurations) >= _MOST_CONFIGURATIONS:
                 del self._configurations[next(iter(self._configurations))]
             self._configurations[signatures] = configuration
             return configuration
+
+    def _fit(self, graph: Graph) -> Schedule:
+        """Smaller inputs use the pools and weights that there are. Larger ones may get more."""
+        known = (self._largest, *self._configurations.values())
+        ran = (found for found in known if found and found.prepared)
+        self._largest = largest = max(ran, key=lambda found: found.input_bytes, default=None)
+        keep_pools = self._managers.frozen
+        if largest and sum(tensor.nbytes for tensor in graph.inputs) <= largest.input_bytes:
+            keep_pools, graph.choices = True, largest.schedule.choices
+        return fit(graph.schedule, self._managers, self._limit, keep_pools=keep_pools)
 
 
 def compile(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
+from devmem.graph.constants import packing_bytes
 from devmem.graph.pooling import Temporaries
 from devmem.graph.schedule import Schedule
 from devmem.graph.trees import tensors_in
@@ -32,15 +33,26 @@ class MemoryReport:
     """The driver's buffer for transfers. All work on the device shares it."""
     total_bytes: int
     """The pool, the constants, the inputs, the results and the staging buffer."""
+    first_run_bytes: int
+    """The most at any moment. It exceeds the total if packing the weights takes more than a run."""
 
 
 def memory_report(device: Device, schedule: Schedule, temporaries: Temporaries) -> MemoryReport:
     padded, staging = device.allocator.padded, device.limits.staging
     pool = temporaries.pool_bytes
     constants = sum(padded(slot.nbytes) for slot in schedule.slots("constant"))
-    given = sum(padded(x.nbytes) for x in (*schedule.inputs, *tensors_in(schedule.results)))
-    total = pool + constants + given + staging
-    return MemoryReport(pool, schedule.unshared_bytes, constants, given, staging, total)
+    inputs = sum(padded(slot.nbytes) for slot in schedule.inputs)
+    results = sum(padded(tensor.nbytes) for tensor in tensors_in(schedule.results))
+    standing = constants + inputs + staging
+    return MemoryReport(
+        pool_bytes=pool,
+        unshared_bytes=schedule.unshared_bytes,
+        constant_bytes=constants,
+        io_bytes=inputs + results,
+        staging_bytes=staging,
+        total_bytes=standing + pool + results,
+        first_run_bytes=standing + max(pool + results, packing_bytes(device, schedule)),
+    )
 
 
 def memory_map(schedule: Schedule, temporaries: Temporaries, title: str) -> MemoryMap:

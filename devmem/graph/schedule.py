@@ -39,6 +39,8 @@ class Schedule:
     """Launches that compute constants, such as packed weights, once."""
     unshared_bytes: int = 0
     """The temporaries' total size, before any pass made them share or shrink."""
+    choices: dict[Hashable, Any] = field(default_factory=dict)
+    """What operators chose through `as_before`."""
 
     def slots(self, role: str) -> list[Slot]:
         used = (slot for launch in self.launches for slot in launch.slots if slot.role == role)
@@ -63,6 +65,7 @@ class ScheduleBuilder(Context):
         self.placements = Placements()
         self.placed: dict[Hashable, Tensor] = {}
         """Results whose place in a larger tensor a dry run has found."""
+        self.choices: dict[Hashable, Any] = {}
         self._results: Counter[str] = Counter()
 
     def input(self, signature: Signature, name: str) -> Tensor:
@@ -117,7 +120,7 @@ class ScheduleBuilder(Context):
         with self.activated():
             inputs = [self.input(signature, f"input {k}") for k, signature in enumerate(signatures)]
             results = map_tensors(self._output, body(inputs))
-        schedule = Schedule([slot_of(tensor) for tensor in inputs], results)
+        schedule = Schedule([slot_of(tensor) for tensor in inputs], results, choices=self.choices)
         while any([_spread_variation(launch) for launch in self.launches]):  # noqa: C419
             pass
         for launch in _needed(self.launches):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +57,8 @@ class Graph(Context):
         self.signatures = signatures
         self.nodes: list[Node] = []
         self.results: Any = None
+        self.choices: dict[Hashable, Any] = {}
+        """Those of an earlier schedule whose packed weights this one should use."""
         self._shapes = ScheduleBuilder(device, shapes_only=True)
         self.inputs = [self._shapes.input(signature, "input") for signature in signatures]
         self._values = {slot_of(tensor) for tensor in self.inputs}
@@ -119,9 +121,11 @@ class Graph(Context):
 
     def schedule(self, thrift: int = 0) -> Schedule:
         builder = ScheduleBuilder(self.device, thrift=thrift)
+        builder.choices = {} if thrift else dict(self.choices)
         # A joined tensor is a copy, which a later write to one of its parts must not change.
         if self._shapes.placements.wanted and all(node.outputs for node in self.nodes):
             dry = ScheduleBuilder(self.device, shapes_only=True, thrift=thrift)
+            dry.choices = builder.choices
             with dry.activated():
                 self._lower(dry, self.inputs)
             builder.placed = dry.placements.resolve()

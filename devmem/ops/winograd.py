@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import devmem_shaders as kl
-from devmem.graph.operator import empty, is_constant, launch, target, thrift
+from devmem.graph.operator import as_before, empty, is_constant, launch, target, thrift
 from devmem.ops import product
 from devmem.ops.expression import Expression
 from devmem.ops.layout import narrowed, permuted, split, view
@@ -26,10 +26,10 @@ def tile_size(x: Tensor, weights: Tensor, out: Tensor, window: Window) -> int | 
         return None
     # Transformed weights are larger, so enough tiles must share each read of them.
     fewest_tiles = 32 if machine.serial else 12 if machine.emulated else 512
-    for size in (4, 2)[thrift() :]:
-        if batch * -(-height // size) * -(-width // size) >= fewest_tiles:
-            return size
-    return None
+    sizes = (
+        n for n in (4, 2)[thrift() :] if batch * -(-height // n) * -(-width // n) >= fewest_tiles
+    )
+    return as_before(weights.shape, next(sizes, None))
 
 
 def convolve(

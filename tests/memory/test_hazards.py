@@ -71,7 +71,7 @@ def test_a_refusal_partway_through_populating_leaks_nothing(device, hook, succes
         for tensor in [group.manage(1000), group.manage(2000)]:
             group.end(tensor)
         driver.on_allocate = lambda: driver.failures.update({hook: len(driver.blocks) >= successes})
-        with pytest.raises(errors.OutOfDeviceMemory, match="for a pool.*refused by its driver"):
+        with pytest.raises(errors.OutOfDeviceMemory, match=r"for a pool.*refused by its driver"):
             manager.populate()
         assert (own.stats().in_use, driver.blocks) == (0, {})
         driver.on_allocate = lambda: None

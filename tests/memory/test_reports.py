@@ -57,6 +57,27 @@ def test_a_trace_follows_allocations_through_a_move(cpu):
     assert max(x.offset + x.size for x in buffers) == (2 << 20) + 640
 
 
+def test_packing_is_foreseen_and_smaller_inputs_keep_the_packed_weights(cpu):
+    rng = np.random.default_rng(0)
+    weights = rng.standard_normal((128, 128, 3, 3), np.float32)
+    large, small = (rng.standard_normal((1, 128, n, n), np.float32) for n in (24, 4))
+
+    def layer(x):
+        return devmem.ops.conv2d(x, weights, pads=1)
+
+    with cpu.reopen() as own:
+        program = devmem.compile(layer, large, device=own)
+        memory = program.memory
+        alone = devmem.compile(layer, small, device=own)
+        assert alone.memory.constant_bytes < memory.constant_bytes  # it packs them differently
+        program(large)
+        before = own.stats()
+        assert before.peak == memory.first_run_bytes > memory.total_bytes
+        result = program(small).numpy()
+        assert own.stats().driver_allocations == before.driver_allocations
+        assert np.allclose(result, alone(small).numpy(), atol=1e-2)
+
+
 def test_an_empty_trace_has_a_map(cpu):
     with cpu.trace_memory() as trace:
         pass

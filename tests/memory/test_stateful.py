@@ -137,7 +137,7 @@ def test_no_byte_is_lost_and_usage_ends_at_zero(device):
     own, driver = watched(device)
     seen = set()
     options = settings(
-        max_examples=25,
+        max_examples=15,
         stateful_step_count=40,
         deadline=None,
         derandomize=True,

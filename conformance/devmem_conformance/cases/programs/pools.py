@@ -6,7 +6,7 @@ import numpy as np
 from numpy.random import Generator
 
 import devmem
-from devmem import Device, MemoryManager, Spec, Tensor, errors
+from devmem import Device, MemoryManager, Spec, Tensor, errors, ops
 from devmem.graph.operator import constant, operator
 from devmem_conformance import case, check
 from devmem_conformance.cases._common import Array, sample
@@ -89,6 +89,22 @@ def the_report_is_exact_and_later_runs_reserve_nothing(device: Device, rng: Gene
         for _ in range(100):
             program(x).numpy()
         check.equal(own.stats(), first, "the statistics after 100 more runs")
+
+
+@case()
+def operands_that_are_packed_on_each_run_are_pooled(device: Device, rng: Generator) -> None:
+    with device.reopen(guarded=False) as own:
+        a, b = (own.tensor(sample(rng, (32, 32))) for _ in range(2))
+        program = devmem.compile(ops.matmul, a, b)
+        memory = program.memory
+        check.that(memory.pool_bytes >= b.nbytes and not memory.constant_bytes, f"{memory}")
+        program(a, b)
+        before = own.stats()
+        with own.trace_memory() as trace:
+            result = program(b, a)
+        check.equal(len(trace.memory_map().buffers), 1, "the allocations, with the result's")
+        check.equal(own.stats().driver_allocations, before.driver_allocations, "the driver's")
+        check.dot(result, b.numpy() @ a.numpy(), abs(b.numpy()) @ abs(a.numpy()))
 
 
 @case(lifetimes=["offset", "blob"])
