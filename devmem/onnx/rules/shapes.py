@@ -45,6 +45,11 @@ def identity(x: Value) -> Value:
     return x
 
 
+@rule("Dropout", until=9)
+def dropout_without_mask(x: Value, *, ratio: float = 0.5) -> Value:
+    return x
+
+
 @rule("Dropout")
 def dropout(
     x: Value,
