@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -23,6 +23,9 @@ from devmem.queues import Queue, Queues
 from devmem.region import Region, shared_bytes, whole_number
 from devmem.spec import Spec, dense_form, host_array
 from devmem.tensor import Tensor
+
+if TYPE_CHECKING:
+    from devmem.memory.storage import Storage
 
 
 class Device:
@@ -75,16 +78,38 @@ class Device:
         shared = shared_bytes(memory)
         return Region(self, self.allocator.wrap(shared), 0, shared.size)
 
-    def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Tensor:
-        """A tensor with unspecified contents."""
+    def empty(
+        self,
+        shape: int | Sequence[int],
+        dtype: DTypeLike = "float32",
+        *,
+        storage: Storage | None = None,
+        precision: DTypeLike | None = None,
+    ) -> Tensor:
+        """A tensor with unspecified contents. It is dense unless it prefers a `storage` type."""
+        if storage is not None or precision is not None:
+            from devmem.memory.storage.stored import stored_empty
+
+            return stored_empty(self, Spec(shape, dtype), storage, precision or "f32")
         if context := active():
             return context.empty(self, Spec(shape, dtype))
         extents, element, strides, nbytes, name = dense_form(shape, dtype)
         region = Region(self, self.allocator.allocate(nbytes, 1, name), 0, nbytes)
         return Tensor(self, extents, element, region, strides)
 
-    def tensor(self, data: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
+    def tensor(
+        self,
+        data: ArrayLike,
+        dtype: DTypeLike | None = None,
+        *,
+        storage: Storage | None = None,
+        precision: DTypeLike | None = None,
+    ) -> Tensor:
         """A copy of `data` on this device."""
+        if storage is not None or precision is not None:
+            from devmem.memory.storage.stored import stored_copy
+
+            return stored_copy(self, data, dtype, storage, precision or "f32")
         array = host_array(data, dtype)
         if context := active():
             return context.constant(self, array)

@@ -10,6 +10,7 @@ calls on that queue, and sees everything that they wrote.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ Bytes = NDArray[np.uint8]
 BlockT = TypeVar("BlockT")
 KernelT = TypeVar("KernelT")
 TokenT = TypeVar("TokenT")
+ImageKind = Literal["texture_3d", "texture_2d", "texture_array", "image_buffer"]
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,26 @@ class Limits:
     """What the address and size of imported memory must be multiples of. None: no import."""
     staging: int = 0
     """Bytes that the driver sets aside for transfers, besides the blocks that it is asked for."""
+    image_dtypes: tuple[str, ...] = ()
+    """NumPy's names of the types that an image's channels can have. Empty: no images."""
+    max_texture_3d: tuple[int, int, int] = (0, 0, 0)
+    max_texture_2d: tuple[int, int] = (0, 0)
+    """Width and height in texels, also of each layer of a texture array."""
+    max_texture_layers: int = 0
+    max_image_buffer: int = 0
+
+
+class Image(NamedTuple):
+    """An image whose texels have four channels. Integers are not normalised."""
+
+    kind: ImageKind
+    extent: tuple[int, int, int]
+    """Width, height, and depth or layers. An axis that the kind lacks has extent 1."""
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.extent) * 4 * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -201,3 +223,28 @@ class Driver(ABC, Generic[BlockT, KernelT, TokenT]):
     def import_memory(self, memory: Bytes) -> BlockT:
         """Wrap a caller's memory, which respects `import_alignment`. `free` drops the wrapper."""
         raise Unsupported("This backend cannot import memory.")
+
+    def allocate_image(self, image: Image) -> Any:
+        """Reserve an image that fits the limits, and fail now rather than at first use.
+
+        The result goes to the image hooks alone, and never into a binding.
+
+        Raises:
+            OutOfDeviceMemory: Nothing stays reserved, and retrying is safe.
+        """
+        raise Unsupported("This backend has no images.")
+
+    def free_image(self, image: Any) -> None:
+        """Release an image. It comes at most once, after all work that uses it has finished."""
+        raise Unsupported("This backend has no images.")
+
+    def copy_to_image(self, queue: int, image: Any, source: BlockT, at: int) -> None:
+        """Queue a copy of all texels, bit for bit. `at` is a multiple of 64.
+
+        In the block they have no gaps, with width as the fastest axis and depth as the slowest.
+        """
+        raise Unsupported("This backend has no images.")
+
+    def copy_from_image(self, queue: int, target: BlockT, to: int, image: Any) -> None:
+        """The reverse of `copy_to_image`."""
+        raise Unsupported("This backend has no images.")

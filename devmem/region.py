@@ -150,8 +150,7 @@ class Region:
                 queue = self.device.queues.claim((self, source))
                 driver.copy(queue, target.handle, to, origin.handle, at, size)
                 if self.device.guarded:
-                    shadow, start = source.shadow()
-                    self._note_written(size, shadow.written[start : start + size].copy())
+                    self.note_copied(source)
 
     @property
     def mapped(self) -> bool:
@@ -201,6 +200,14 @@ class Region:
                 f"A {spec.dtype} tensor must start at a multiple of {spec.dtype.itemsize} bytes."
             )
         return Tensor(self.device, spec.shape, spec.dtype, part)
+
+    def publish(self) -> None:
+        """A run has written to this input. One that stands for other memory passes that on."""
+
+    def note_copied(self, source: Region) -> None:
+        """Tell the guards that `source` was copied to the start of the region."""
+        shadow, start = source.shadow()
+        self._note_written(source.nbytes, shadow.written[start : start + source.nbytes].copy())
 
     def _note_written(self, size: int, which: Any = True) -> None:
         shadow, start = self.shadow()

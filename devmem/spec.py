@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from devmem.errors import DtypeError, LimitExceeded, ShapeError
+from devmem.errors import DtypeError, InvalidArgument, LimitExceeded, ShapeError
 from devmem_shaders.types import ELEMENT_TYPES
 
 Shape = tuple[int, ...]
@@ -89,6 +89,17 @@ def checked_dtype(dtype: DTypeLike) -> Dtype:
             f"Tensors cannot hold {found}. Convert to one of {', '.join(map(str, ELEMENT_TYPES))}."
         )
     return found
+
+
+def checked_precision(precision: DTypeLike) -> Dtype:
+    """The dtype in which f32 is stored. No kernel computes in f16, so "f16" equals "mixed"."""
+    for name, others in (("float32", ["f32"]), ("float16", ["f16", "mixed"])):
+        dtype = np.dtype(name)
+        if precision is dtype or precision in (name, dtype.type, *others):
+            return dtype
+    raise InvalidArgument(
+        f"precision must be 'float32' ('f32'), 'float16' ('f16') or 'mixed', not {precision!r}."
+    )
 
 
 def host_array(data: ArrayLike, dtype: DTypeLike | None = None) -> NDArray[Any]:

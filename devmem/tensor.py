@@ -123,6 +123,14 @@ class Tensor(Operand):
             )
         return self.storage
 
+    def dense(self) -> Tensor:
+        """The tensor itself, or a dense copy if it has a storage type or a lower precision."""
+        return self
+
+    def operand(self) -> Tensor:
+        """What kernels are given in its place."""
+        return self
+
     def numpy(self, *, copy: bool = True) -> NDArray[Any]:
         """The elements on the host, after the queued work that writes them.
 

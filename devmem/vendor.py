@@ -4,6 +4,7 @@
 |---------------------|------------------------------------------------------------------------|
 | describe devices    | `Backend`, `Adapter`, `Limits`, `Target`, `mesa_software_target`       |
 | run work            | `Driver`, whose hooks state their contracts; `Dispatch`, `Binding`     |
+| offer images        | `Image`, the image fields of `Limits` and the image hooks of `Driver`  |
 | get a kernel's text | a ready dialect such as `Glsl`, or `render_llvm`, given a `Module`     |
 | add a language      | `Dialect`, `Source`, `Type`, `Memory`                                  |
 | keep binaries       | `cached_builds`                                                        |
@@ -22,6 +23,7 @@ from devmem.driver import (
     Bytes,
     Dispatch,
     Driver,
+    Image,
     Limits,
 )
 from devmem.errors import (
@@ -62,6 +64,7 @@ __all__ = [
     "DriverError",
     "Essl",
     "Glsl",
+    "Image",
     "Limits",
     "Memory",
     "Module",

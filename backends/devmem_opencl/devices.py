@@ -7,6 +7,7 @@ from typing import Literal
 import pyopencl as cl
 
 from devmem.vendor import Adapter, BackendUnavailable, Limits, Target, mesa_software_target
+from devmem_opencl.images import image_limits
 
 _REMEDY = "Install your GPU's OpenCL driver, or PoCL for the CPU (Debian: pocl-opencl-icd)."
 _MOST_BINDINGS = 16
@@ -55,6 +56,7 @@ def _describe(device: cl.Device) -> Adapter:
         max_groups=2**21 - 1,  # work-items of the largest workgroups still fit 32-bit sizes
         queues=2,
         import_alignment=64 if is_pocl_on_cpu(device) else None,
+        **image_limits(device),
     )
     kind: Literal["cpu", "gpu"] = "cpu" if device.type & cl.device_type.CPU else "gpu"
     driver = f"{device.platform.name} {device.driver_version}"

@@ -13,6 +13,7 @@ from devmem.vendor import (
     DeviceLost,
     Dispatch,
     Driver,
+    Image,
     Module,
     OpenCl,
     OutOfDeviceMemory,
@@ -20,6 +21,7 @@ from devmem.vendor import (
 from devmem_opencl.compiler import Compiler
 from devmem_opencl.devices import is_pocl_on_cpu
 from devmem_opencl.errors import translated
+from devmem_opencl.images import ImageBlock
 
 _PAGE = 4096
 
@@ -105,6 +107,23 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
             src_offset=at,
             dst_offset=to,
         )
+
+    @translated
+    def allocate_image(self, image: Image) -> ImageBlock:
+        buffer = self.allocate(image.nbytes, 1).buffer if image.kind == "image_buffer" else None
+        return ImageBlock.create(self._upkeep, image, buffer)
+
+    @translated
+    def free_image(self, image: ImageBlock) -> None:
+        image.release()
+
+    @translated
+    def copy_to_image(self, queue: int, image: ImageBlock, source: Block, at: int) -> None:
+        self._last[queue] = image.fill(self._queues[queue], source.buffer, at)
+
+    @translated
+    def copy_from_image(self, queue: int, target: Block, to: int, image: ImageBlock) -> None:
+        self._last[queue] = image.copy_to(self._queues[queue], target.buffer, to)
 
     @translated
     def build(self, modules: Sequence[Module]) -> list[Kernel]:

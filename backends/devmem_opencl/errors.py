@@ -28,7 +28,8 @@ def translated(hook: Callable[P, R]) -> Callable[P, R]:
         try:
             return hook(*args, **kwargs)
         except cl.Error as error:
-            exhausted = error.code == _status.OUT_OF_RESOURCES and hook.__name__ == "allocate"
+            allocating = hook.__name__ in ("allocate", "allocate_image")
+            exhausted = error.code == _status.OUT_OF_RESOURCES and allocating
             if exhausted or error.code in _NO_MEMORY:
                 raise OutOfDeviceMemory(str(error)) from error
             raise (DeviceLost if error.code in _LOST else DriverError)(str(error)) from error

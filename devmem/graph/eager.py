@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from devmem.errors import DtypeError
@@ -39,11 +39,15 @@ def on_device(device: Device, value: Any) -> Tensor:
     return value
 
 
-def gather(device: Device, values: Iterable[Any]) -> tuple[tuple[Signature, ...], list[Region]]:
-    """The signatures and regions of inputs. Arrays are uploaded."""
+def gather(device: Device, values: Sequence[Any]) -> tuple[tuple[Signature, ...], list[Region]]:
+    """The signatures and regions of inputs. Arrays are uploaded, and stored tensors converted."""
     signatures, regions = [], []
-    for value in values:
-        x = value if type(value) is Tensor and value.device is device else on_device(device, value)
+    converted: dict[int, Tensor] = {}
+    for x in values:
+        if type(x) is not Tensor or x.device is not device:
+            if id(x) not in converted:
+                converted[id(x)] = on_device(device, x).operand()
+            x = converted[id(x)]
         regions.append(x.region)
         signatures.append((x.shape, x.dtype, x.aligned))
     return tuple(signatures), regions

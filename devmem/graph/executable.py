@@ -35,6 +35,8 @@ class Executable:
         self._owned = [slot_of(tensor) for tensor in tensors_in(schedule.results)]
         if pooled is None:
             self._owned += schedule.slots("temporary")
+        written = {slot for launch in schedule.launches for slot in launch.written}
+        self._changed = [k for k, slot in enumerate(schedule.inputs) if slot in written]
         constants = prepare(device, schedule, store)
         for region in constants.values():
             region.address()  # which keeps it there
@@ -61,6 +63,8 @@ class Executable:
                 key = tuple(map(Region.place, moving))
                 queue = device.queues.claim(moving)
                 self._recordings.submit(driver, queue, key, lambda: self.dispatches(given))
+            for number in self._changed:
+                inputs[number].publish()
         results = self.schedule.results
         if type(results) is Tensor:
             return Tensor(device, results.shape, results.dtype, owned[0], results.strides)

@@ -6,9 +6,7 @@ been folded into them.
 """
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from devmem.errors import InvalidArgument
 from devmem.graph.schedule import Slot, slot_of
 from devmem.graph.tracing import Graph, Node
 from devmem.graph.trees import map_tensors, tensors_in
@@ -20,13 +18,6 @@ from devmem.tensor import Tensor
 _HALF, _SINGLE = np.dtype("float16"), np.dtype("float32")
 _SMALLEST_HALVED_OPERAND = 4096
 """Vectors of scales gain nothing from being halved, and may be too small for f16's range."""
-
-
-def checked_precision(precision: DTypeLike) -> Dtype:
-    for dtype in (_SINGLE, _HALF):
-        if precision in (dtype.name, dtype.type) or precision is dtype:
-            return dtype
-    raise InvalidArgument(f"precision must be 'float32' or 'float16', not {precision!r}.")
 
 
 def set_precision(graph: Graph, precision: Dtype) -> None:

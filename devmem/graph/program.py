@@ -28,7 +28,7 @@ from devmem.graph.eager import gather, on_device
 from devmem.graph.fusion import fuse
 from devmem.graph.mutation import isolate_kernel_operands
 from devmem.graph.pooling import Managers
-from devmem.graph.precision import checked_precision, set_precision
+from devmem.graph.precision import set_precision
 from devmem.graph.report import MemoryReport, memory_map
 from devmem.graph.schedule import Schedule, Signature
 from devmem.graph.shrinking import fit
@@ -37,7 +37,7 @@ from devmem.graph.weights import RetainedWeights
 from devmem.memory.manager import MemoryManager
 from devmem.memory.map import MemoryMap
 from devmem.region import whole_number
-from devmem.spec import Spec, host_array
+from devmem.spec import Spec, checked_precision, host_array
 from devmem.tensor import Tensor
 
 _MOST_CONFIGURATIONS = 16

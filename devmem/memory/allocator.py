@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from devmem.driver import Bytes
+from devmem.driver import Bytes, Image
 from devmem.errors import AllocationTooLarge, InvalidArgument, OutOfDeviceMemory, Unsupported
 from devmem.memory.heap import Heap
 from devmem.memory.lease import Lease
@@ -57,8 +57,16 @@ class CachingAllocator:
         self._strained_at = self._strains = 0
         """The peak at which the budget was last exceeded, and how often it was at that peak."""
 
-    def allocate(self, nbytes: int, alignment: int, name: str, *, cached: bool = True) -> Lease:
-        """Unless `cached`, the bytes get a block of their own, which is freed with them."""
+    def allocate(
+        self,
+        nbytes: int,
+        alignment: int,
+        name: str,
+        *,
+        cached: bool = True,
+        image: Image | None = None,
+    ) -> Lease:
+        """Unless `cached`, the bytes get a block of their own: an `image`, or freed with them."""
         granule = self.granule
         size = (nbytes + granule - 1) & -granule or granule
         ordinary = alignment <= granule and cached
@@ -66,8 +74,8 @@ class CachingAllocator:
             span = self._take_back(size if ordinary else 0) if self._returned else None
             if span is None:
                 alignment = max(alignment, granule)
-                span = self._heap.free.take(size, alignment) if cached else None
-                span = span or self._grow(size, alignment, name, cached)
+                span = self._reuse(size, alignment, cached, image)
+                span = span or self._grow(size, alignment, name, cached, image)
             span.holder, span.requested, span.pinned = name, nbytes, not ordinary
             self._requested += nbytes
             self._in_use += size
@@ -171,7 +179,7 @@ class CachingAllocator:
             span = self._returned.popleft()
             if span.pinned:
                 span.epochs = self._device.queues.now()
-                if not span.block.cached:
+                if not (span.block.cached or span.block.image):
                     finished.append(span.block)
                 if span.block.imported:
                     continue
@@ -183,11 +191,20 @@ class CachingAllocator:
                 kept = span
             elif span.block.cached:
                 self._heap.free.give_back(span)
+            elif span.block.image:
+                self._heap.keep_image(span.block.image, span)
         if finished:
             self._heap.release(finished)
         return kept
 
-    def _grow(self, size: int, alignment: int, name: str, cached: bool) -> Span:
+    def _reuse(self, size: int, alignment: int, cached: bool, image: Image | None) -> Span | None:
+        if cached:
+            return self._heap.free.take(size, alignment)
+        return self._heap.take_image(image) if image else None
+
+    def _grow(
+        self, size: int, alignment: int, name: str, cached: bool, image: Image | None
+    ) -> Span:
         self._require_one_block(size, name)
         heap = self._heap
         shared = max(_SMALLEST_BLOCK, heap.reserved // 32 & -self.granule)
@@ -195,15 +212,15 @@ class CachingAllocator:
         if size <= heap.limit:
             self._keep_to_budget(size, wanted)
         with suppress(OutOfDeviceMemory):
-            return self._new_span(size, wanted, alignment, cached)
+            return self._new_span(size, wanted, alignment, cached, image)
         gc.collect()  # reference cycles may hold tensors
         self._device.eager.clear()
         self._take_back()
-        if cached and (span := heap.free.take(size, alignment)):
+        if span := self._reuse(size, alignment, cached, image):
             return span
         self._shed(0, heap.limit)
         try:
-            return self._new_span(size, size, alignment, cached)
+            return self._new_span(size, size, alignment, cached, image)
         except OutOfDeviceMemory as error:
             message = shortage(self._device.id, size, name, self.stats(), self.holders())
             raise OutOfDeviceMemory(message) from error
@@ -223,8 +240,10 @@ class CachingAllocator:
         self._heap.drop_idle(target)
         self._heap.compact(target, ceiling)
 
-    def _new_span(self, size: int, block_size: int, alignment: int, cached: bool) -> Span:
-        span = self._heap.grow(block_size, alignment, cached=cached).first
+    def _new_span(
+        self, size: int, block_size: int, alignment: int, cached: bool, image: Image | None
+    ) -> Span:
+        span = self._heap.grow(block_size, alignment, cached=cached, image=image).first
         if block_size > size:
             self._heap.free.add(span.split(size))
         return span

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import pairwise
 
 from devmem.connection import Connection
-from devmem.driver import Bytes
+from devmem.driver import Bytes, Image
 from devmem.errors import OutOfDeviceMemory
 from devmem.memory.spans import Block, FreeSpans, Span
 
@@ -21,18 +21,22 @@ class Heap:
         self.limit = limit
         self.free = FreeSpans(granule)
         self.blocks: dict[Block, None] = {}
+        self._idle_images: dict[Image, list[Block]] = {}
         self.reserved = self.peak = self.driver_allocations = 0
         self._moved = moved
         self._connection = connection
         self._granule = granule
 
-    def grow(self, nbytes: int, alignment: int, *, cached: bool) -> Block:
+    def grow(
+        self, nbytes: int, alignment: int, *, cached: bool, image: Image | None = None
+    ) -> Block:
         if self.reserved + nbytes > self.limit:
             raise OutOfDeviceMemory("The limit is reached.")
         with self._connection as driver:
-            handle = driver.allocate(nbytes, alignment)
+            handle = driver.allocate_image(image) if image else driver.allocate(nbytes, alignment)
             try:
-                block = Block(handle, nbytes, alignment, driver.host_view(handle), cached)
+                host = None if image else driver.host_view(handle)
+                block = Block(handle, nbytes, alignment, host, cached, image=image)
             except BaseException:
                 driver.free(handle)
                 raise
@@ -49,6 +53,19 @@ class Heap:
         self.blocks[block] = None
         return block
 
+    def keep_image(self, image: Image, span: Span) -> None:
+        span.holder = None
+        self._idle_images.setdefault(image, []).append(span.block)
+
+    def take_image(self, image: Image, block: Block | None = None) -> Span | None:
+        """An idle image: this block, or else the one that fell idle last."""
+        if not (idle := self._idle_images.get(image)):
+            return None
+        found = idle.pop(idle.index(block) if block else -1)
+        if not idle:
+            del self._idle_images[image]
+        return found.first
+
     def release(self, blocks: list[Block]) -> None:
         """Give blocks back to the driver, once the queued work has finished."""
         if not blocks:
@@ -59,10 +76,12 @@ class Heap:
                 for span in block.spans() if block.cached else ():
                     if span.holder is None:
                         self.free.remove(span)
+                if block.image and block.idle:
+                    self.take_image(block.image, block)
                 del self.blocks[block]
                 self.reserved -= 0 if block.imported else block.nbytes
                 handle, block.handle, block.host = block.handle, None, None
-                driver.free(handle)
+                (driver.free_image if block.image else driver.free)(handle)
 
     def drop_idle(self, target: int) -> None:
         """Release idle blocks, smallest first, until at most `target` bytes are reserved."""

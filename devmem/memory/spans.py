@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice, zip_longest
 from typing import TYPE_CHECKING, Any
 
-from devmem.driver import Bytes
+from devmem.driver import Bytes, Image
 
 if TYPE_CHECKING:
     from devmem.memory.shadow import Shadow
@@ -27,6 +27,8 @@ class Block:
     cached: bool
     """Whether it is kept for reuse when it falls idle."""
     imported: bool = False
+    image: Image | None = None
+    """An image is never cut into spans. When it falls idle it is kept for an equal one."""
     first: Span = field(init=False, repr=False)
 
     def __post_init__(self) -> None:

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from devmem_shaders.analysis import Analysis
 from devmem_shaders.errors import KernelError
-from devmem_shaders.ir import ATOMICS, WRITES, Function, breaks_out, ancestors
+from devmem_shaders.ir import ATOMICS, WRITES, Function, ancestors, breaks_out
 from devmem_shaders.lowering.edge_cases import DefineEdgeCases
 from devmem_shaders.lowering.grid import GridMapping, MapGrid
 from devmem_shaders.lowering.workgroups import SerialiseWorkgroup, has_barrier

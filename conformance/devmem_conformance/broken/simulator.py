@@ -12,7 +12,17 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 import devmem
-from devmem.vendor import Adapter, Backend, Binding, Bytes, Dispatch, Driver, DriverError, Module
+from devmem.vendor import (
+    Adapter,
+    Backend,
+    Binding,
+    Bytes,
+    Dispatch,
+    Driver,
+    DriverError,
+    Image,
+    Module,
+)
 
 _GARBAGE = 0xDB
 _MARGIN = 64
@@ -58,6 +68,18 @@ class Simulator(Driver[Block, Any, Token]):
 
     def copy(self, queue: int, target: Block, to: int, source: Block, at: int, size: int) -> None:
         self.transfer(queue, target.memory[to : to + size], source.memory[at : at + size])
+
+    def allocate_image(self, image: Image) -> Block:
+        return self.allocate(image.nbytes, 1)
+
+    def free_image(self, image: Block) -> None:
+        self.free(image)
+
+    def copy_to_image(self, queue: int, image: Block, source: Block, at: int) -> None:
+        self.copy(queue, image, 0, source, at, image.size)
+
+    def copy_from_image(self, queue: int, target: Block, to: int, image: Block) -> None:
+        self.copy(queue, target, to, image, 0, image.size)
 
     def transfer(self, queue: int, target: Bytes, source: Bytes) -> None:
         self._waiting[queue].append(lambda: np.copyto(target, source))
@@ -115,7 +137,17 @@ class SimulatedBackend(Backend):
 
     def adapters(self) -> Sequence[Adapter]:
         host = devmem.device("cpu").adapter
-        limits = replace(host.limits, max_binding=128 << 20, queues=2, import_alignment=None)
+        limits = replace(
+            host.limits,
+            max_binding=128 << 20,
+            queues=2,
+            import_alignment=None,
+            image_dtypes=("float16", "float32", "uint8"),
+            max_texture_3d=(2048, 2048, 2048),
+            max_texture_2d=(8192, 8192),
+            max_texture_layers=2048,
+            max_image_buffer=1 << 16,
+        )
         return [replace(host, name=self._driver.__name__, limits=limits)]
 
     def open(self, adapter: Adapter) -> Simulator:
