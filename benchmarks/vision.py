@@ -68,8 +68,8 @@ def _cases(cv2: Any, height: int, width: int) -> dict[str, Case]:
             lambda x: ops.convolve(x, kernel), lambda x, out: [cv2.filter2D(x, -1, taps, out[0])], 1
         )
 
-    def scale(interpolation: str, flag: int, factor: float, colour: bool = False) -> Case:
-        size = round(height * factor), round(width * factor)
+    def scale(interpolation: str, flag: int, factor: float | None, colour: bool = False) -> Case:
+        size = (round(height * factor), round(width * factor)) if factor else (224, 224)
         return Case(
             lambda x: ops.scale(x, size, interpolation),
             lambda x, out: [cv2.resize(x, size[::-1], out[0], interpolation=flag)],
@@ -95,6 +95,8 @@ def _cases(cv2: Any, height: int, width: int) -> dict[str, Case]:
         "scale bilinear 2/3": scale("bilinear", cv2.INTER_LINEAR, 2 / 3),
         "scale bilinear 2/3 colour": scale("bilinear", cv2.INTER_LINEAR, 2 / 3, colour=True),
         "scale bilinear 3/2": scale("bilinear", cv2.INTER_LINEAR, 3 / 2),
+        "scale bilinear to 224 colour": scale("bilinear", cv2.INTER_LINEAR, None, colour=True),
+        "scale area 1/2": scale("area", cv2.INTER_AREA, 1 / 2),
         "scale area 2/3": scale("area", cv2.INTER_AREA, 2 / 3),
         "scale area 1/4": scale("area", cv2.INTER_AREA, 1 / 4),
         "canny": Case(

@@ -110,7 +110,7 @@ def test_filters(cpu, channels, border):
 @pytest.mark.parametrize("interpolation", INTERPOLATIONS)
 def test_scale(cpu, channels, interpolation):
     for image in pictures(channels):
-        for size in [(1, 1), (3, 2), (150, 151), (256, 256), (224, 700), (601, 777)]:
+        for size in [(1, 1), (3, 2), (150, 151), (256, 256), (200, 300), (224, 700), (601, 777)]:
             check_scale(image, cpu.tensor(image), size, interpolation)
 
 

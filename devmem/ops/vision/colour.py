@@ -111,7 +111,7 @@ def _centre(x: Tensor, height: int, width: int, crop: float) -> Tensor:
 
 def _convert(x: Tensor, planes: list[Tensor], picks: tuple[int, ...], convert: Any) -> None:
     height, width = x.shape[:2]
-    lanes = target().lanes()
+    lanes = target().lanes(max(planes[0].dtype.itemsize, 2))
     span = _SERIAL_SPAN if target().serial else lanes
     outs = tuple(map(rows_argument, planes))
     channels = x.size // (height * width)

@@ -3,13 +3,15 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import devmem_shaders as kl
 from devmem.errors import InvalidArgument, LimitExceeded
 from devmem.graph.operator import constant, empty, launch, operator, target
 from devmem.ops.checks import integers, one_of
 from devmem.ops.vision import tables
-from devmem.ops.vision.images import as_rows, check_border, check_image, rows_argument
+from devmem.ops.vision.images import as_rows, border_of, check_border, check_image, rows_argument
+from devmem.ops.vision.stencils import apply_stencil, separable
 from devmem.ops.vision.tables import Blend
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.vision.resample import (
@@ -20,10 +22,13 @@ from devmem_shaders.kernels.vision.resample import (
     resample,
     resample_by_lines,
 )
+from devmem_shaders.kernels.vision.stencil import Quotient
 
 _MOST_TAPS_IN_32_BITS = 16
 """On both axes together. With 12-bit weights they are then off by less than half a grey level."""
 _MOST_TAPS_IN_ONE_PASS = 4096
+_WIDEST_WINDOW = 4
+"""Vectors among which permuting lanes beats reading them one by one."""
 MAX_SIDE = 1 << 20
 
 
@@ -56,6 +61,14 @@ def scale(
             raise InvalidArgument("scale: 'area' averages whole pixels, so it takes no sampling.")
     out = empty((*sizes, *x.shape[2:]), x.dtype)
     axes = list(zip(source, sizes, strict=True))
+    averages = interpolation != "nearest" and sampling != "top_left"
+    if averages and x.dtype == np.uint8 and all(old == 2 * new for old, new in axes):
+        # Halving is common, and a stencil gives the same integers without tables.
+        halve = separable(((0, 1, 1), (0, 1, 1)), step=2)
+        apply_stencil(
+            x, [out], halve, border_of("scale", "replicate", 0), Quotient(kl.u8, 4, "up"), 2
+        )
+        return out
     if interpolation == "nearest":
         rows, columns = (tables.nearest(*axis, sampling == "center") for axis in axes)
     elif interpolation == "bilinear":
@@ -69,14 +82,14 @@ def scale(
     arithmetic = Arithmetic(total, 2 * (bits or 0), border_word)
     if (rows.taps + 1) * (columns.taps + 1) > _MOST_TAPS_IN_ONE_PASS:
         # Few outputs of very many pixels each: an axis at a time keeps invocations short.
-        rows_first = rows.taps > columns.taps
-        height, width = (sizes[0], source[1]) if rows_first else (source[0], sizes[1])
+        by_rows, by_columns = (rows, None), (None, columns)
+        first, second = (by_rows, by_columns) if rows.taps > columns.taps else (by_columns, by_rows)
+        height, width = (sizes[0], source[1]) if first is by_rows else (source[0], sizes[1])
         between = empty((height, width * channels), "int64" if bits else "float32")
-        first, second = ((rows, None), (None, columns))[:: 1 if rows_first else -1]
-        _resample(x, between, channels, *first, arithmetic._replace(shift=0), bits)
-        _resample(between, out, channels, *second, arithmetic, bits)
+        _resample(x, between, channels, first, arithmetic._replace(shift=0), bits)
+        _resample(between, out, channels, second, arithmetic, bits)
     else:
-        _resample(x, out, channels, rows, columns, arithmetic, bits)
+        _resample(x, out, channels, (rows, columns), arithmetic, bits)
     return out
 
 
@@ -93,43 +106,44 @@ def _resample(
     x: Tensor,
     out: Tensor,
     channels: int,
-    rows: Blend | None,
-    columns: Blend | None,
+    blends: tuple[Blend | None, Blend | None],
     arithmetic: Arithmetic,
     bits: int | None,
 ) -> None:
+    """`blends` are for the rows and the columns. None leaves that axis as it is."""
     source, (height, width) = as_rows(x), as_rows(out).shape
-    rows, columns = rows or tables.unchanged(height), columns or tables.unchanged(width // channels)
+    rows = blends[0] or tables.unchanged(height)
+    columns = blends[1] or tables.unchanged(width // channels)
     column_table = columns.table(channels, bits, max(target().lanes(), 4))
     arguments = (
         kl.general(source),
         rows_argument(out),
-        Axis(kl.general(constant(rows.table(1, bits, 1))), _taps(rows)),
-        Axis(constant(column_table), _taps(columns)),
+        _axis(rows, kl.general(constant(rows.table(1, bits, 1)))),
+        _axis(columns, constant(column_table)),
         _row_bounds(rows.first),
         arithmetic,
         channels,
     )
     lanes = target().lanes(arithmetic.total.nbytes)
-    # The elements of a source row between two neighbouring outputs, at most.
+    # The source pixels from one output pixel to the next, at most.
     pitch = int(np.diff(columns.first).max(initial=0)) or 1
     room = LINE - (columns.taps + 4 + 2 * pitch) * channels - 2 * lanes
     span = room // pitch // lanes * lanes
     if target().serial and source.shape[1] >= lanes and span > 0:
         vectors = column_table[0].reshape(-1, lanes)
         reach = (vectors.max(axis=1) - vectors[:, 0]).max() + max(columns.taps, 1) * channels
-        window = next((count for count in range(1, 5) if reach <= count * lanes), 0)
+        window = int(-(-reach // lanes)) if reach <= _WIDEST_WINDOW * lanes else 0
         launch(resample_by_lines, (height, -(-width // span)), *arguments, span, window)
     else:
         launch(resample, (height, -(-width // 4)), *arguments)
 
 
-def _taps(blend: Blend) -> Any:
-    """The usual counts are built in. All others share one build."""
-    return blend.taps if blend.taps in (0, 2) else kl.runtime(blend.taps)
+def _axis(blend: Blend, table: Any) -> Axis:
+    """The usual numbers of taps are built in. All others share one build."""
+    return Axis(table, blend.taps if blend.taps in (0, 2) else kl.runtime(blend.taps))
 
 
-def _row_bounds(first: Any) -> RowBounds:
+def _row_bounds(first: NDArray[np.int64]) -> RowBounds:
     shift = max(30 - int(first[-1]).bit_length(), 0)
     rate = (int(first[-1]) << shift) // max(len(first) - 1, 1)
     slack = np.abs(first - (np.arange(len(first)) * rate >> shift)).max()

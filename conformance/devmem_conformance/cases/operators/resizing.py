@@ -55,7 +55,7 @@ def nearest(device: Device, rng: Generator) -> None:
 
 @case()
 def area(device: Device, rng: Generator) -> None:
-    _compare(device, rng, _SHRINK + _GROW, "uint8", interpolation="area")
+    _compare(device, rng, [*_SHRINK, *_GROW, ((38, 70), (19, 35))], "uint8", interpolation="area")
 
 
 @case(dtype=["uint8", "float32"])
@@ -74,7 +74,7 @@ def other_dtypes(device: Device, rng: Generator, dtype: str) -> None:
 @case(form=[(3, "rgb"), (4, "bgr")])
 def to_grey(device: Device, rng: Generator, form: tuple[int, str]) -> None:
     channels, order = form
-    weights = [9798, 19235, 3735][:: 1 if order == "rgb" else -1]
+    weights = np.array([9798, 19235, 3735])[:: 1 if order == "rgb" else -1]
     for image, x in images(device, rng, ODD + IN_WORDS, channels):
         expected = (image[..., :3] @ weights + (1 << 14) >> 15).astype(np.uint8)
         check.exact(ops.to_grey(x, order=order), expected, f"the result for {image.shape}")

@@ -1,5 +1,6 @@
 """Canny's gradients and local maxima. `hysteresis` connects what these find."""
 
+import operator
 from dataclasses import dataclass
 
 import devmem_shaders as kl
@@ -91,4 +92,4 @@ def _is_maximum(above: list[kl.Value], level: list[kl.Value], below: list[kl.Val
 
 
 def _bits(mask: kl.Value) -> kl.Value:
-    return kl.fold_lanes(kl.Value.__or__, kl.select(mask, bit_values(mask.lanes), 0))
+    return kl.fold_lanes(operator.or_, kl.select(mask, bit_values(mask.lanes), 0))

@@ -1,6 +1,8 @@
 """Conversions in which each pixel stands alone."""
 
 from collections.abc import Callable
+from functools import reduce
+from operator import add
 from typing import NamedTuple
 
 import devmem_shaders as kl
@@ -10,8 +12,13 @@ _LUMA = 9798, 19235, 3735  # ITU-R BT.601 in units of 2**-15, rounded as OpenCV 
 
 class Grey(NamedTuple):
     def __call__(self, colours: list[kl.Value]) -> list[kl.Value]:
-        red, green, blue = (c.cast(kl.i32) * w for c, w in zip(colours, _LUMA, strict=True))
-        return [(red + green + blue + (1 << 14) >> 15).cast(kl.u8)]
+        # With the weights' two bytes taken apart, the sums are exact in 16 bits.
+        terms = [
+            (colour.cast(kl.u16), weight) for colour, weight in zip(colours, _LUMA, strict=True)
+        ]
+        high = reduce(add, (colour * (weight >> 8) for colour, weight in terms))
+        low = reduce(add, (colour * (weight & 255) for colour, weight in terms))
+        return [(high + (low >> 8) + 64 >> 7).cast(kl.u8)]
 
 
 class Normalised(NamedTuple):
@@ -36,20 +43,17 @@ def convert_pixels(
     """Each position turns the channels `picks` of `span` pixels into a value for each plane."""
     y, part = kl.position()
     first = part * span
-    width = planes[0].shape[1]
-    end = kl.minimum(first + span, width)
-    # A core takes channels apart faster from a whole register, so it reads a little ahead.
-    read = 1 << (lanes * channels - 1).bit_length() if kl.target().serial else lanes * channels
+    end = kl.minimum(first + span, planes[0].shape[1])
 
     def visit(x: kl.Value, count: kl.Value | None) -> None:
         elements = None if count is None else count * channels
-        pixels = image.load((y, x * channels), read, count=elements)
-        values = convert([pixels[channel::channels][:lanes] for channel in picks])
+        pixels = image.load((y, x * channels), lanes * channels, count=elements)
+        values = convert([pixels[channel::channels] for channel in picks])
         for plane, value in zip(planes, values, strict=True):
             plane.store((y, x), value, count=count)
 
-    whole = kl.clamp(width - (-(-read // channels) - lanes) & -lanes, first, end)
+    whole = end & -lanes
     for x in kl.loop(first, whole, lanes):
         visit(x, None)
-    for x in kl.loop(whole, end, lanes):
-        visit(x, kl.minimum(width - x, lanes))
+    with kl.when(whole < end):
+        visit(whole, end - whole)

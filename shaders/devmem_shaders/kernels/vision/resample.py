@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import devmem_shaders as kl
-from devmem_shaders.kernels.vision.stencil import store_in_row
+from devmem_shaders.kernels.vision.stencil import cover, store_in_row
 
 LINE = 4096
 """Elements of a source row that one position may cover in `resample_by_lines`."""
@@ -107,12 +107,11 @@ def resample_by_lines(
     def source(x: kl.Value, dy: kl.Index) -> kl.Value:
         return arithmetic.start(image.load((top + dy, x), lanes))
 
-    for x in kl.loop(start, stop, lanes):
-        x = kl.minimum(x, width - lanes)
+    for x in cover(start, stop, lanes):
         line.store(x - start, _blend(rows, y, 1, partial(source, x), arithmetic, lanes))
 
-    def pick(left: kl.Value, dx: kl.Index) -> kl.Value:
-        return kl.join([line[k + dx * channels] for k in left])
+    def pick(left: list[kl.Value], dx: kl.Index) -> kl.Value:
+        return kl.join([line[k + (dx * channels - start)] for k in left])
 
     def pick_nearby(left: kl.Value, vectors: list[kl.Value], dx: kl.Index) -> kl.Value:
         at = left + dx * channels
@@ -122,10 +121,13 @@ def resample_by_lines(
         return picked
 
     for x in kl.loop(first, end, lanes):
-        left = columns.table.load((0, x), lanes) - start
-        base = kl.maximum(left[0] - (channels - 1), 0)
-        vectors = [line.load(base + k * lanes, lanes) for k in range(window)]
-        tap = partial(pick_nearby, left - base, vectors) if window else partial(pick, left)
+        if window:
+            left = columns.table.load((0, x), lanes)
+            base = kl.maximum(left[0] - (channels - 1), start)
+            vectors = [line.load(base - start + k * lanes, lanes) for k in range(window)]
+            tap = partial(pick_nearby, left - base, vectors)
+        else:
+            tap = partial(pick, [columns.table[0, x + k] for k in range(lanes)])
         total = _blend(columns, x, lanes, tap, arithmetic)
         store_in_row(out, y, x, arithmetic.finish(total, out.dtype))
 

@@ -102,6 +102,13 @@ def store_in_row(out: kl.Buffer, y: kl.Value, x: kl.Value, value: kl.Value) -> N
         out.store((y, x), value, count=room)
 
 
+def cover(start: kl.Value, stop: kl.Value, lanes: int) -> Iterator[kl.Value]:
+    """Whole vectors over a range that is empty or holds one. The last overlaps the one before."""
+    yield from kl.loop(start, stop - lanes, lanes)
+    with kl.when(stop > start):
+        yield stop - lanes
+
+
 class _Rows:
     """The rows of the image around one output row, and the vertical pass over them."""
 
@@ -157,8 +164,7 @@ def _lines_in_cache(rows: _Rows, part: kl.Value) -> Iterator[tuple[kl.Value, _Re
 
     start, stop = kl.maximum(first - margin, 0), kl.minimum(end + margin, rows.width)
     stop = kl.select(stop - start < lanes, start, stop)
-    for x in kl.loop(start, stop, lanes):
-        x = kl.minimum(x, stop - lanes)  # the last vector overlaps the one before
+    for x in cover(start, stop, lanes):
         keep(x, rows.lines(located, x, lanes))
     left = kl.maximum(start - (first - halo), 0)
     for k in kl.loop(2 * halo + lanes):  # the few elements that no vector covered
