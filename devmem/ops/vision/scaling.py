@@ -1,5 +1,6 @@
 """Resizing."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,7 @@ def scale(
     `interpolation` is "nearest", "bilinear" or "area". `sampling` says which point of a pixel
     stands for it: "top_left" (the default for "nearest") or "center" (for "bilinear").
     """
-    *source, channels = check_image("scale", x, ("uint8", "int16", "float32"))
+    *source, _ = check_image("scale", x, ("uint8", "int16", "float32"))
     sizes = integers("scale: size", size, 2, least=1)
     if max(*source, *sizes) > MAX_SIDE:
         raise LimitExceeded(
@@ -63,34 +64,42 @@ def scale(
     axes = list(zip(source, sizes, strict=True))
     averages = interpolation != "nearest" and sampling != "top_left"
     if averages and x.dtype == np.uint8 and all(old == 2 * new for old, new in axes):
-        # Halving is common, and a stencil gives the same integers without tables.
-        halve = separable(((0, 1, 1), (0, 1, 1)), step=2)
-        apply_stencil(
-            x, [out], halve, border_of("scale", "replicate", 0), Quotient(kl.u8, 4, "up"), 2
-        )
-        return out
-    if interpolation == "nearest":
-        rows, columns = (tables.nearest(*axis, sampling == "center") for axis in axes)
+        _halve(x, out)
+    elif interpolation == "nearest":
+        _blend(x, out, *(tables.nearest(*axis, sampling == "center") for axis in axes))
     elif interpolation == "bilinear":
         rows, columns = (tables.linear(*axis, sampling != "top_left", border) for axis in axes)
+        _blend(x, out, rows, columns, fill=fill)
     else:
-        grows = any(new > old for old, new in axes)
-        rows, columns = ((tables.growing_area if grows else tables.area)(*axis) for axis in axes)
+        area = tables.growing_area if any(new > old for old, new in axes) else tables.area
+        _blend(x, out, *(area(*axis) for axis in axes))
+    return out
 
+
+def _halve(x: Tensor, out: Tensor) -> None:
+    """The commonest ratio needs no tables. The integers are the same."""
+    pairs = separable(((0, 1, 1), (0, 1, 1)), step=2)
+    apply_stencil(x, [out], pairs, border_of("scale", "replicate", 0), Quotient(kl.u8, 4, "up"), 2)
+
+
+def _blend(
+    x: Tensor, out: Tensor, rows: Blend, columns: Blend, *, fill: float | None = None
+) -> None:
+    channels = math.prod(x.shape[2:])
     total, bits = _precision(x, rows.taps + columns.taps)
-    border_word = kl.runtime(fill) if fill and interpolation == "bilinear" else None
-    arithmetic = Arithmetic(total, 2 * (bits or 0), border_word)
+    arithmetic = Arithmetic(total, 2 * (bits or 0), kl.runtime(fill) if fill else None)
     if (rows.taps + 1) * (columns.taps + 1) > _MOST_TAPS_IN_ONE_PASS:
         # Few outputs of very many pixels each: an axis at a time keeps invocations short.
         by_rows, by_columns = (rows, None), (None, columns)
         first, second = (by_rows, by_columns) if rows.taps > columns.taps else (by_columns, by_rows)
-        height, width = (sizes[0], source[1]) if first is by_rows else (source[0], sizes[1])
+        height, width = (
+            (out.shape[0], x.shape[1]) if first is by_rows else (x.shape[0], out.shape[1])
+        )
         between = empty((height, width * channels), "int64" if bits else "float32")
         _resample(x, between, channels, first, arithmetic._replace(shift=0), bits)
         _resample(between, out, channels, second, arithmetic, bits)
     else:
         _resample(x, out, channels, (rows, columns), arithmetic, bits)
-    return out
 
 
 def _precision(x: Tensor, taps: int) -> tuple[kl.Type, int | None]:
