@@ -14,6 +14,7 @@ from rich.console import Console
 import benchmarks
 import devmem
 from benchmarks.harness import Bench
+from benchmarks.harness.summary import standings, summary
 
 _PEER_MODULES = {"cupy", "cv2", "ncnn", "onnxruntime", "openvino", "pyopencl", "tinygrad", "torch"}
 _WIDTH_IN_FILES = 160
@@ -66,13 +67,15 @@ def _measure(options: argparse.Namespace) -> Bench:
             console.print(f"Not run: {family} has its own command, python -m {module.__name__}")
             continue
         print(f"Measuring {family}...", file=sys.stderr)
-        shown = len(bench.tables)
+        bench.family, shown = family, len(bench.tables)
         try:
             module.run(bench)
         finally:  # An interrupted family still shows what it measured.
             for table in bench.tables[shown:]:
                 if table.rows:
                     console.print(table)
+    if results := standings(bench.tables):
+        console.print(summary(results))
     versions = (f"{name} {version}" for name, version in _peer_versions().items())
     console.print(f"Versions: {', '.join(versions) or 'no peer was used'}")
     return bench
@@ -92,6 +95,7 @@ def main() -> int | str:
             "hardware": _hardware(bench),
             "versions": _peer_versions(),
             "tables": [table.as_json() for table in tables],
+            "summary": [vars(each) | {"geometric_mean": each.mean} for each in standings(tables)],
         }
         options.json.parent.mkdir(parents=True, exist_ok=True)
         options.json.write_text(json.dumps(report, indent=2))

@@ -1,7 +1,9 @@
-"""Image classifiers at batch 1 in float32, from a host array to a host array."""
+"""Whole networks in float32, from host arrays to a host array."""
 
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,62 +13,99 @@ from benchmarks import runtimes
 from benchmarks.harness import Bench, Prepare, Run, close_to
 from devmem.demo import networks, photos
 
-_CASES = {
-    "ResNet-18": "resnet18",
-    "ResNet-50": "resnet50",
-    "MobileNetV3-small": "mobilenetv3_small",
-}
+Inputs = list[NDArray[Any]]
+
+_MINILM = "Xenova/all-MiniLM-L6-v2"
+_VOCABULARY = 30522
 _TOLERANCE = 1e-3
 _MIB = 1 << 20
 
 
+class Case(NamedTuple):
+    name: str
+    network: str
+    shape: tuple[int, ...] = (1, 3, 224, 224)
+
+
+_TUNED = [
+    Case("ResNet-18", "resnet18"),
+    Case("ResNet-50", "resnet50"),
+    Case("MobileNetV3-small", "mobilenetv3_small"),
+    Case("VGG-19", "vgg19"),
+    Case("MiniLM, 128 tokens", _MINILM, (1, 128)),
+]
+_HELD_OUT = [
+    Case("ResNet-18 at 200x312", "resnet18", (1, 3, 200, 312)),
+    Case("ResNet-18, batch 4", "resnet18", (4, 3, 224, 224)),
+    Case("ResNet-50 at 160x160", "resnet50", (1, 3, 160, 160)),
+    Case("MobileNetV3-small at 300x300", "mobilenetv3_small", (1, 3, 300, 300)),
+    Case("MobileNetV3-small, batch 4", "mobilenetv3_small", (4, 3, 224, 224)),
+    Case("MiniLM, 4 x 45 tokens", _MINILM, (4, 45)),
+]
+"""Never tune on these: they show how well the schedules carry over."""
+
+
 def run(bench: Bench) -> None:
-    seeded = bench.seeded_weights
-    if seeded:
-        title = "Networks (seeded random weights and input)"
-        image = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
-    else:
-        title = "Networks"
-        image = photos.preprocess(photos.sample("chelsea"))
-    tables = [(device, bench.table(title, device)) for device in bench.devices]
-    for case in filter(bench.wants, _CASES):
-        model = networks.model_path(_CASES[case], seeded=seeded)
-        check = close_to(runtimes.onnx_runtime(model, image, bench.threads)(), _TOLERANCE)
-        for device, table in tables:
-            memory: dict[str, str] = {}
-            table.compare(
-                case,
-                ours=partial(_devmem, model, image, device, memory),
-                peers=_peers(model, image, device, bench.threads),
-                check=check,
-                notes=memory,
-            )
+    weights = " (seeded random weights)" if bench.seeded_weights else ""
+    for title, cases in (("Networks", _TUNED), ("Networks, held-out shapes", _HELD_OUT)):
+        tables = [(device, bench.table(title + weights, device)) for device in bench.devices]
+        for case, model, inputs in _materials(bench, cases):
+            check = close_to(runtimes.onnx_runtime(model, inputs, bench.threads)(), _TOLERANCE)
+            for device, table in tables:
+                memory: dict[str, str] = {}
+                table.compare(
+                    case.name,
+                    ours=partial(with_devmem, model, inputs, device, memory),
+                    peers=peers(model, inputs, device, bench.threads),
+                    check=check,
+                    notes=memory,
+                )
 
 
-def _devmem(
-    model: Path, image: NDArray[np.float32], device: devmem.Device, memory: dict[str, str]
-) -> Run:
+def _materials(bench: Bench, cases: Sequence[Case]) -> Iterator[tuple[Case, Path, Inputs]]:
+    random = np.random.default_rng(0)
+    for case in cases:
+        if not bench.wants(case.name):
+            continue
+        if case.network != _MINILM:
+            seeded = bench.seeded_weights or case.network not in networks.REPOSITORIES
+            image = random.standard_normal(case.shape, np.float32)
+            if not seeded and case in _TUNED:
+                image = photos.preprocess(photos.sample("chelsea"))
+            yield case, networks.model_path(case.network, seeded=seeded), [image]
+        elif not bench.seeded_weights:  # It exists only as a download.
+            tokens = random.integers(0, _VOCABULARY, case.shape)
+            inputs = [tokens, np.ones_like(tokens), np.zeros_like(tokens)]
+            yield case, networks.download(_MINILM, "onnx/model.onnx"), inputs
+
+
+def with_devmem(model: Path, inputs: Inputs, device: devmem.Device, memory: dict[str, str]) -> Run:
     program = devmem.onnx.load(model, device=device)
-    program(image).numpy()  # The file leaves height and width open; this call settles the plan.
+    program(*inputs).numpy()  # The file leaves some sizes open; this call settles the plan.
     memory["pool"] = f"{program.memory.pool_bytes / _MIB:.2f} MiB"
     memory["total"] = f"{program.memory.total_bytes / _MIB:.1f} MiB"
-    return lambda: program(image).numpy()
+    return lambda: program(*inputs).numpy()
 
 
-def _peers(
-    model: Path, image: NDArray[np.float32], device: devmem.Device, threads: int
-) -> dict[str, Prepare]:
-    peers: dict[str, dict[str, Prepare]] = {
-        "cpu": {"ONNX Runtime": partial(runtimes.onnx_runtime, model, image, threads)},
-        "opencl": {"tinygrad": partial(runtimes.tinygrad_opencl, model, image, device.name)},
-        "vulkan": {"ncnn": partial(runtimes.ncnn_vulkan, model, image, device.name, threads)},
-        "gles": {"devmem on Vulkan": lambda: _devmem(model, image, _vulkan_twin(device), {})},
-        "cuda": {
-            "PyTorch eager": lambda: runtimes.torch_eager(model, image, device.id),
-            "PyTorch graph": lambda: runtimes.torch_cuda_graph(model, image, device.id),
+def peers(model: Path, inputs: Inputs, device: devmem.Device, threads: int) -> dict[str, Prepare]:
+    by_backend: dict[str, dict[str, Prepare]] = {
+        "cpu": {
+            "ONNX Runtime": partial(runtimes.onnx_runtime, model, inputs, threads),
+            "OpenVINO": partial(runtimes.openvino_cpu, model, inputs, threads),
         },
+        "gles": {"devmem on Vulkan": lambda: with_devmem(model, inputs, _vulkan_twin(device), {})},
     }
-    return peers.get(device.backend, {})
+    if len(inputs) == 1:  # The other peers are set up for classifiers.
+        image = inputs[0]
+        by_backend |= {
+            "opencl": {"tinygrad": partial(runtimes.tinygrad_opencl, model, image, device.name)},
+            "vulkan": {"ncnn": partial(runtimes.ncnn_vulkan, model, image, device.name, threads)},
+            "cuda": {
+                "PyTorch eager": partial(runtimes.torch_eager, model, image, device.id),
+                "PyTorch graph": partial(runtimes.torch_cuda_graph, model, image, device.id),
+            },
+        }
+    return by_backend.get(device.backend, {})
 
 
 def _vulkan_twin(device: devmem.Device) -> devmem.Device:

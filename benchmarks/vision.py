@@ -29,16 +29,22 @@ class Case(NamedTuple):
 
 
 def run(bench: Bench) -> None:
+    compare_cases(bench, "Vision", _cases, modes=["eager", "compiled"])
+
+
+def compare_cases(
+    bench: Bench, title: str, cases: Callable[[Any, int, int], dict[str, Case]], modes: list[str]
+) -> None:
     import cv2
 
     cv2.setNumThreads(bench.threads)
     photo = np.asarray(photos.sample("astronaut"))
     for device in bench.devices:
-        tables = {mode: bench.table(f"Vision, {mode}", device) for mode in ("eager", "compiled")}
+        tables = {mode: bench.table(f"{title}, {mode}", device) for mode in modes}
         for label, size in _SIZES.items():
             colour = cv2.resize(photo, size[::-1], interpolation=cv2.INTER_CUBIC)
             grey = cv2.cvtColor(colour, cv2.COLOR_RGB2GRAY)
-            for name, case in _cases(cv2, *size).items():
+            for name, case in cases(cv2, *size).items():
                 if not bench.wants(f"{name} {label}"):
                     continue
                 image = colour if case.colour else grey

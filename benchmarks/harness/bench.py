@@ -14,6 +14,8 @@ class Bench:
     only: str = ""
     seeded_weights: bool = False
     tables: list[Table] = field(default_factory=list)
+    family: str = ""
+    """The one being measured."""
 
     @property
     def threads(self) -> int:
@@ -25,8 +27,8 @@ class Bench:
         return self.only.lower() in case.lower()
 
     def table(self, title: str, device: devmem.Device | None = None, *, unit: str = "s") -> Table:
-        if device:
-            title = f"{title} on {device.id} ({device.name})"
-        table = Table(title, unit, self.seconds, self.wants)
+        whole = f"{title} on {device.id} ({device.name})" if device else title
+        where = device.id if device else ""
+        table = Table(whole, unit, self.seconds, self.wants, self.family, title, where)
         self.tables.append(table)
         return table

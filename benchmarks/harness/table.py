@@ -47,6 +47,10 @@ class Table:
     unit: str
     seconds: float
     wants: Callable[[str], bool]
+    family: str
+    subject: str
+    """The title without the device."""
+    device: str
     rows: list[Row] = field(default_factory=list)
 
     def add(

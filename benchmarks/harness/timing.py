@@ -36,7 +36,8 @@ def close_to(expected: ArrayLike, tolerance: float) -> Check:
     reference = np.asarray(expected, np.float64)
 
     def check(result: Any) -> None:
-        actual = np.asarray(result.numpy() if hasattr(result, "numpy") else result)
+        download = getattr(result, "numpy", None) or getattr(result, "get", None)
+        actual = np.asarray(download() if download else result)
         if actual.shape != reference.shape:
             raise WrongResult(f"shape {actual.shape} instead of {reference.shape}")
         error = np.abs(actual - reference).max(initial=0)
@@ -44,6 +45,18 @@ def close_to(expected: ArrayLike, tolerance: float) -> Check:
             raise WrongResult(f"off by {error:.3g}, more than {tolerance:g}")
 
     return check
+
+
+def repeated(call: Run, count: int, wait: Callable[[], None] = lambda: None) -> Run:
+    """Make `count` calls and wait once. Give the last result."""
+
+    def run() -> Any:
+        for _ in range(count):
+            result = call()
+        wait()
+        return result
+
+    return run
 
 
 def race(runs: Mapping[str, Run], check: Check | None, seconds: float) -> dict[str, Timing]:

@@ -13,6 +13,12 @@ from onnx import helper, numpy_helper
 from benchmarks.harness import NotMeasured
 
 Array = NDArray[np.float32]
+Inputs = NDArray[Any] | list[NDArray[Any]]
+"""A model's only input, or all of them in its order."""
+
+
+def listed(inputs: Inputs) -> list[NDArray[Any]]:
+    return inputs if isinstance(inputs, list) else [inputs]
 
 
 def same_device(ours: str, candidates: Sequence[str]) -> int:

@@ -24,11 +24,13 @@ _REDUCED_PRECISION = (
 # ncnn's parameters go by number; its operators.md lists them.
 _PLAIN_LAYERS = {
     "Add": ("BinaryOp", "0=0"),
+    "Dropout": ("Dropout", ""),
     "Flatten": ("Flatten", ""),
     "GlobalAveragePool": ("Pooling", "0=1 4=1"),
     "HardSigmoid": ("HardSigmoid", "0=0.16666667 1=0.5"),
     "Mul": ("BinaryOp", "0=2"),
     "Relu": ("ReLU", ""),
+    "Reshape": ("Flatten", ""),  # before VGG's first dense layer
 }
 _FUSED_ACTIVATIONS = {"Relu": "9=1", "HardSwish": "9=6 -23310=2,0.16666667,0.5"}
 
@@ -50,6 +52,8 @@ class _Layer:
 def ncnn_vulkan(model: Path, image: Array, device_name: str, threads: int) -> Run:
     import ncnn
 
+    if len(image) > 1:
+        raise NotMeasured("it has no batches")
     names = [ncnn.get_gpu_info(index).device_name() for index in range(ncnn.get_gpu_count())]
     net = ncnn.Net()
     net.set_vulkan_device(same_device(device_name, names))
@@ -57,7 +61,9 @@ def ncnn_vulkan(model: Path, image: Array, device_name: str, threads: int) -> Ru
     net.opt.num_threads = threads
     for option in _REDUCED_PRECISION:
         setattr(net.opt, option, False)
-    layers = _with_splits(_translate(folded(model)))
+    network = folded(model)
+    layers = _with_splits(_translate(network))
+    source, result = network.graph.input[0].name, network.graph.output[0].name
     blobs = sum(len(layer.outputs) for layer in layers)
     with tempfile.TemporaryDirectory() as folder:
         text, binary = Path(folder, "net.param"), Path(folder, "net.bin")
@@ -70,8 +76,8 @@ def ncnn_vulkan(model: Path, image: Array, device_name: str, threads: int) -> Ru
 
     def infer() -> Array:
         with net.create_extractor() as extractor:
-            extractor.input("image", ncnn.Mat(image[0]))
-            _, logits = extractor.extract("logits")
+            extractor.input(source, ncnn.Mat(image[0]))
+            _, logits = extractor.extract(result)
             return np.array(logits)[np.newaxis]
 
     return infer
@@ -79,10 +85,10 @@ def ncnn_vulkan(model: Path, image: Array, device_name: str, threads: int) -> Ru
 
 def _translate(model: onnx.ModelProto) -> list[_Layer]:
     arrays = parameters(model)
-    layers = [_Layer("Input", [], ["image"])]
+    layers = [_Layer("Input", [], [model.graph.input[0].name])]
     vectors: set[str] = set()  # On these, a 1x1 convolution is ncnn's InnerProduct.
     for node in model.graph.node:
-        if node.op_type == "GlobalAveragePool" or node.input[0] in vectors:
+        if node.op_type in ("GlobalAveragePool", "Reshape") or node.input[0] in vectors:
             vectors.update(node.output)
         last = layers[-1]
         if node.op_type in _FUSED_ACTIVATIONS and last.weights:
@@ -91,12 +97,13 @@ def _translate(model: onnx.ModelProto) -> list[_Layer]:
             continue
         inputs = [name for name in node.input if name not in arrays]
         constants = [arrays[name] for name in node.input if name in arrays]
+        constants = [] if node.op_type == "Reshape" else constants
         if constants and inputs[0] in vectors:
             kind, settings = "InnerProduct", f"0={len(constants[0])} 1=1 2={constants[0].size}"
         else:
             kind, settings = _PLAIN_LAYERS.get(node.op_type) or _windowed(node, constants)
         weights = b"".join([_FLOAT32_TAG, *map(np.ndarray.tobytes, constants)] if constants else [])
-        layers.append(_Layer(kind, inputs, list(node.output), settings, weights))
+        layers.append(_Layer(kind, inputs, node.output[:1], settings, weights))
     return layers
 
 
@@ -106,7 +113,7 @@ def _windowed(node: onnx.NodeProto, constants: list[Array]) -> tuple[str, str]:
     if node.op_type == "MaxPool":
         return "Pooling", f"0=0 1={size} 2={stride} 3={pad} 5=1"
     conv = f"0={len(constants[0])} 1={size} 3={stride} 4={pad} 5=1 6={constants[0].size}"
-    if settings["group"] > 1:
+    if settings.get("group", 1) > 1:
         return "ConvolutionDepthWise", f"{conv} 7={settings['group']}"
     return "Convolution", conv
 

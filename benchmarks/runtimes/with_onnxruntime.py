@@ -5,19 +5,25 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from benchmarks.harness import Run
-from benchmarks.runtimes.common import Array
+from benchmarks.runtimes.common import Inputs, listed
 
 
-def onnx_runtime(model: Path, image: Array, threads: int) -> Run:
+def onnx_runtime(model: Path, inputs: Inputs, threads: int) -> Run:
     import onnxruntime
 
+    arrays = listed(inputs)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    options.log_severity_level = 3  # errors
+    providers = ["CPUExecutionProvider"]
+    declared = onnxruntime.InferenceSession(model, options, providers).get_inputs()
     # It optimises better with known extents, and we plan for them too.
-    for name, extent in zip(("batch", "channels", "height", "width"), image.shape, strict=True):
-        options.add_free_dimension_override_by_name(name, extent)
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    feed = {session.get_inputs()[0].name: image}
+    for each, array in zip(declared, arrays, strict=True):
+        for name, extent in zip(each.shape, array.shape, strict=True):
+            if isinstance(name, str):
+                options.add_free_dimension_override_by_name(name, extent)
+    session = onnxruntime.InferenceSession(model, options, providers)
+    feed = {each.name: array for each, array in zip(declared, arrays, strict=True)}
     return lambda: session.run(None, feed)[0]
 
 

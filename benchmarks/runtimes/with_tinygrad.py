@@ -20,9 +20,11 @@ def tinygrad_opencl(model: Path, image: Array, device_name: str) -> Run:
         runner = OnnxRunner(path)
         Tensor.realize(*(value for value in runner.graph_values.values() if value is not None))
 
+    (source,), (result,) = runner.graph_inputs, runner.graph_outputs
+
     @TinyJit
     def infer(x: Tensor) -> Tensor:
         with Context(DEV="CL"):
-            return runner({"image": x})["logits"].realize()
+            return runner({source: x})[result].realize()
 
     return lambda: infer(Tensor(image, device="CL").realize()).numpy()

@@ -60,12 +60,14 @@ def _network(path: Path, device: str) -> Callable[[Any], Any]:
     }
     layers = [(_layer(node), list(node.input), node.output[0]) for node in model.graph.node]
 
+    source, result = model.graph.input[0].name, model.graph.output[0].name
+
     @torch.inference_mode()
     def forward(image: Any) -> Any:
-        values = {**weights, "image": image}
+        values = {**weights, source: image}
         for layer, inputs, output in layers:
             values[output] = layer(*[values[name] for name in inputs])
-        return values["logits"]
+        return values[result]
 
     return forward
 
@@ -78,10 +80,11 @@ def _layer(node: onnx.NodeProto) -> Callable[..., Any]:
     if "pads" in settings:
         window = {"stride": settings["strides"], "padding": settings["pads"][:2]}
         if node.op_type == "Conv":
-            return partial(functional.conv2d, groups=settings["group"], **window)
+            return partial(functional.conv2d, groups=settings.get("group", 1), **window)
         return partial(functional.max_pool2d, kernel_size=settings["kernel_shape"], **window)
     return {
         "Add": torch.add,
+        "Dropout": lambda x: x,
         "Flatten": partial(torch.flatten, start_dim=1),
         "Gemm": functional.linear,
         "GlobalAveragePool": partial(functional.adaptive_avg_pool2d, output_size=1),
@@ -89,4 +92,5 @@ def _layer(node: onnx.NodeProto) -> Callable[..., Any]:
         "HardSwish": partial(functional.hardswish, inplace=True),
         "Mul": torch.mul,
         "Relu": torch.relu_,
+        "Reshape": lambda x, _: x.flatten(1),  # before VGG's first dense layer
     }[node.op_type]

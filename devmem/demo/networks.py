@@ -74,7 +74,7 @@ def download(repository: str, filename: str) -> Path:
     try:
         # The download retries for half a minute, so first ask once whether the hub answers.
         hub.get_hf_file_metadata(hub.hf_hub_url(repository, filename), timeout=_CONTACT_SECONDS)
-        return Path(hub.hf_hubdownload(repository, filename))
+        return Path(hub.hf_hub_download(repository, filename))
     except Exception as error:  # The hub passes on its HTTP client's errors, which share no base.
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise DownloadFailed(
