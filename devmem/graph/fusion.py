@@ -6,9 +6,9 @@ from devmem.graph.schedule import Slot, slot_of
 from devmem.graph.tracing import Graph, Node
 from devmem.graph.user_kernel import launch_in_place
 from devmem.ops.convolution import correlate
-from devmem.ops.elementwise import evaluate
+from devmem.ops.elementwise import cast, evaluate
 from devmem.ops.expression import Expression
-from devmem.ops.normalization import scale_channels
+from devmem.ops.normalization import rescale, scale_channels
 from devmem.tensor import Tensor
 
 _MOST_TERMS = 48
@@ -41,8 +41,8 @@ def _fold_channel_scales(graph: Graph) -> None:
             ):
                 weights, bias = producer.arguments["weights"], producer.arguments["bias"]
                 folded = {
-                    "weights": weights * scale.reshape(-1, 1, 1, 1),
-                    "bias": shift if bias is None else bias * scale + shift,
+                    "weights": rescale(weights, scale.reshape(-1, 1, 1, 1)),
+                    "bias": cast(shift, x.dtype) if bias is None else rescale(bias, scale, shift),
                 }
                 correlate(**(producer.arguments | folded))
                 graph.nodes.remove(producer)

@@ -6,7 +6,6 @@ from devmem.errors import ShapeError
 from devmem.graph.context import active
 from devmem.graph.operator import empty, is_constant, operator
 from devmem.ops import product
-from devmem.ops.arithmetic import add, multiply
 from devmem.ops.checks import FLOATS, NUMBERS, TensorLike, check_shape, check_tensor, real
 from devmem.ops.convolution import Pair, window_of
 from devmem.ops.elementwise import assign
@@ -50,12 +49,14 @@ def gemm(
         check_tensor("gemm: c", c, rank=(0, 1, 2), dtypes=[a.dtype])
         if any(n not in (1, m) for n, m in zip(c.shape[::-1], (columns, rows), strict=False)):
             raise ShapeError(f"gemm: c of shape {c.shape} does not broadcast to {rows}x{columns}.")
-    result = matrix_product(a, b, None, bool(trans_a), bool(trans_b))  # type: ignore[arg-type]
-    result = result if alpha == 1 else result * alpha
-    if c is None or beta == 0:
-        return result
-    c = c if isinstance(c, Tensor) else result.device.tensor(c)
-    return add(result, c if beta == 1 else multiply(c, beta))
+    # One formula, so that halves are rounded only once.
+    epilogue = Expression.result(a.dtype)
+    epilogue = epilogue if alpha == 1 else epilogue.then("multiply", alpha)
+    if c is not None and beta != 0:
+        addend = Expression.of(c)  # type: ignore[arg-type]
+        addend = addend if beta == 1 else addend.then("multiply", beta)
+        epilogue = Expression.apply("add", [epilogue, addend], a.dtype)
+    return matrix_product(a, b, None, bool(trans_a), bool(trans_b), epilogue)  # type: ignore[arg-type]
 
 
 def matmul(a: TensorLike, b: TensorLike) -> Tensor:

@@ -18,6 +18,7 @@ from devmem.ops.checks import (
     one_of,
     real,
 )
+from devmem.ops.elementwise import cast, evaluate
 from devmem.ops.expression import Expression
 from devmem.ops.layout import layout_of, memory_order, permuted
 from devmem.ops.lines import normalize
@@ -170,9 +171,10 @@ def batch_norm(
     for name, value in statistics.items():
         check_tensor(f"batch_norm: {name}", value, dtypes=[x.dtype])
         check_shape(f"batch_norm: {name}", value, x.shape[1:2])
+    tensors = (v if isinstance(v, Tensor) else x.device.tensor(v) for v in statistics.values())
+    # In f32, since the shift may nearly cancel the scaled x.
     scale, bias, mean, variance = (
-        value if isinstance(value, Tensor) else x.device.tensor(value)
-        for value in statistics.values()
+        v if v.dtype == "float32" else cast(v, "float32") for v in tensors
     )
     factor = scale / sqrt(variance + real("batch_norm: epsilon", epsilon))
     return scale_channels(x, factor, bias - mean * factor)
@@ -182,4 +184,10 @@ def batch_norm(
 def scale_channels(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """A program folds this into the weights of a convolution before it."""
     along_channels = (scale.size, *[1] * (x.ndim - 2))
-    return x * scale.reshape(along_channels) + shift.reshape(along_channels)
+    return rescale(x, scale.reshape(along_channels), shift.reshape(along_channels))
+
+
+def rescale(x: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
+    """x * scale + shift, in x's dtype. The others may be wider floats."""
+    scaled = Expression.of(x).then("multiply", scale)
+    return evaluate(scaled if shift is None else scaled.then("add", shift))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import devmem
 from devmem import ops
 from devmem_conformance.cases._common import sample
 
@@ -52,3 +53,24 @@ def test_empty_tensors_follow_numpy(cpu, name, shape):
     function, reference = OF_EMPTY[name]
     x = np.zeros(shape, np.float32)
     np.testing.assert_array_equal(function(cpu.tensor(x)).numpy(), reference(x), strict=True)
+
+
+def test_gemm_of_halves_scales_before_rounding(cpu):
+    a, c = np.full((3, 64), 100, np.float16), np.ones(3, np.float16)
+    result = ops.gemm(cpu.tensor(a), a, c, alpha=1 / 1024, beta=2, trans_b=True)
+    np.testing.assert_array_equal(result.numpy(), np.full((3, 3), 627, np.float16), strict=True)
+
+
+@pytest.mark.parametrize("after_convolution", [False, True])
+def test_batch_norm_of_halves_keeps_f32_statistics(cpu, after_convolution):
+    """Alone, its shift of -70,000 is beyond f16. A convolution's bias has to be a half."""
+    mean = 8 if after_convolution else 1000
+    x = np.float16(mean + np.array([-1, 0, 1])).reshape(1, 1, 1, 3)
+    statistics = np.float16([[70], [0], [mean], [1]])
+
+    def normalize(x):
+        x = ops.conv2d(x, np.ones((1, 1, 1, 1), np.float16)) if after_convolution else x
+        return ops.batch_norm(x, *statistics, epsilon=0)
+
+    result = devmem.compile(normalize, x, device=cpu)(x).numpy()
+    np.testing.assert_array_equal(result, (x - mean) * 70, strict=True)
