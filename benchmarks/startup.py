@@ -14,7 +14,7 @@ from benchmarks import runtimes
 from benchmarks.harness import Bench, close_to
 from devmem.demo import networks
 
-_REPEATS = 3
+_REPEATS = 4
 _SCRIPT = """
 import sys, time, numpy
 model, image = sys.argv[1], numpy.load(sys.argv[2])
@@ -53,13 +53,15 @@ def _measure(bench: Bench, device: devmem.Device, folder: Path) -> None:
         "ResNet-18, load to first result, warm cache": first,
         "`devmem run` of ResNet-18, whole process": (command, first[1]),
     }
+    # Both sides get the compiled bytecode that an ordinary installation has.
+    bytecode = {"PYTHONPYCACHEPREFIX": str(folder / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
     table = bench.table("Start-up", device)
     for case in filter(bench.wants, cases):
         samples: tuple[list[float], list[float]] = [], []
-        for _ in range(_REPEATS):
-            cache = tempfile.mkdtemp(dir=folder) if "cold" in case else None
+        for _ in range(_REPEATS):  # The first also fills the caches that are meant to be warm.
+            cache = {"DEVMEM_CACHE": tempfile.mkdtemp(dir=folder)} if "cold" in case else {}
             for arguments, times in zip(cases[case], samples, strict=True):
-                output, elapsed = _python(arguments, cache)
+                output, elapsed = _python(arguments, bytecode | cache)
                 times.append(elapsed if "whole process" in case else float(output))
                 if "ResNet" in case:
                     with np.load(results) as arrays:
@@ -67,9 +69,9 @@ def _measure(bench: Bench, device: devmem.Device, folder: Path) -> None:
         table.add(case, ours=min(samples[0]), peers={"ONNX Runtime": min(samples[1])})
 
 
-def _python(arguments: list[str | Path], cache: str | None) -> tuple[str, float]:
+def _python(arguments: list[str | Path], settings: dict[str, str]) -> tuple[str, float]:
     """Give a new interpreter's output, and how long it ran."""
-    environment = os.environ | ({"DEVMEM_CACHE": cache} if cache else {})
+    environment = os.environ | settings
     start = time.perf_counter()
     output = subprocess.check_output([sys.executable, *arguments], env=environment, text=True)
     return output, time.perf_counter() - start

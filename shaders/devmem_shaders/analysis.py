@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,8 +28,10 @@ class Effort(NamedTuple):
 class Analysis:
     def __init__(self, function: Function) -> None:
         self._function = function
-        self._loop_inputs = self._inputs_of([n for n in function.nodes() if n.op == "loop"])
-        self._control_inputs = self._inputs_of([node for node in function.nodes() if node.body])
+        self._nodes = function.nodes()
+        self._loop_inputs = self._inputs_of([node for node in self._nodes if node.op == "loop"])
+        self._control_inputs = self._inputs_of([node for node in self._nodes if node.body])
+        self._is_exact = cache(_is_exact)
 
     def effort(self, box: Box, words: Sequence[int]) -> Effort:
         anywhere = [(axis[0], axis[-1]) for axis in box]
@@ -70,7 +72,7 @@ class Analysis:
     def _accesses(self) -> dict[tuple[Memory, Node], tuple[int, int]]:
         """The constant offsets from each index that are accessed, for most differ only in those."""
         offsets: dict[tuple[Memory, Node], tuple[int, int]] = {}
-        for node in self._function.nodes():
+        for node in self._nodes:
             if node.op in ACCESSES and node.attr.space == "buffer":
                 base, first = node.args[0], 0
                 if base.op == "add" and base.args[1].op == "constant":
@@ -92,7 +94,7 @@ class Analysis:
                 needed.add(node)
                 pending += () if node.op in _DATA else node.args
         constants = [node for node in needed if node.op == "constant"]
-        return constants + [node for node in self._function.nodes() if node in needed]
+        return constants + [node for node in self._nodes if node in needed]
 
     def _evaluate(
         self, nodes: list[Node], positions: Sequence[Interval], words: Sequence[int]
@@ -106,7 +108,7 @@ class Analysis:
                 interval = words[node.attr], words[node.attr]
             elif node.op == "member":
                 interval = 0, (self._function.group_size or 1) - 1
-            elif node.op not in _DATA and _is_exact(node):
+            elif node.op not in _DATA and self._is_exact(node):
                 interval = _interval(node, *[known[arg] for arg in node.args])
             known[node] = _within(node.type, interval)
         return known
@@ -194,9 +196,14 @@ def _is_exact(node: Node) -> bool:
     return narrow or node.op in ("constant", "cast", "min", "max", "select")
 
 
+@cache
+def _anything(type: Type) -> Interval:
+    return float(type.lowest), 1.0 if type.kind == "b" else float(type.highest)
+
+
 def _within(type: Type, interval: Interval | None) -> Interval:
     """A result that may have wrapped around can be anything."""
-    lowest, highest = float(type.lowest), 1.0 if type.kind == "b" else float(type.highest)
+    lowest, highest = _anything(type)
     if interval is None:
         return lowest, highest
     wraps = (interval[0] < lowest) | (interval[1] > highest)

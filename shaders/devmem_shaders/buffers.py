@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import add
 from typing import Literal, NoReturn, TypeAlias
 
 from devmem_shaders import control
 from devmem_shaders.errors import KernelError
 from devmem_shaders.ir import VOID, Memory
 from devmem_shaders.types import Type, boolean, f16, f32, i32, u8, u16, u32
-from devmem_shaders.values import Index, Number, Value, convert, emit, join, variable
+from devmem_shaders.values import Index, Number, Value, constant, convert, emit, join, variable
 
 Place: TypeAlias = Index | tuple[Index, ...]
 """One index for each axis, or a single offset from the first element."""
+_INDEX_LIMIT = 1 << 31
 
 
 def stored_type(element: Type) -> Type:
@@ -70,12 +73,11 @@ class Buffer:
         """Read a vector lane by lane. Any of the indices may be a vector."""
         return join([self._load(offset, 1, ()) for offset in self.offset(place)])
 
-    def offset(self, place: tuple[Index, ...]) -> Value:
+    def offset(self, place: Sequence[Index]) -> Value:
         """Of an element from the first. It is a vector if any of the indices is."""
-        offset = convert(0, i32)
-        for index, stride in zip(place, self.strides, strict=True):
-            offset = offset + index * stride
-        return offset
+        terms = [index * stride for index, stride in zip(place, self.strides, strict=True)]
+        known = constant(sum([term for term in terms if isinstance(term, int)]), i32)
+        return reduce(add, [*(term for term in terms if not isinstance(term, int)), known])
 
     def store(self, place: Place, value: Number, *, count: Index | None = None) -> None:
         """Write a scalar or a vector. Lanes from `count` on are left out."""
@@ -121,8 +123,10 @@ class Buffer:
             place = (place,)
         if len(place) != len(self.shape):
             raise KernelError(f"{len(place)} indices were given for {len(self.shape)} axes.")
-        offset = self.offset(tuple(convert(index, i32) for index in place))
-        return offset, self.strides[-1] if place else 0
+        indices = [
+            k if type(k) is int and abs(k) < _INDEX_LIMIT else convert(k, i32) for k in place
+        ]
+        return self.offset(indices), self.strides[-1] if place else 0
 
 
 def group_array(dtype: Type, *shape: int) -> Buffer:

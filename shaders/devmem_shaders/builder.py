@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import struct
 from collections.abc import Callable, Hashable, Iterator
@@ -19,6 +20,7 @@ from devmem_shaders.types import Type
 _current: ContextVar[Builder] = ContextVar("kernel builder")
 _NOT_REUSABLE = EFFECTS | ACCESSES | {"variable", "get", "loop", "if"}
 _ANY_MULTIPLE = 1 << 16
+_KEEP_MULTIPLES = frozenset({"add", "sub", "min", "max", "select", "mul", "and", "loop"})
 _FOLDS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "mul": operator.mul,
@@ -62,37 +64,49 @@ class Builder:
         self._visible: set[Node] = set()
 
     def constant(self, number: float, type: Type) -> Node:
+        signed = type.kind == "f" and math.copysign(1, number)  # 0.0 equals -0.0, but is not it
+        key = number, type, signed
+        node = self._known.get(key)
+        if node is None:
+            node = self._known[key] = self._new_constant(number, type)
+        return node
+
+    def _new_constant(self, number: float, type: Type) -> Node:
+        """Numbers that round or wrap to the same value share a node."""
         key: Hashable
         if type.kind == "f":
             with np.errstate(over="ignore"):
                 number = float(np.float32(number))
-            key = struct.pack("f", number), type  # by bits: 0.0 is not -0.0
+            key = struct.pack("f", number), type
         else:
             number = bool(number) if type.kind == "b" else type.wrap(int(number))
             key = number, type
-        node = self._known.get(key)
-        if node is None:
-            node = self._known[key] = Node("constant", type, attr=number)
-            if type.is_integer:
-                node.multiple = min(node.attr & -node.attr or _ANY_MULTIPLE, _ANY_MULTIPLE)
-            self._visible.add(node)
+        node = self._known.setdefault(key, Node("constant", type, attr=number))
+        if type.is_integer:
+            node.multiple = min(node.attr & -node.attr or _ANY_MULTIPLE, _ANY_MULTIPLE)
+        self._visible.add(node)
         return node
 
     def emit(self, op: str, type: Type, args: tuple[Node, ...] = (), attr: Any = None) -> Node:
-        if not self._visible.issuperset(args):
+        visible = self._visible
+        if not visible.issuperset(args):
             raise KernelError(
                 "A value is used outside the loop or branch that computed it. "
                 "Carry it out in a `variable`."
             )
-        if op in _FOLDS and type.is_integer and (simpler := self._simplify(op, type, *args)):
-            return simpler
+        if op in _NOT_REUSABLE:
+            return self._append(op, type, args, attr)
         key = op, type, args, attr
         node = self._known.get(key)
-        if node in self._visible:
-            return node
-        node = Node(op, type, args, attr, multiple=_multiple(op, args, attr))
-        if op not in _NOT_REUSABLE:
-            self._known[key] = node
+        if node not in visible:
+            simpler = op in _FOLDS and type.kind in "iu" and self._simplify(op, type, *args)
+            node = self._known[key] = simpler or self._append(op, type, args, attr)
+        return node
+
+    def _append(self, op: str, type: Type, args: tuple[Node, ...], attr: Any) -> Node:
+        node = Node(op, type, args, attr)
+        if type.kind != "f" and op in _KEEP_MULTIPLES:
+            node.multiple = _multiple(op, args, attr)
         self._block.append(node)
         self._visible.add(node)
         return node
@@ -137,12 +151,10 @@ def _is_offset(node: Node) -> bool:
 
 
 def _multiple(op: str, args: tuple[Node, ...], attr: Any) -> int:
-    if op in ("add", "sub", "min", "max", "select"):
-        return min(args[-1].multiple, args[-2].multiple)
     if op == "mul":
         return min(args[0].multiple * args[1].multiple, _ANY_MULTIPLE)
     if op == "and":
         return max(args[0].multiple, args[1].multiple)
     if op == "loop":
         return min(args[0].multiple, int(attr & -attr))
-    return 1
+    return min(args[-1].multiple, args[-2].multiple)

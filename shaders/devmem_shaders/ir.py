@@ -27,7 +27,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -77,7 +76,7 @@ class Function:
     """Invocations in a workgroup. None until lowering, unless the kernel chose."""
     body: list[Node] = field(default_factory=list)
 
-    def nodes(self) -> Iterator[Node]:
+    def nodes(self) -> list[Node]:
         return walk(self.body)
 
     def accessed(self, ops: frozenset[str] = ACCESSES) -> list[Memory]:
@@ -88,11 +87,14 @@ class Function:
         return [memory for memory in self.accessed() if memory.space == space]
 
 
-def walk(block: list[Node]) -> Iterator[Node]:
+def walk(block: list[Node]) -> list[Node]:
+    """Every statement, each before those in its body."""
+    nodes = []
     for node in block:
-        yield node
-        if node.body is not None:
-            yield from walk(node.body)
+        nodes.append(node)
+        if node.body:
+            nodes += walk(node.body)
+    return nodes
 
 
 def breaks_out(node: Node) -> bool:

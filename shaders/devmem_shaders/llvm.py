@@ -1,6 +1,7 @@
 """Renders a kernel as LLVM IR: `void name(ptr buffers, ptr words, i32 group)`."""
 
 import struct
+from functools import cache
 from itertools import count
 
 from devmem_shaders.ir import ATOMICS, Function, Memory, Node, address_arithmetic
@@ -40,6 +41,7 @@ def render_llvm(function: Function) -> str:
     return _Renderer(function).render()
 
 
+@cache
 def _type(type: Type) -> str:
     scalar = {"b": "i1", "f": "float" if type.bits == 32 else "half"}.get(
         type.kind, f"i{type.bits}"

@@ -13,6 +13,9 @@ from devmem_shaders.ir import VOID, Node
 from devmem_shaders.types import Type, boolean, f16, f32, i32, u16, u32
 
 _COMPARISONS = ("lt", "le", "eq", "ne")
+_HIGHEST_INDEX = i32.highest
+_NUMBERS = int, float, np.number, np.bool_
+_INTEGERS = int, np.integer, np.bool_
 _KINDS = {
     **dict.fromkeys(("add", "sub", "mul", "neg", "min", "max", "lt", "le"), "iuf"),
     **dict.fromkeys(("floordiv", "mod", "shl", "shr"), "iu"),
@@ -23,7 +26,20 @@ _KINDS = {
 
 
 def _binary(op: str, *, swap: bool = False) -> Callable[[Value, Number], Value]:
+    plain, kinds = op not in (*_COMPARISONS, "sub"), _KINDS[op]
+
     def method(left: Value, right: Number) -> Value:
+        own = left._node.type
+        # Tracing spends most of its time here, nearly always with nothing to convert.
+        if plain and type(left) is Value and own.kind in kinds:
+            builder, other = current(), None
+            if type(right) is Value and right._node.type == own:
+                other = right._node
+            elif type(right) is int and own == i32 and abs(right) <= _HIGHEST_INDEX:
+                other = builder.constant(right, own)
+            if other:
+                args = (other, left._node) if swap else (left._node, other)
+                return Value(builder.emit(op, own, args))
         return apply(op, right, left) if swap else apply(op, left, right)
 
     return method
@@ -194,24 +210,27 @@ def variable(initial: Number, type: Type | None = None) -> Variable:
 def convert(number: Number, type: Type) -> Value:
     """Give a Python number this type, or repeat a scalar in its lanes. Nothing else is implicit."""
     if isinstance(number, Value):
-        if number.type == type:
-            return Value(number.node)
+        if number._node.type == type:
+            return number if number.__class__ is Value else Value(number.node)
         if number.type != type.scalar:
             raise KernelError(f"Expected {type}, but got {number.type}. Convert it with `cast`.")
-        return shuffle([number], [0] * type.lanes)
-    if not isinstance(number, int | float | np.number | np.bool_):
+        return _repeat(number.node, type)
+    if not isinstance(number, _NUMBERS):
         raise KernelError(f"Expected a number, but got {number!r}.")
     if type.kind != "f" and not (
-        isinstance(number, int | np.integer | np.bool_) and type.lowest <= number <= type.highest
+        isinstance(number, _INTEGERS) and type.lowest <= number <= type.highest
     ):
         raise KernelError(f"{number!r} is not a value of {type.scalar}. Convert with `cast`.")
     return constant(number, type)
 
 
 def common_type(operands: Sequence[Number]) -> Type:
-    traced = [operand.type for operand in operands if isinstance(operand, Value)]
-    if traced:
-        return max(traced, key=lambda type: type.lanes)
+    widest = None
+    for operand in operands:
+        if isinstance(operand, Value) and (widest is None or operand.lanes > widest.lanes):
+            widest = operand.type
+    if widest:
+        return widest
     if all(isinstance(operand, bool) for operand in operands):
         return boolean
     return f32 if any(isinstance(operand, float | np.floating) for operand in operands) else i32
@@ -254,6 +273,12 @@ def shuffle(sources: Sequence[Value], lanes: Sequence[int]) -> Value:
         return Value(nodes[0])
     order = tuple((nodes.index(node), k) for node, k in picks)
     return Value(current().emit("shuffle", type, tuple(nodes), order))
+
+
+def _repeat(scalar: Node, type: Type) -> Value:
+    if scalar.op == "constant":
+        return constant(scalar.attr, type)
+    return Value(current().emit("shuffle", type, (scalar,), ((0, 0),) * type.lanes))
 
 
 def permute(vector: Value, lanes: Value) -> Value:

@@ -97,7 +97,9 @@ def product_by_rows(
     if panels_first:
         next_block = (group * panels + panel + 1) * terms * tile.filters + number * terms * ahead
     else:
-        next_block = ((group + 1) * tile.filters * panels + (number * panels + panel) * ahead) * terms
+        next_block = (
+            (group + 1) * tile.filters * panels + (number * panels + panel) * ahead
+        ) * terms
 
     def weights(row: kl.Index) -> list[kl.Value]:
         places = [(group, panel, row, k * tile.lanes) for k in range(tile.vectors)]

@@ -1,12 +1,14 @@
 """The base of every pass: it traces a function again, one statement at a time."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any, ClassVar
 
 from devmem_shaders.builder import building, current
 from devmem_shaders.ir import Function, Memory, Node
 from devmem_shaders.targets import Target
-from devmem_shaders.values import Value, constant, emit
+from devmem_shaders.values import Value, constant
 
 
 class Rewriter:
@@ -35,12 +37,14 @@ class Rewriter:
         self.block(self.source.body)
 
     def block(self, nodes: list[Node]) -> None:
+        replaced, handlers, argument = self.replaced, _handlers(type(self)), self.argument
+        other = type(self).other
         for node in nodes:
-            args = [self.argument(arg) for arg in node.args]
             if node.body is None:
-                self.replaced[node] = getattr(self, f"on_{node.op}", self.other)(node, *args)
+                handler = handlers.get(node.op, other)
+                replaced[node] = handler(self, node, *map(argument, node.args))
             else:
-                self.nested(node, *args)
+                self.nested(node, *map(argument, node.args))
 
     def argument(self, node: Node) -> Any:
         return self.on_constant(node) if node.op == "constant" else self.replaced[node]
@@ -58,7 +62,13 @@ class Rewriter:
         return self.copy(node, *args)
 
     def copy(self, node: Node, *args: Value) -> Value:
-        return emit(node.op, node.type, *args, attr=self.attribute(node))
+        attr = None if node.attr is None else self.attribute(node)
+        return Value(current().emit(node.op, node.type, tuple([arg.node for arg in args]), attr))
 
     def attribute(self, node: Node) -> Any:
         return self.memories.get(node.attr, node.attr) if type(node.attr) is Memory else node.attr
+
+
+@cache
+def _handlers(rewriter: type) -> dict[str, Callable[..., Any]]:
+    return {name[3:]: getattr(rewriter, name) for name in dir(rewriter) if name.startswith("on_")}
