@@ -5,7 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from benchmarks.harness import Run
-from benchmarks.runtimes.common import Inputs, listed
+from benchmarks.runtimes.common import Array, Inputs, listed
 
 
 def onnx_runtime(model: Path, inputs: Inputs, threads: int) -> Run:
