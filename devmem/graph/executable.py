@@ -32,9 +32,10 @@ class Executable:
         self.device = device
         self.schedule = schedule
         self.steps = steps_of(schedule.launches)
-        self._owned = [slot_of(tensor) for tensor in tensors_in(schedule.results)]
+        self.owned = [slot_of(tensor) for tensor in tensors_in(schedule.results)]
+        """The slots that each run allocates."""
         if pooled is None:
-            self._owned += schedule.slots("temporary")
+            self.owned += schedule.slots("temporary")
         written = {slot for launch in schedule.launches for slot in launch.written}
         self._changed = [k for k, slot in enumerate(schedule.inputs) if slot in written]
         constants = prepare(device, schedule, store)
@@ -50,9 +51,7 @@ class Executable:
         device = self.device
         with device.connection as driver:
             allocate = device.allocator.allocate
-            owned = [
-                Region(device, allocate(x.nbytes, 1, x.name), 0, x.nbytes) for x in self._owned
-            ]
+            owned = [Region(device, allocate(x.nbytes, 1, x.name), 0, x.nbytes) for x in self.owned]
             given = inputs + owned
             if device.guarded:
                 regions = self.regions(given)
@@ -75,7 +74,7 @@ class Executable:
 
     def regions(self, given: Sequence[Region]) -> dict[Slot, Region]:
         """Every slot's region, given those of the inputs and of what a run allocates."""
-        return self._lasting | dict(zip(self.schedule.inputs + self._owned, given, strict=True))
+        return self._lasting | dict(zip(self.schedule.inputs + self.owned, given, strict=True))
 
     def dispatches(self, given: Sequence[Region]) -> list[Dispatch]:
         """They hold while the connection's lock is held."""

@@ -1,6 +1,8 @@
 """A device's kernels: each specialisation is traced once and built once."""
 
-from collections.abc import Hashable, Iterable
+import os
+import sys
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +11,10 @@ from devmem_shaders import Kernel, Target
 from devmem_shaders.kernel import Call
 from devmem_shaders.lowering.probe import Probe
 from devmem_shaders.module import Module
+
+PATIENCE_SECONDS = 1.0
+"""Builds that end sooner show no progress."""
+_LARGEST_BATCH = 16
 
 
 @dataclass(eq=False)
@@ -43,6 +49,22 @@ class KernelLibrary:
     def build(self, builds: Iterable[Build]) -> None:
         with self._connection as driver:
             if missing := [build for build in dict.fromkeys(builds) if build.handle is None]:
-                handles = driver.build([build.module for build in missing])
-                for build, handle in zip(missing, handles, strict=True):
-                    build.handle = handle
+                for batch in _with_progress(missing):
+                    handles = driver.build([build.module for build in batch])
+                    for build, handle in zip(batch, handles, strict=True):
+                        build.handle = handle
+
+
+def _with_progress(builds: list[Build]) -> Iterator[list[Build]]:
+    """One batch or, for a bar on a terminal, batches that a driver can still build in parallel."""
+    size = min(os.cpu_count() or 1, _LARGEST_BATCH)
+    if len(builds) <= size or not (sys.stderr and sys.stderr.isatty()):
+        yield builds
+        return
+    from tqdm import tqdm
+
+    bar = tqdm(desc="Building kernels", total=len(builds), delay=PATIENCE_SECONDS, leave=False)
+    with bar:
+        for start in range(0, len(builds), size):
+            yield (batch := builds[start : start + size])
+            bar.update(len(batch))

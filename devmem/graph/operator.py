@@ -9,7 +9,7 @@ other operators, whose temporaries then join its own.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from numpy.typing import ArrayLike, DTypeLike
@@ -68,6 +68,14 @@ def target() -> Target:
 def thrift() -> int:
     """From 0, where speed alone counts, to 2, where an algorithm should need no scratch."""
     return _builder().thrift
+
+
+def choose(subject: str, default: R, alternatives: Iterable[R]) -> R:
+    """`default`, unless tuning has found an alternative faster. Each must give a right result."""
+    builder = _builder()
+    offered = {repr(each): each for each in alternatives if each != default}
+    builder.offers.setdefault(builder.label, []).extend((subject, name) for name in offered)
+    return offered.get(builder.picks.get(builder.label, {}).get(subject, ""), default)
 
 
 def as_before(subject: Hashable, choice: R) -> R:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import DTypeLike
 
@@ -32,13 +32,18 @@ from devmem.graph.precision import set_precision
 from devmem.graph.report import MemoryReport, memory_map
 from devmem.graph.schedule import Schedule, Signature
 from devmem.graph.shrinking import fit
+from devmem.graph.timing import time_launches
 from devmem.graph.tracing import Graph
+from devmem.graph.tuning import tune
 from devmem.graph.weights import RetainedWeights
 from devmem.memory.manager import MemoryManager
 from devmem.memory.map import MemoryMap
 from devmem.region import whole_number
 from devmem.spec import Spec, checked_precision, host_array
 from devmem.tensor import Tensor
+
+if TYPE_CHECKING:
+    from devmem.graph.profile import Profile
 
 _MOST_CONFIGURATIONS = 16
 
@@ -61,6 +66,7 @@ class Program:
         scratch_manager: MemoryManager | None = None,
         retain_weights: bool = False,
         precision: DTypeLike = "float32",
+        tune: bool = False,
         tentative: bool = False,
     ) -> None:
         """`tentative` examples are guesses: if their shapes do not fit, the first call decides."""
@@ -75,6 +81,7 @@ class Program:
         """The one with the largest inputs, of those that have run."""
         self._limit = None if memory_limit is None else whole_number(memory_limit, "memory_limit")
         self._precision = checked_precision(precision)
+        self._tune = tune
         self._store: Store = weakref.WeakValueDictionary()
         self._configurations: dict[tuple[Signature, ...], Configuration] = {}
         self._lock = threading.Lock()
@@ -96,6 +103,16 @@ class Program:
         """Where and when each temporary lies in the pool, for the same shapes as `memory`."""
         latest = self._latest()
         return memory_map(latest.schedule, latest.temporaries, title or f"Pool on {self.device.id}")
+
+    def profile(self, /, *inputs: Any, repeats: int = 5, **named: Any) -> Profile:
+        """Time each launch, on these inputs or else on zeros of the same shapes as `memory`."""
+        from devmem.graph.profile import Profile
+
+        repeats, regions = whole_number(repeats, "repeats"), None
+        if inputs or named:
+            signatures, regions = gather(self.device, self._arrange(inputs, named))
+            self._current = self._configure(signatures)
+        return Profile.of(self.device, time_launches(self._latest(), regions, repeats))
 
     def _latest(self) -> Configuration:
         if self._current is None:
@@ -139,6 +156,8 @@ class Program:
             fuse(graph)
             isolate_kernel_operands(graph)
             set_precision(graph, self._precision)
+            if self._tune:
+                tune(graph)
             configuration = Configuration(self._fit(graph), self._managers, self._store)
             if len(self._configurations) >= _MOST_CONFIGURATIONS:
                 del self._configurations[next(iter(self._configurations))]
@@ -165,6 +184,7 @@ def compile(
     scratch_manager: MemoryManager | None = None,
     retain_weights: bool = False,
     precision: DTypeLike = "float32",
+    tune: bool = False,
 ) -> Program:
     """Compile `function` for inputs like `examples`: arrays, tensors or `Spec`s.
 
@@ -172,6 +192,7 @@ def compile(
     `precision="float16"` stores f32 temporaries and weights as halves; sums stay in f32.
     With a `scratch_manager`, operators' scratch goes there, and `manager` holds only what they hand
     to each other. With `retain_weights`, other shapes reuse the weights as they were first read.
+    `tune` times operators' other algorithms and tiles, once for each device and set of shapes.
     """
     tensors = [example for example in examples if isinstance(example, Tensor)]
     manager = manager_for(device or (tensors[0].device if tensors else None), manager)
@@ -184,6 +205,7 @@ def compile(
         scratch_manager=scratch_manager,
         retain_weights=retain_weights,
         precision=precision,
+        tune=tune,
     )
 
 

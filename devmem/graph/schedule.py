@@ -23,10 +23,14 @@ if TYPE_CHECKING:
     from devmem.device import Device
     from devmem.graph.operator import Operator
 
-__all__ = ["Launch", "Schedule", "ScheduleBuilder", "Signature", "Slot", "slot_of"]
+__all__ = ["Launch", "Picks", "Schedule", "ScheduleBuilder", "Signature", "Slot", "slot_of"]
 
 Signature = tuple[Shape, Dtype, bool]
 """What a schedule assumes of an input: its shape, its dtype and whether it is aligned."""
+Picks = dict[str, dict[str, str]]
+"""By operator and subject, the `repr` of an alternative that tuning has picked."""
+Offers = dict[str, list[tuple[str, str]]]
+"""By operator, each subject and alternative that it offered besides its default."""
 
 
 @dataclass
@@ -41,6 +45,7 @@ class Schedule:
     """The temporaries' total size, before any pass made them share or shrink."""
     choices: dict[Hashable, Any] = field(default_factory=dict)
     """What operators chose through `as_before`."""
+    offers: Offers = field(default_factory=dict)
 
     def slots(self, role: str) -> list[Slot]:
         used = (slot for launch in self.launches for slot in launch.slots if slot.role == role)
@@ -66,6 +71,8 @@ class ScheduleBuilder(Context):
         self.placed: dict[Hashable, Tensor] = {}
         """Results whose place in a larger tensor a dry run has found."""
         self.choices: dict[Hashable, Any] = {}
+        self.picks: Picks = {}
+        self.offers: Offers = {}
         self._results: Counter[str] = Counter()
 
     def input(self, signature: Signature, name: str) -> Tensor:
@@ -121,6 +128,7 @@ class ScheduleBuilder(Context):
             inputs = [self.input(signature, f"input {k}") for k, signature in enumerate(signatures)]
             results = map_tensors(self._output, body(inputs))
         schedule = Schedule([slot_of(tensor) for tensor in inputs], results, choices=self.choices)
+        schedule.offers = self.offers
         while any([_spread_variation(launch) for launch in self.launches]):  # noqa: C419
             pass
         for launch in _needed(self.launches):

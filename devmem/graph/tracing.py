@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from devmem.errors import InvalidState, LimitExceeded
 from devmem.graph.context import Context, require_device
 from devmem.graph.operator import Operator, empty, operator
-from devmem.graph.schedule import Schedule, ScheduleBuilder, Signature, Slot, slot_of
+from devmem.graph.schedule import Picks, Schedule, ScheduleBuilder, Signature, Slot, slot_of
 from devmem.graph.trees import map_tensors, tensors_in
 from devmem.graph.weights import RetainedWeights
 from devmem.memory.shadow import origin
@@ -59,6 +59,7 @@ class Graph(Context):
         self.results: Any = None
         self.choices: dict[Hashable, Any] = {}
         """Those of an earlier schedule whose packed weights this one should use."""
+        self.picks: Picks = {}
         self._shapes = ScheduleBuilder(device, shapes_only=True)
         self.inputs = [self._shapes.input(signature, "input") for signature in signatures]
         self._values = {slot_of(tensor) for tensor in self.inputs}
@@ -122,10 +123,11 @@ class Graph(Context):
     def schedule(self, thrift: int = 0) -> Schedule:
         builder = ScheduleBuilder(self.device, thrift=thrift)
         builder.choices = {} if thrift else dict(self.choices)
+        builder.picks = {} if thrift else self.picks
         # A joined tensor is a copy, which a later write to one of its parts must not change.
         if self._shapes.placements.wanted and all(node.outputs for node in self.nodes):
             dry = ScheduleBuilder(self.device, shapes_only=True, thrift=thrift)
-            dry.choices = builder.choices
+            dry.choices, dry.picks = builder.choices, builder.picks
             with dry.activated():
                 self._lower(dry, self.inputs)
             builder.placed = dry.placements.resolve()

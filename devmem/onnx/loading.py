@@ -72,8 +72,9 @@ def load(
     memory_limit: int | None = None,
     scratch_manager: MemoryManager | None = None,
     precision: DTypeLike = "float32",
+    tune: bool = False,
 ) -> ModelProgram:
-    """Read an ONNX file or `ModelProto`. The last three options are those of `devmem.compile`.
+    """Read an ONNX file or `ModelProto`. The last four options are those of `devmem.compile`.
 
     Symbolic sizes follow each call's inputs. Until the first call, `memory` is that for `shapes`,
     which maps input names to shapes, or else for one picture of 224x224 or one sequence of 128.
@@ -89,6 +90,7 @@ def load(
         memory_limit=memory_limit,
         scratch_manager=scratch_manager,
         precision=precision,
+        tune=tune,
     )
 
 

@@ -5,7 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 import devmem_shaders as kl
-from devmem.graph.operator import empty, is_constant, launch, target, thrift
+from devmem.graph.operator import choose, empty, is_constant, launch, target, thrift
 from devmem.ops.expression import Expression
 from devmem.ops.layout import broadcast, reshaped
 from devmem.tensor import Tensor
@@ -73,7 +73,8 @@ def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
     lanes, pixels = machine.lanes(), batch * height * width
     needed = -(-depth * taps // _LONGEST_SUM)
     if machine.serial:
-        vectors = min(2, -(-filters // lanes))
+        widest = -(-filters // lanes)
+        vectors = choose("vectors", min(2, widest), range(1, min(4, widest) + 1))
         most = min(14, (machine.registers - 2) // vectors - 1)
         tile = Tile(_even_share(width, most), vectors, lanes)
         return _Plan(tile, tile.filters, _splits(depth, needed))
@@ -98,7 +99,8 @@ def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
 
     tiles = [Tile(8, 2, lanes), Tile(8, 1, lanes)] if machine.group_memory >= 20 << 10 else []
     large = (t for t in tiles if workgroups(t) >= machine.units and filters > 32 * t.vectors)
-    tile = next(large, Tile(4, 1, lanes))
+    small = Tile(4, 1, lanes)
+    tile = choose("tile", next(large, small), [*tiles, small])
     splits = _splits(depth * taps, busy(workgroups(tile), 2 * machine.units, depth * taps))
     return _Plan(tile, ACROSS * tile.filters, splits, members)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import devmem_shaders as kl
-from devmem.graph.operator import as_before, empty, is_constant, launch, target, thrift
+from devmem.graph.operator import as_before, choose, empty, is_constant, launch, target, thrift
 from devmem.ops import product
 from devmem.ops.expression import Expression
 from devmem.ops.layout import narrowed, permuted, split, view
@@ -29,7 +29,7 @@ def tile_size(x: Tensor, weights: Tensor, out: Tensor, window: Window) -> int | 
     sizes = (
         n for n in (4, 2)[thrift() :] if batch * -(-height // n) * -(-width // n) >= fewest_tiles
     )
-    return as_before(weights.shape, next(sizes, None))
+    return as_before(weights.shape, choose("Winograd tile", next(sizes, None), (4, 2, None)))
 
 
 def convolve(

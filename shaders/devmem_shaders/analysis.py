@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property, reduce
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ Interval = tuple[Any, Any]
 Box = Sequence[range]
 """A part of the grid: one range for each axis."""
 _DATA = ACCESSES | {"get"}
+_OPERATIONS = {"dot": 8, "fma": 2} | dict.fromkeys(("add", "sub", "mul", "div", "min", "max"), 1)
 
 
 class Effort(NamedTuple):
@@ -35,10 +36,17 @@ class Analysis:
 
     def effort(self, box: Box, words: Sequence[int]) -> Effort:
         anywhere = [(axis[0], axis[-1]) for axis in box]
-        typical = [(axis[len(axis) // 2],) * 2 for axis in box]
         bounds = self._evaluate(self._loop_inputs, anywhere, words)
-        usual = self._evaluate(self._control_inputs, typical, words)
-        return Effort(_iterations(self._function.body, bounds), _work(self._function.body, usual))
+        work = _total(self._function.body, self._typical(box, words), _statements, 1)
+        return Effort(_iterations(self._function.body, bounds), work)
+
+    def operations(self, box: Box, words: Sequence[int]) -> int:
+        """An estimate of one invocation's arithmetic on floats, and its products of bytes."""
+        return _total(self._function.body, self._typical(box, words), _operations, 0)
+
+    def _typical(self, box: Box, words: Sequence[int]) -> dict[Node, Interval]:
+        middle = [(axis[len(axis) // 2],) * 2 for axis in box]
+        return self._evaluate(self._control_inputs, middle, words)
 
     def footprints(self, boxes: Sequence[Box], words: Sequence[int]) -> dict[Memory, Interval]:
         """For each buffer, arrays of the first and last element that each box can touch."""
@@ -166,18 +174,30 @@ def _iterations(block: list[Node], known: dict[Node, Interval]) -> int:
     return total
 
 
-def _work(block: list[Node], known: dict[Node, Interval]) -> int:
-    """Variables, shuffles and scalar index arithmetic mostly vanish in compilation."""
+def _total(
+    block: list[Node], known: dict[Node, Interval], cost: Callable[[Node], int], per_trip: int
+) -> int:
     total = 0
     for node in block:
         if node.body:
             trips = _trips(node, known)
             if node.op == "loop" and breaks_out(node):  # its bound is for the worst case
                 trips = min(trips, 2)
-            total += trips * (1 + _work(node.body, known))
-        elif node.op not in ("get", "set", "shuffle"):
-            total += node.op not in ("add", "mul") or node.type != i32
+            total += trips * (per_trip + _total(node.body, known, cost, per_trip))
+        else:
+            total += cost(node)
     return total
+
+
+def _statements(node: Node) -> int:
+    """Variables, shuffles and scalar index arithmetic mostly vanish in compilation."""
+    is_index = node.op in ("add", "mul") and node.type == i32
+    return not is_index and node.op not in ("get", "set", "shuffle")
+
+
+def _operations(node: Node) -> int:
+    counted = node.type.kind == "f" or node.op == "dot"
+    return _OPERATIONS.get(node.op, 0) * node.type.lanes if counted else 0
 
 
 def _lanes(access: Node) -> int:

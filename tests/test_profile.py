@@ -1,0 +1,151 @@
+"""`Program.profile`, tuning and the progress of builds."""
+
+import io
+import json
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import devmem
+import devmem_shaders as kl
+from devmem import ops
+from devmem.graph import library, tuning
+from devmem.graph.operator import choose, empty, launch, operator
+
+
+@devmem.kernel
+def increment(x):
+    x[kl.index()] += 1.0
+
+
+def test_a_product_counts_its_arithmetic_and_its_bytes(device):
+    a, b = np.ones((2, 256, 256), np.float32)
+    profile = devmem.compile(lambda x: ops.matmul(x, b), a, device=device).profile(repeats=1)
+    assert sum(entry.operations for entry in profile.launches) == pytest.approx(2 * 256**3, rel=0.1)
+    assert sum(entry.bytes for entry in profile.launches) >= 3 * a.nbytes
+    assert profile.seconds > 0
+    assert [name.split()[0] for name in profile.operators] == ["matrix_product"]
+
+
+def test_bands_add_up_to_the_whole(cpu):
+    image = np.zeros((256, 256), np.uint8)
+    program = devmem.compile(
+        lambda x: ops.gaussian5x5(ops.gaussian5x5(x)), image, device=cpu, memory_limit=30_000
+    )
+    profile = program.profile(image)
+    assert list(profile.operators) == ["gaussian5x5 0", "gaussian5x5 1", "halos"]
+    assert profile.kernels[0].launches > 1
+    assert 2 * image.nbytes <= profile.kernels[0].bytes < 2.5 * image.nbytes
+    assert sum(profile.operators.values()) == pytest.approx(sum(x.seconds for x in profile.kernels))
+
+
+def test_inputs_are_left_alone_and_no_memory_is_kept(cpu):
+    def function(x):
+        increment(x, grid=4)
+        return x
+
+    x = cpu.tensor([1.0, 2.0, 3.0, 4.0])
+    program = devmem.compile(function, x)
+    program(x)
+    before = cpu.stats().in_use
+    program.profile(x)
+    assert cpu.stats().in_use == before
+    assert program(x).numpy().tolist() == [3, 4, 5, 6]
+    with pytest.raises(devmem.Error, match="must be float32"):
+        program.profile(np.zeros(4, np.int32))
+
+
+def test_names_stay_text_in_the_table_and_the_trace(cpu, tmp_path):
+    name = '[bold]"a\\b":smile:[/]'
+
+    def negate(x):
+        return -x
+
+    negate.__name__ = name
+    negate = operator(negate)
+    profile = devmem.compile(lambda x: negate(negate(x)), devmem.Spec(8), device=cpu).profile()
+    assert f"{name} 1" in str(profile)
+    assert min(profile.peaks) > 0
+    profile.save_trace(tmp_path / "trace.json")
+    first, second = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert (first["name"], first["ph"], second["ts"]) == (f"{name} 0", "X", first["dur"])
+
+
+def test_a_program_without_launches_has_an_empty_profile(cpu):
+    profile = devmem.compile(ops.relu, devmem.Spec(0), device=cpu).profile()
+    assert profile.trace()["traceEvents"] == []
+    assert "0.000 ms" in str(profile)
+
+
+@kl.Kernel
+def count_to(out, x, steps: kl.Int):
+    total = kl.variable(x[0])
+    for _ in kl.loop(steps):
+        total += 1.0
+    out[0] = total
+
+
+def counting(*alternatives):
+    """An operator whose result tells which alternative ran. Fewer steps are faster."""
+
+    @operator
+    def count(x):
+        out = empty([1], "float32")
+        launch(count_to, [1], out, x, choose("steps", 1_000_000, alternatives))
+        return out
+
+    return count
+
+
+def test_tuning_keeps_the_fastest_and_stores_it(cpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("DEVMEM_CACHE", str(tmp_path))
+    zero = np.zeros(1, np.float32)
+
+    def steps(function, **options):
+        return devmem.compile(function, zero, device=cpu, **options)(zero).numpy().item()
+
+    count = counting(4_000_000, 10, 200_000)
+    assert steps(lambda x: count(count(x)), tune=True) == 20
+    assert steps(counting(4_000_000, 20), tune=True) == 20
+    with monkeypatch.context() as patch:
+        patch.delattr(tuning, "_search")
+        assert steps(lambda x: count(count(x)), tune=True) == 20
+        assert steps(lambda x: count(count(x))) == 2_000_000
+    for entry in (tmp_path / "kernels").iterdir():
+        entry.write_bytes(entry.read_bytes().replace(b'"10"', b'"200000"'))
+    assert steps(lambda x: count(count(x)), tune=True) == 20
+
+
+def test_every_alternative_of_a_convolution_is_right(cpu, monkeypatch):
+    rng = np.random.default_rng(0)
+    x, w = (rng.standard_normal(shape, np.float32) for shape in [(1, 32, 7, 9), (70, 32, 3, 3)])
+    windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (2, 3))
+    expected, offers = np.einsum("nchwij,mcij->nmhw", windows, w), []
+
+    def run(picks):
+        def pick(graph):
+            ((name, offered),) = graph.schedule().offers.items()
+            offers[:], graph.picks = offered, {name: picks}
+
+        monkeypatch.setattr("devmem.graph.program.tune", pick)
+        return devmem.compile(lambda x: ops.conv2d(x, w), x, device=cpu, tune=True)(x).numpy()
+
+    run({})
+    assert min(Counter(subject for subject, _ in offers).values()) >= 2
+    for offer in list(offers):
+        np.testing.assert_allclose(run(dict([offer])), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_progress_shows_only_on_a_terminal(cpu, monkeypatch, terminal):
+    screen = io.StringIO()
+    screen.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr(library, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(library, "_LARGEST_BATCH", 1)
+    with cpu.reopen() as device:
+        program = devmem.compile(lambda x: (-x, abs(x)), devmem.Spec(1), device=device)
+        assert [result.numpy().item() for result in program([-2.0])] == [2, 2]
+    assert ("Building kernels" in screen.getvalue()) == terminal
