@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import islice
+from math import inf
 from typing import NamedTuple
 
-from devmem.device import Device
 from devmem.errors import LimitTooSmall
 from devmem.graph.launch import live_bytes
 from devmem.graph.pooling import Managers, Temporaries
@@ -20,7 +21,8 @@ _SMALL_POOL = 256 << 10
 _FREE_SLOWDOWN = 0.02
 """What bands may cost by the estimate. Their better use of caches wins at least this back."""
 _STEP = 0.85
-_FINE_STEP = 0.98
+_FINE_STEP = 0.97
+_MOST_PLANS = 4
 
 _Measure = Callable[[Schedule], int]
 """The bytes of a schedule's pools."""
@@ -44,14 +46,12 @@ def fit(
 
     if keep_pools and built and (limit is None or built <= limit):
         with suppress(LimitTooSmall):
-            return _fit(lower, device, partial(measure, grown=True), built)
-    return _fit(lower, device, measure, limit)
+            return _fit(lower, partial(measure, grown=True), built)
+    return _fit(lower, measure, limit)
 
 
-def _fit(
-    lower: Callable[[int], Schedule], device: Device, measure: _Measure, limit: int | None
-) -> Schedule:
-    fastest = _Variant(lower(0), device, measure)
+def _fit(lower: Callable[[int], Schedule], measure: _Measure, limit: int | None) -> Schedule:
+    fastest = _Variant(lower(0), measure)
     schedule = fastest.for_free()
     if limit is None or measure(schedule) <= limit:
         return schedule
@@ -59,16 +59,11 @@ def _fit(
     for thrift in (1, 2):
         leaner = lower(thrift)
         if leaner.unshared_bytes != variants[-1].schedule.unshared_bytes:
-            variants.append(_Variant(leaner, device, measure))
-    fitting = [
-        next((x for x in variant.descend(limit, _FINE_STEP) if x.pool_bytes <= limit), None)
-        for variant in variants
-    ]
+            variants.append(_Variant(leaner, measure))
+    fitting = [variant.within(limit) for variant in variants]
     if any(fitting):
         return min(filter(None, fitting), key=lambda option: option.microseconds).schedule
-    # This descent is the same for every limit, so the figure in the error is one that works.
-    options = (x for variant in variants for x in variant.descend(variant.search.peak, _STEP))
-    smallest = min(options, key=lambda option: option.pool_bytes)
+    smallest = min(variants[-1].smallest(), _Option(schedule, measure(schedule), 0), key=_size)
     if smallest.pool_bytes > limit:
         raise LimitTooSmall(limit, smallest.pool_bytes)
     return smallest.schedule
@@ -80,32 +75,50 @@ class _Option(NamedTuple):
     microseconds: float
 
 
+def _size(option: _Option) -> int:
+    return option.pool_bytes
+
+
 class _Variant:
     """One choice of algorithms, and the ways to run it in bands."""
 
-    def __init__(self, schedule: Schedule, device: Device, measure: _Measure) -> None:
+    def __init__(self, schedule: Schedule, measure: _Measure) -> None:
         launches = write_in_place(order_for_memory(schedule.launches))
         self.schedule = replace(schedule, launches=launches)
-        self.search = BandSearch(device, launches)
+        self._search = BandSearch(launches)
         self._measure = measure
 
     def for_free(self) -> Schedule:
-        best, peak = None, self.search.peak
-        while peak * _STEP >= _SMALL_POOL:
-            budget = _FREE_SLOWDOWN * self.search.microseconds
-            found = self.search.cheapest(int(peak * _STEP), budget)
-            if found is None:
-                break
-            best, peak = found, found.peak
-        return self.schedule if best is None else self._apply(best)
+        if self._search.peak * _STEP < _SMALL_POOL:
+            return self.schedule
+        budget = _FREE_SLOWDOWN * self._search.microseconds
+        *_, best = self._descend(self._search.peak, _STEP, _SMALL_POOL, budget)
+        return self._apply(best)
 
-    def descend(self, target: int, step: float) -> Iterator[_Option]:
-        """Options with ever lower peaks. A plan has gaps, so a pool may exceed its peak."""
-        while target >= 0 and (found := self.search.cheapest(target)):
-            schedule = self._apply(found)
-            time = self.search.microseconds + found.microseconds
-            yield _Option(schedule, self._measure(schedule), time)
-            target = min(found.peak - 1, int(found.peak * step))
+    def within(self, limit: int) -> _Option | None:
+        """A plan has gaps, so a peak below the limit may not be enough."""
+        options = map(self._option, islice(self._descend(limit, _FINE_STEP), _MOST_PLANS))
+        return next((option for option in options if option.pool_bytes <= limit), None)
+
+    def smallest(self) -> _Option:
+        """It is the same for every limit, so the figure in an error is one that works."""
+        *_, coarse = self._descend(self._search.peak, _STEP)
+        *_, fine = coarse, *self._descend(int(self._search.peak_of(coarse) * 0.93), 0.93)
+        return min(self._option(coarse), self._option(fine), key=_size)
+
+    def _descend(
+        self, target: int, step: float, floor: int = 0, budget: float = inf
+    ) -> Iterator[Choice]:
+        """Choices with ever lower peaks."""
+        while target >= floor and (found := self._search.cheapest(target, budget)) is not None:
+            yield found
+            peak = self._search.peak_of(found)
+            target = min(peak - 1, int(peak * step))
 
     def _apply(self, choice: Choice) -> Schedule:
-        return replace(self.schedule, launches=self.search.apply(choice))
+        return replace(self.schedule, launches=self._search.apply(choice))
+
+    def _option(self, choice: Choice) -> _Option:
+        schedule = self._apply(choice)
+        time = self._search.microseconds + choice.microseconds
+        return _Option(schedule, self._measure(schedule), time)

@@ -1,28 +1,30 @@
-"""Chooses which launches run in bands, and in how many, to stay below a peak at the least cost."""
+"""Chooses which launches run in bands, and in how many, to stay below a peak at the least cost.
+
+It is a shortest path from the first launch to the last, whose edges are banded segments. Finding
+a segment's peak takes a simulation, so an edge waits in the queue under a guess at its cost, and is
+simulated only when nothing looks cheaper.
+"""
 
 from __future__ import annotations
 
+import heapq
 from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cache, cached_property
-from itertools import accumulate
-from math import inf, prod
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import accumulate, count
+from math import inf
+from typing import NamedTuple
 
 from devmem.graph.launch import Launch, lifetimes, live_bytes
-from devmem.graph.shrinking.bands import Run, Segment, launches_of, peak_bytes
+from devmem.graph.shrinking import estimates
+from devmem.graph.shrinking.bands import Segment, launches_of, peak_bytes
 from devmem.graph.shrinking.strips import Strips
-
-if TYPE_CHECKING:
-    from devmem.device import Device
 
 _BAND_COUNTS = (2, 3, 4, 5, 7, 10, 14, 20, 28, 40, 56, 80, 128, 256, 512)
 _MOST_CUTS = 8
 _LONGEST_SEGMENT = 256
-# Rough rates in one microsecond. Only the order of the candidates depends on them.
-_SERIAL_STATEMENTS = 10_000
-_LOCKSTEP_STATEMENTS = 500
-_BYTES_PER_UNIT = 40_000
+_MOST_RUNS = 40_000
+"""How many runs one search may simulate, besides some for each launch. It bounds compile time."""
 
 
 class Banding(NamedTuple):
@@ -33,16 +35,26 @@ class Banding(NamedTuple):
 
 
 class Choice(NamedTuple):
-    bandings: tuple[Banding, ...]
-    peak: int
-    microseconds: float
+    bandings: tuple[Banding, ...] = ()
+    microseconds: float = 0.0
     """What it adds to a run, by the estimate."""
+
+    @property
+    def covered(self) -> int:
+        return self.bandings[-1].launches.stop if self.bandings else 0
+
+
+class _Edge(NamedTuple):
+    before: Choice
+    launches: range
+    bands: int
+    fewer: Banding | None = None
+    """The last attempt at this segment, which did not fit."""
 
 
 class BandSearch:
-    def __init__(self, device: Device, launches: list[Launch]) -> None:
+    def __init__(self, launches: list[Launch]) -> None:
         self.launches = launches
-        self._target = device.target
         self._spans = lifetimes(launches)
         self._live = live_bytes(launches)
         self.peak = max(self._live, default=0)
@@ -53,46 +65,64 @@ class BandSearch:
         self._crossing = list(accumulate(changes[:-1]))
         """[k]: the bytes that are alive between launch k - 1 and launch k."""
         self._strips = cache(lambda k: Strips(launches[k]))
+        self._outer_bytes = cache(self._count_outer_bytes)
         self._segment = cache(self._make_segment)
         self._banding = cache(self._simulate)
 
     @cached_property
     def microseconds(self) -> float:
         """An estimate of one run without bands."""
-        target = self._target
-        at_once = target.units * (1 if target.serial else 8 if target.emulated else 512)
-        waves = (-(-prod(map(len, launch.box)) // at_once) for launch in self.launches)
-        return sum(n * self._position_time(x) for n, x in zip(waves, self.launches, strict=True))
+        return sum(map(estimates.duration, self.launches))
+
+    @cached_property
+    def _overheads(self) -> dict[Launch, float]:
+        return {launch: estimates.overhead(launch) for launch in self.launches}
 
     def cheapest(self, target: int, budget: float = inf) -> Choice | None:
-        """Cover every launch that is above the target, from the first on."""
+        """Bandings that cover every launch that is above the target."""
         above = [k for k, live in enumerate(self._live) if live > target]
-        # For each launch up to which all is covered: the cheapest way to get there.
-        reached = {0: Choice((), 0, 0.0)}
-        complete: Choice | None = None
-        while reached:
-            done = min(reached)
-            so_far = reached.pop(done)
-            following = bisect_left(above, done)
-            if following == len(above):
-                if so_far.microseconds <= budget:
-                    complete, budget = so_far, so_far.microseconds
-                continue
-            for span in self._candidates(done, above[following], target):
-                allowed = min(
-                    budget, reached[span.stop].microseconds if span.stop in reached else inf
-                )
-                if banding := self._fewest_bands(span, target, allowed - so_far.microseconds):
-                    cost = so_far.microseconds + banding.microseconds
-                    reached[span.stop] = Choice((*so_far.bandings, banding), 0, cost)
-        if complete is None:
-            return None
+        overheads = list(self._overheads.values())
+        summed = list(accumulate(overheads, initial=0.0))
+        least = [x * (live // (target + 1)) for x, live in zip(overheads, self._live, strict=True)]
+        still_to_pay = list(accumulate(reversed(least), initial=0.0))[::-1]
+        queue: list[tuple[float, int, Choice | _Edge]] = [(still_to_pay[0], 0, Choice())]
+        order, settled = count(1), set[int]()
+        allowance = _MOST_RUNS + 100 * len(self.launches)
+
+        def push(edge: _Edge) -> None:
+            span = edge.launches
+            guess = (edge.bands - 1) * (summed[span.stop] - summed[span.start])
+            cost = edge.before.microseconds + guess + still_to_pay[span.stop]
+            heapq.heappush(queue, (cost, next(order), edge))
+
+        while queue and queue[0][0] <= budget and allowance > 0:
+            item = heapq.heappop(queue)[2]
+            if isinstance(item, Choice):
+                following = bisect_left(above, item.covered)
+                if following == len(above):
+                    return item
+                if item.covered not in settled:
+                    settled.add(item.covered)
+                    for span in self._candidates(item.covered, above[following], target):
+                        push(_Edge(item, span, self._first_count(span, target)))
+            elif item.launches.stop not in settled:
+                allowance -= len(item.launches) * min(item.bands, 64)
+                banding = self._banding(item.launches, item.bands)
+                if banding.peak <= target:
+                    spent = item.before.microseconds + banding.microseconds
+                    choice = Choice((*item.before.bandings, banding), spent)
+                    heapq.heappush(
+                        queue, (spent + still_to_pay[choice.covered], next(order), choice)
+                    )
+                elif bands := _next_count(item.fewer, banding, target):
+                    push(item._replace(bands=bands, fewer=banding))
+        return None
+
+    def peak_of(self, choice: Choice) -> int:
         live = list(self._live)
-        for banding in complete.bandings:
-            live[banding.launches.start : banding.launches.stop] = [banding.peak] * len(
-                banding.launches
-            )
-        return complete._replace(peak=max(live, default=0))
+        for span, _, peak, _ in choice.bandings:
+            live[span.start : span.stop] = [peak] * len(span)
+        return max(live, default=0)
 
     def apply(self, choice: Choice) -> list[Launch]:
         launches = list(self.launches)
@@ -121,25 +151,12 @@ class BandSearch:
                 lately = target
         return cuts
 
-    def _fewest_bands(self, span: range, target: int, budget: float) -> Banding | None:
+    def _first_count(self, span: range, target: int) -> int:
+        """The parts of the widest launch alone rule out small counts."""
         outer = self._outer_bytes(span)
-        # The parts of the widest launch alone rule out small counts.
-        least = (max(self._live[span.start : span.stop]) - outer) / (target - outer)
-        previous = None
-        for bands in _BAND_COUNTS[min(bisect_left(_BAND_COUNTS, least), len(_BAND_COUNTS) - 1) :]:
-            if (bands - 1) * len(span) * self._target.launch_microseconds > budget:
-                return None
-            banding = self._banding(span, bands)
-            if banding.microseconds > budget:
-                return None
-            if banding.peak <= target:
-                return banding
-            if previous and bands > 5 and banding.peak >= previous.peak:
-                return None
-            previous = banding
-        return None
+        return _count_from((max(self._live[span.start : span.stop]) - outer) / (target - outer))
 
-    def _outer_bytes(self, span: range) -> int:
+    def _count_outer_bytes(self, span: range) -> int:
         """The temporaries that enter or leave a segment. They are whole all through it."""
         slots = {slot for k in span for slot in self.launches[k].slots if slot in self._spans}
         born = (slot for slot in slots if self._spans[slot].start >= span.start)
@@ -147,32 +164,30 @@ class BandSearch:
         return self._crossing[span.start] + leaving
 
     def _make_segment(self, span: range) -> Segment:
-        spans = {
-            s: self._spans[s] for k in span for s in self.launches[k].slots if s in self._spans
-        }
-        inner = {slot for slot, steps in spans.items() if steps[0] in span and steps[-1] in span}
+        slots = {slot for k in span for slot in self.launches[k].slots if slot in self._spans}
+        inner = {x for x in slots if self._spans[x][0] in span and self._spans[x][-1] in span}
         return Segment([self._strips(k) for k in span], inner)
 
     def _simulate(self, span: range, bands: int) -> Banding:
         runs = list(self._segment(span).runs(bands))
-        whole = sum(self._overhead(self.launches[k]) for k in span)
-        cost = sum(map(self._run_overhead, runs)) - whole
+        cost = sum(self._overheads[run.strips.launch] + estimates.carrying(run) for run in runs)
+        cost -= sum(self._overheads[self.launches[k]] for k in span)
         return Banding(span, bands, self._outer_bytes(span) + peak_bytes(runs), cost)
 
-    def _run_overhead(self, run: Run) -> float:
-        carried = [len(part) for part in run.closes.values() if part]
-        copies = 2 * (len(carried) * self._target.launch_microseconds + self._moving(sum(carried)))
-        return self._overhead(run.strips.launch) + copies
 
-    def _overhead(self, launch: Launch) -> float:
-        """Starting it, reading its weights, and units that idle while its last positions run."""
-        weights = sum(slot.nbytes for slot in launch.slots if slot.role == "constant")
-        idle = self._position_time(launch) / 2 * (1 - 1 / self._target.units)
-        return self._target.launch_microseconds + self._moving(weights) + idle
+def _count_from(least: float) -> int:
+    return next((bands for bands in _BAND_COUNTS if bands >= least), _BAND_COUNTS[-1])
 
-    def _moving(self, nbytes: int) -> float:
-        return nbytes / (_BYTES_PER_UNIT * self._target.units)
 
-    def _position_time(self, launch: Launch) -> float:
-        serial = self._target.serial
-        return launch.effort.statements / (_SERIAL_STATEMENTS if serial else _LOCKSTEP_STATEMENTS)
+def _next_count(fewer: Banding | None, latest: Banding, target: int) -> int | None:
+    """How many bands to try next. A peak is about a floor, the halos, plus a share of the rest."""
+    if latest.bands == _BAND_COUNTS[-1]:
+        return None
+    if fewer is None:
+        return _count_from(latest.bands + 1)
+    shared = (fewer.peak - latest.peak) / (1 / fewer.bands - 1 / latest.bands)
+    floor = latest.peak - shared / latest.bands
+    if floor < target:
+        return _count_from(min(max(shared / (target - floor), latest.bands + 1), 4 * latest.bands))
+    # Rounding to whole strips makes the peak fall in steps, so a small count proves little.
+    return _count_from(2 * latest.bands) if shared > 0 or latest.bands < 14 else None

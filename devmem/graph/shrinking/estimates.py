@@ -1,0 +1,37 @@
+"""Rough times, in microseconds. Only the choice between schedules depends on them."""
+
+from math import prod
+
+from devmem.graph.launch import Launch
+from devmem.graph.shrinking.bands import Run
+
+_SERIAL_STATEMENTS = 10_000
+_LOCKSTEP_STATEMENTS = 500
+_BYTES_PER_UNIT = 40_000
+
+
+def duration(launch: Launch) -> float:
+    target = launch.device.target
+    at_once = target.units * (1 if target.serial else 8 if target.emulated else 512)
+    return -(-prod(map(len, launch.box)) // at_once) * _one_position(launch)
+
+
+def overhead(launch: Launch) -> float:
+    """Starting it, reading its weights, and units that idle while its last positions run."""
+    target = launch.device.target
+    weights = sum(slot.nbytes for slot in launch.slots if slot.role == "constant")
+    idle = _one_position(launch) / 2 * (1 - 1 / target.units)
+    return target.launch_microseconds + weights / (_BYTES_PER_UNIT * target.units) + idle
+
+
+def carrying(run: Run) -> float:
+    """Copying a band's halos out, and later into the next band."""
+    target = run.strips.launch.device.target
+    per_byte = 1 / (_BYTES_PER_UNIT * target.units)
+    halos = [len(part) for part in run.closes.values() if part]
+    return 2 * (len(halos) * target.launch_microseconds + sum(halos) * per_byte)
+
+
+def _one_position(launch: Launch) -> float:
+    serial = launch.device.target.serial
+    return launch.effort.statements / (_SERIAL_STATEMENTS if serial else _LOCKSTEP_STATEMENTS)
