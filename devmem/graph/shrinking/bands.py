@@ -102,50 +102,79 @@ def _lines(start: int, stop: int) -> range:
     return range(start // _LINE * _LINE, round_up(stop, _LINE)) if start < stop else range(0)
 
 
+def _resident(runs: Sequence[Run]) -> dict[Slot, int]:
+    """The temporaries that are mostly halo, with their largest part.
+
+    Copying such a halo out and back would hold it twice. It slides within one slot instead.
+    """
+    parts: dict[Slot, int] = {}
+    halos: dict[Slot, int] = {}
+    for run in runs:
+        for sizes, ranges in ((parts, run.opens), (halos, run.closes)):
+            for slot, extent in ranges.items():
+                sizes[slot] = max(sizes.get(slot, 0), len(extent))
+    return {slot: size for slot, size in parts.items() if 2 * halos[slot] > size}
+
+
 def peak_bytes(runs: Sequence[Run]) -> int:
-    """The most that the inner temporaries' parts and carried bytes take at once."""
+    """The most that the inner temporaries' parts and halos take at once."""
+    resident = _resident(runs)
     held: dict[Slot, int] = {}
     live = peak = 0
     for run in runs:
-        for slot, part in run.opens.items():
-            peak = max(peak, live + len(part))
-            live += len(part) - held.get(slot, 0)
-            held[slot] = len(part)
-        for slot, carried in run.closes.items():
-            peak = max(peak, live + len(carried))
-            live += len(carried) - held[slot]
-            held[slot] = len(carried)
+        for slot, part in (*run.opens.items(), *run.closes.items()):
+            size = resident.get(slot, len(part)) if part else 0
+            if not (slot in resident and held.get(slot) == size):
+                peak = max(peak, live + size)
+                live += size - held.get(slot, 0)
+                held[slot] = size
     return peak
 
 
-def launches_of(runs: Sequence[Run]) -> list[Launch]:
-    device = runs[0].strips.launch.device
-    builder = ScheduleBuilder(device)
-    held: dict[Slot, tuple[Slot, int]] = {}
+class _Holding(NamedTuple):
+    slot: Slot
+    part: range
+    """The bytes of the temporary that lie in the slot, from its start."""
 
-    def hold(slot: Slot, part: range, kind: str) -> None:
-        """Move what is held of a temporary into a new slot for these bytes."""
-        new = Slot(len(part), "temporary", f"{kind} of {slot.name}", varies=True)
-        new.transition = slot.transition
-        if slot in held and part:
-            old, start = held[slot]
-            first, stop = max(start, part.start), min(start + old.nbytes, part.stop)
-            shape, word = ((stop - first) // 4,), np.dtype("uint32")
-            source, target = (
-                Tensor(device, shape, word, where, offset=(first - origin) // 4)
-                for where, origin in ((old, start), (new, part.start))
-            )
-            builder.label = HALO + slot.name
-            assign(target, source)
-        held[slot] = new, part.start
+
+def launches_of(runs: Sequence[Run]) -> list[Launch]:
+    builder = ScheduleBuilder(runs[0].strips.launch.device)
+    resident = _resident(runs)
+    held: dict[Slot, _Holding] = {}
+
+    def hold(whole: Slot, part: range, kind: str) -> None:
+        old = held.pop(whole, None)
         if not part:
-            del held[slot]
+            return
+        if old and whole in resident:
+            slot = old.slot
+        else:
+            size, name = resident.get(whole, len(part)), f"{kind} of {whole.name}"
+            slot = Slot(size, "temporary", name, varies=True, transition=whole.transition)
+        held[whole] = _Holding(slot, part)
+        if old:
+            builder.label = HALO + whole.name
+            _move(builder, old, held[whole])
 
     with builder.activated():
         for strips, part, opens, closes in runs:
             for slot, needed in opens.items():
                 hold(slot, needed, "band")
-            builder.launches += [strips.launch.moved(held, box) for box in strips.boxes(part)]
+            places = {whole: (x.slot, x.part.start) for whole, x in held.items()}
+            builder.launches += [strips.launch.moved(places, box) for box in strips.boxes(part)]
             for slot, carried in closes.items():
                 hold(slot, carried, "halo")
     return builder.launches
+
+
+def _move(builder: ScheduleBuilder, old: _Holding, new: _Holding) -> None:
+    """Copy the bytes that both hold. Within one slot, in pieces that do not overlap."""
+    first, stop = new.part.start, min(old.part.stop, new.part.stop)
+    piece = first - old.part.start if new.slot is old.slot else stop - first
+    for start in range(first, stop, piece) if piece > 0 else []:
+        shape, word = ((min(start + piece, stop) - start) // 4,), np.dtype("uint32")
+        target, source = (
+            Tensor(builder.device, shape, word, x.slot, offset=(start - x.part.start) // 4)
+            for x in (new, old)
+        )
+        assign(target, source)

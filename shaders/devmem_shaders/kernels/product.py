@@ -88,18 +88,14 @@ def product_by_rows(
     top = out_y * window.y.stride - window.y.before
     first_tap = kl.maximum(kl.ceil_divide(-top, window.y.dilation), 0)
     last_tap = kl.minimum(kl.ceil_divide(height - top, window.y.dilation), window.y.size)
-    out_x = column * tile.pixels
     _, panels, terms, _ = extents(packed)
     columns = -(-out_width // tile.pixels)
     tiles, number = extents(x)[1] * out_height * columns, row * columns + column
     # While the tiles reread one block of weights, each fetches its share of the next block.
     ahead = -(-tile.filters // tiles) if tiles <= _FEW_TILES else 0
-    if panels_first:
-        next_block = (group * panels + panel + 1) * terms * tile.filters + number * terms * ahead
-    else:
-        next_block = (
-            (group + 1) * tile.filters * panels + (number * panels + panel) * ahead
-        ) * terms
+    next_panel = group * panels + (panel + 1 if panels_first else panels)
+    share = number if panels_first else number * panels + panel
+    next_block = (next_panel * tile.filters + share * ahead) * terms
 
     def weights(row: kl.Index) -> list[kl.Value]:
         places = [(group, panel, row, k * tile.lanes) for k in range(tile.vectors)]
@@ -108,11 +104,10 @@ def product_by_rows(
     def accumulate(
         sums: list[list[kl.Variable]],
         y: kl.Value,
-        tap_x: kl.Value,
+        left: kl.Value,
         first: kl.Value,
         inside: Sequence[int],
     ) -> None:
-        left = out_x * window.x.stride + tap_x * window.x.dilation - window.x.before
         for channel in kl.loop(*depth_range(split, splits, depth)):
             row = weights(first + channel)
             if ahead:
@@ -128,18 +123,22 @@ def product_by_rows(
     ]
     for run, (pixels, inside_by_tap) in _runs(shapes):
         with kl.when((column >= run.start) & (column < run.stop)):
+            # The clamp changes nothing, but shows the analysis that no access leaves its row.
+            out_x = kl.clamp(column, run.start, run.stop - 1) * tile.pixels
+            left = out_x * window.x.stride - window.x.before
             bias = [kl.select(splits == 1 or split == 0, vector, 0.0) for vector in weights(0)]
             sums = [[kl.variable(vector) for vector in bias] for _ in range(pixels)]
             for tap_y in kl.loop(first_tap, last_tap):
                 for taps, inside in _runs(inside_by_tap):
                     for tap_x in kl.loop(taps.start, taps.stop):
                         first = 1 + (tap_y * window.x.size + tap_x) * depth
-                        accumulate(sums, top + tap_y * window.y.dilation, tap_x, first, inside)
+                        y, at = top + tap_y * window.y.dilation, left + tap_x * window.x.dilation
+                        accumulate(sums, y, at, first, inside)
             for pixel, vectors in enumerate(sums):
                 for k, total in enumerate(vectors):
-                    at = panel * tile.filters + k * tile.lanes
-                    place = split, group, image, out_y, out_x + pixel, at
-                    out.store(place, total.get(), remaining(filters, at, tile.filters))
+                    filter = panel * tile.filters + k * tile.lanes
+                    place = split, group, image, out_y, out_x + pixel, filter
+                    out.store(place, total.get(), remaining(filters, filter, tile.filters))
 
 
 def _tile_shape(
