@@ -65,6 +65,8 @@ def slide(
     if planar:
         grid = [grid[axis] for axis in CHANNELS_FIRST]
         x, *views = (permuted(tensor, CHANNELS_FIRST) for tensor in (x, *views))
+    if grid[-1] == 1:  # a serial target steps fastest through the grid's last axis
+        grid.pop()
     chosen = fold if isinstance(fold, Pooling) else fold(patch)
     arguments = epilogue.output(views, kl.fixed), kl.fixed(x), chosen, window, patch
     if separable:

@@ -112,7 +112,8 @@ class _Tile:
     ) -> None:
         self._out, self._x, self._fold, self._window, self._patch = out, x, fold, window, patch
         axes = (0, 2, 3, 1) if patch.planar else (0, 1, 2, 3)
-        self._image, self._y, self.column, self.block = (kl.position()[k] for k in axes)
+        position = (*kl.position(), kl.constant(0, kl.i32))  # a last axis of 1 may be left out
+        self._image, self._y, self.column, self.block = (position[k] for k in axes)
         _, self.height, self.width, self._inputs = (extents(x)[k] for k in axes)
         _, _, self.out_width, self._outputs = (extents(out.buffer)[k] for k in axes)
         self.type = x.value_type.with_lanes(patch.lanes)

@@ -6,6 +6,8 @@ type's width, only floats that fit are converted, and `min` and `max` take integ
 
 import math
 
+import math
+
 from devmem_shaders.ir import Node
 from devmem_shaders.lowering.rewriter import Rewriter
 from devmem_shaders.types import f32, i32, u32
@@ -65,7 +67,8 @@ class DefineEdgeCases(Rewriter):
             a, b = b, a
         chosen = select(b < a if node.op == "min" else a < b, b, a)
         is_number = b.node.op == "constant" and b.node.attr == b.node.attr
-        return chosen if is_number else select(b != b, b, chosen)
+        # Not b itself: the two choices would merge, and no longer look like one instruction.
+        return chosen if is_number else select(b != b, math.nan, chosen)
 
     on_max = on_min
 
