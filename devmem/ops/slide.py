@@ -12,8 +12,8 @@ from devmem_shaders.kernels.slide import (
     Filters,
     Patch,
     Pooling,
-    pool_planes,
     slide_masked,
+    slide_planes,
     slide_unrolled,
 )
 from devmem_shaders.kernels.window import Window
@@ -21,6 +21,7 @@ from devmem_shaders.kernels.window import Window
 MOST_TAPS = 1 << 14
 """The same on every device, and within the smallest loop budget."""
 _WIDEST_UNROLLED = 16
+_WIDEST_IN_PLANES = 64
 _WIDEST_UNROLLED_IN_LOCKSTEP = 5
 
 
@@ -48,16 +49,15 @@ def slide(
         return
     machine, (batch, height, width, channels) = target(), views[0].shape
     unrolled = machine.serial and window.x.size <= _WIDEST_UNROLLED
-    unrolled &= not planar or window.x.stride <= 4
-    separable = (
-        isinstance(fold, Pooling) and planar and unrolled and window.x.span <= _WIDEST_UNROLLED
-    )
-    if separable:
-        most = vector_lanes(4 // window.x.stride, 4) * machine.lanes()
-        patch = Patch(1, vector_lanes(width, most), planar)
+    unrolled &= not planar or (window.x.stride <= 4 and window.x.span <= _WIDEST_IN_PLANES)
+    if planar and unrolled:
+        columns = 1 if isinstance(fold, Pooling) else window.x.size
+        fitting = machine.registers // 2 // (columns * window.x.stride)
+        vectors = next((k for k in (4, 2) if k <= min(fitting, 4 // window.x.stride)), 1)
+        lanes = vector_lanes(width, vectors * machine.lanes())
+        patch = Patch(lanes, lanes, planar)
     elif planar:
-        lanes = vector_lanes(width, machine.lanes()) if unrolled else 1
-        patch = Patch(_even_share(-(-width // lanes), 4 if machine.serial else 1), lanes, planar)
+        patch = Patch(1, 1, planar)
     else:
         most = machine.registers // 4 if machine.serial else 8 if machine.emulated else 2
         patch = Patch(_even_share(width, most), vector_lanes(channels, machine.lanes()))
@@ -69,10 +69,8 @@ def slide(
         grid.pop()
     chosen = fold if isinstance(fold, Pooling) else fold(patch)
     arguments = epilogue.output(views, kl.fixed), kl.fixed(x), chosen, window, patch
-    if separable:
-        launch(pool_planes, grid, *arguments)
-    elif unrolled:
-        launch(slide_unrolled, grid, *arguments)
+    if unrolled:
+        launch(slide_planes if planar else slide_unrolled, grid, *arguments)
     else:
         launch(slide_masked, grid, *arguments, window.x.size <= _WIDEST_UNROLLED_IN_LOCKSTEP)
 

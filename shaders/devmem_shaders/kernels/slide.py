@@ -18,15 +18,14 @@ from devmem_shaders.kernels.window import Slide, Window, runs
 
 
 class Patch(NamedTuple):
-    """What one invocation computes: this many vectors, side by side in a row of the output."""
+    """What one invocation computes: neighbours in a row of the output, of one vector's channels.
 
-    vectors: int
+    A planar patch is one vector of pixels instead.
+    """
+
+    pixels: int
     lanes: int
     planar: bool = False
-
-    @property
-    def pixels(self) -> int:
-        return self.vectors * self.lanes if self.planar else self.vectors
 
     @property
     def channels(self) -> int:
@@ -72,6 +71,10 @@ class Filters(NamedTuple):
     filters: int
     """Output channels in a group. They divide the lanes, or the lanes divide them."""
 
+    @property
+    def reduction(self) -> Reduction:
+        return SUM
+
     def start(self, type: kl.Type, block: kl.Value, patch: Patch) -> kl.Value:
         return kl.convert(self.packed.load((0, block, 0, 0), patch.channels), type)
 
@@ -82,7 +85,7 @@ class Filters(NamedTuple):
 
         def step(total: kl.Value, value: kl.Value) -> kl.Value:
             for k, weight in enumerate(weights):
-                sources = [lane // spread * self.depth + k for lane in range(patch.lanes)]
+                sources = [lane // spread * self.depth + k for lane in range(total.lanes)]
                 total = kl.fma(value[sources], weight, total)
             return total
 
@@ -124,6 +127,19 @@ class _Tile:
         first = self._fold.start(self.type, self.block, self._patch)
         return [kl.variable(first) for _ in range(vectors)]
 
+    def outlines(self) -> Iterable[tuple[int, range]]:
+        """A branch for each kind of tile: its pixels, and the columns under it that are input."""
+        slide, step = self._window.x, self._patch.pixels
+
+        def outline(first: int) -> tuple[int, range]:
+            left, pixels = first * slide.stride - slide.before, min(step, self.out_width - first)
+            reach = (pixels - 1) * slide.stride + slide.span
+            return pixels, range(max(-left, 0), min(reach, self.width - left))
+
+        for columns, kind in runs([*map(outline, range(0, self.out_width, step))]):
+            with kl.when((self.column >= columns.start) & (self.column < columns.stop)):
+                yield kind
+
     def rows(self) -> Iterable[tuple[kl.Value, kl.Value]]:
         """The number of each row's first tap, and the row of the input."""
         slide = self._window.y
@@ -146,16 +162,9 @@ class _Tile:
         place = self._place(y, column, self.block // self._fold.filters)
         return self._x.load(place, lanes, count=count)
 
-    def run(self, y: kl.Value, column: kl.Value, inside: range) -> kl.Value:
-        """The pixels of a planar row, a stride apart. Only lanes `inside` are read."""
-        lanes, stride = self._patch.lanes, self._window.x.stride
-        count = (len(inside) - 1) * stride + 1
-        loaded = self.row(y, column + inside.start * stride, lanes * stride, count)
-        return loaded[[max(lane - inside.start, 0) * stride for lane in range(lanes)]]
-
-    def store(self, vector: int, total: kl.Value, pixels: int = 1) -> None:
+    def store(self, pixel: int, total: kl.Value, pixels: int = 1) -> None:
         patch = self._patch
-        at = self.first + vector * (patch.pixels // patch.vectors)
+        at = self.first + pixel
         each = at + kl.lane_numbers(patch.lanes) if patch.planar else at
         value = self._fold.finish(total, (self._y, each), self._window, (self.height, self.width))
         channel = self.block * patch.channels
@@ -173,68 +182,44 @@ def slide_unrolled(
 ) -> None:
     """For scalar control flow and narrow windows. Tiles at a row's ends get code of their own."""
     tile, slide = _Tile(out, x, fold, window, patch), window.x
-    width = patch.pixels // patch.vectors
-
-    def outline(start: int) -> list[tuple[int, list[range]]]:
-        """For each vector of a tile: its pixels, and for each tap those that read the input."""
-        firsts = range(start, min(start + patch.pixels, tile.out_width), width)
-        counts = [min(width, tile.out_width - first) for first in firsts]
-        return [
-            (count, [slide.inside(tap, tile.width, first, count) for tap in range(slide.size)])
-            for first, count in zip(firsts, counts, strict=True)
-        ]
-
-    for columns, vectors in runs([*map(outline, range(0, tile.out_width, patch.pixels))]):
-        with kl.when((tile.column >= columns.start) & (tile.column < columns.stop)):
-            totals = tile.start(len(vectors))
-            for first_tap, y in tile.rows():
-                steps = [fold.step(first_tap + k, tile.block, patch) for k in range(slide.size)]
-                loaded: dict[tuple[int, range], kl.Value] = {}
-                for k, (total, (count, taps)) in enumerate(zip(totals, vectors, strict=True)):
-                    for tap, inside in enumerate(taps):
-                        if not inside:
-                            continue
-                        shift = k * width * slide.stride + tap * slide.dilation
-                        if (shift, inside) not in loaded:
-                            at = y, tile.left + shift
-                            value = tile.run(*at, inside) if patch.planar else tile.pixel(*at)
-                            loaded[shift, inside] = value
-                        updated = steps[tap](total.get(), loaded[shift, inside])
-                        if len(inside) < count:
-                            lane = kl.lane_numbers(width)
-                            reads = (lane >= inside.start) & (lane < inside.stop)
-                            updated = kl.select(reads, updated, total)
-                        total.set(updated)
-            for k, (total, (count, _)) in enumerate(zip(totals, vectors, strict=True)):
-                tile.store(k, total.get(), count)
+    for pixels, inside in tile.outlines():
+        totals = tile.start(pixels)
+        for first_tap, y in tile.rows():
+            steps = [fold.step(first_tap + tap, tile.block, patch) for tap in range(slide.size)]
+            loaded: dict[int, kl.Value] = {}
+            for pixel, total in enumerate(totals):
+                for tap, step in enumerate(steps):
+                    if (shift := pixel * slide.stride + tap * slide.dilation) in inside:
+                        if shift not in loaded:
+                            loaded[shift] = tile.pixel(y, tile.left + shift)
+                        total.set(step(total.get(), loaded[shift]))
+        for pixel, total in enumerate(totals):
+            tile.store(pixel, total.get())
 
 
 @kl.Kernel
-def pool_planes(out: Output, x: kl.Buffer, pooling: Pooling, window: Window, patch: Patch) -> None:
-    """For scalar control flow. One wide vector is pooled downward, and then across by shuffles."""
-    tile, slide = _Tile(out, x, pooling, window, patch), window.x
-
-    def outline(start: int) -> tuple[int, range]:
-        """A tile's pixels, and which of the columns under it are not padding."""
-        left, pixels = start * slide.stride - slide.before, min(patch.lanes, tile.out_width - start)
-        reach = (pixels - 1) * slide.stride + slide.span
-        return pixels, range(max(-left, 0), min(reach, tile.width - left))
-
-    for columns, (pixels, inside) in runs([*map(outline, range(0, tile.out_width, patch.lanes))]):
-        with kl.when((tile.column >= columns.start) & (tile.column < columns.stop)):
-            lanes = 1 << max(len(inside) - 1, 1).bit_length()  # other widths shuffle lane by lane
-            neutral = pooling.start(tile.type.with_lanes(lanes), tile.block, patch)
-            down, step = kl.variable(neutral), pooling.step(0, tile.block, patch)
-            for _, y in tile.rows():
-                down.set(
-                    step(down.get(), tile.row(y, tile.left + inside.start, lanes, len(inside)))
-                )
-            taps = []
-            for first in range(0, slide.span, slide.dilation):
-                wanted = range(first, first + patch.lanes * slide.stride, slide.stride)
-                picks = [at - inside.start if at in inside else lanes for at in wanted]
-                taps.append(kl.shuffle([down.get(), neutral], picks))
-            tile.store(0, functools.reduce(pooling.reduction.combine, taps), pixels)
+def slide_planes(
+    out: Output, x: kl.Buffer, fold: Pooling | Filters, window: Window, patch: Patch
+) -> None:
+    """For scalar control flow. Wide vectors are folded downward, and then across by shuffles."""
+    tile, slide = _Tile(out, x, fold, window, patch), window.x
+    for pixels, inside in tile.outlines():
+        lanes = 1 << max(len(inside) - 1, 1).bit_length()  # other widths shuffle lane by lane
+        neutral = fold.reduction.start(tile.type.with_lanes(lanes))
+        # Without weights, every column of the window gives the same result.
+        columns = [
+            kl.variable(neutral) for _ in range(1 if isinstance(fold, Pooling) else slide.size)
+        ]
+        for first_tap, y in tile.rows():
+            row = tile.row(y, tile.left + inside.start, lanes, len(inside))
+            for tap, column in enumerate(columns):
+                column.set(fold.step(first_tap + tap, tile.block, patch)(column.get(), row))
+        terms = [] if isinstance(fold, Pooling) else [fold.start(tile.type, tile.block, patch)]
+        for tap in range(slide.size):
+            wanted = [tap * slide.dilation + lane * slide.stride for lane in range(patch.lanes)]
+            picks = [at - inside.start if at in inside else lanes for at in wanted]
+            terms.append(kl.shuffle([columns[tap % len(columns)].get(), neutral], picks))
+        tile.store(0, functools.reduce(fold.reduction.combine, terms), pixels)
 
 
 @kl.Kernel
@@ -243,7 +228,7 @@ def slide_masked(
 ) -> None:
     """For invocations in lockstep, and for wide windows. A planar tile has one lane."""
     tile, slide = _Tile(out, x, fold, window, patch), window.x
-    totals = tile.start(patch.vectors)
+    totals = tile.start(patch.pixels)
     for first_tap, y in tile.rows():
         loaded: dict[int, kl.Value] = {}
         for tap in range(slide.size) if unroll else kl.loop(slide.size):

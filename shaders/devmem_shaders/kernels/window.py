@@ -24,13 +24,6 @@ class Slide(NamedTuple):
     def outputs(self, extent: int) -> int:
         return (extent + self.before + self.after - self.span) // self.stride + 1
 
-    def inside(self, tap: int, extent: int, first: int, count: int) -> range:
-        """Which of `count` outputs from `first` on read the input at this tap, not its padding."""
-        start = first * self.stride + tap * self.dilation - self.before
-        return range(
-            max(-(start // self.stride), 0), min(-((start - extent) // self.stride), count)
-        )
-
 
 class Window(NamedTuple):
     y: Slide = Slide()

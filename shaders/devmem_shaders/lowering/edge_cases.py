@@ -6,8 +6,6 @@ type's width, only floats that fit are converted, and `min` and `max` take integ
 
 import math
 
-import math
-
 from devmem_shaders.ir import Node
 from devmem_shaders.lowering.rewriter import Rewriter
 from devmem_shaders.types import f32, i32, u32
