@@ -1,6 +1,7 @@
 """Passes that fold batch norm into weights, and elementwise operators into their producers."""
 
 from collections import Counter
+from typing import Any
 
 from devmem.graph.schedule import Slot, slot_of
 from devmem.graph.tracing import Graph, Node
@@ -40,7 +41,7 @@ def _fold_channel_scales(graph: Graph) -> None:
                 slot_of(t).varies for t in (*producer.inputs[1:], scale, shift)
             ):
                 weights, bias = producer.arguments["weights"], producer.arguments["bias"]
-                folded = {
+                folded: dict[str, Any] = {
                     "weights": rescale(weights, scale.reshape(-1, 1, 1, 1)),
                     "bias": cast(shift, x.dtype) if bias is None else rescale(bias, scale, shift),
                 }

@@ -31,7 +31,7 @@ def with_host_options(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function, updated=())
     def call(x: Any, *args: Any, **kwargs: Any) -> T:
         options = {name: listed(option) for name, option in kwargs.items()}
-        return function(x, *map(listed, args), **options)  # type: ignore[arg-type]
+        return function(x, *map(listed, args), **options)
 
     return call  # type: ignore[return-value]
 

@@ -130,6 +130,11 @@ def resized(shape: Shape, axis: int, extent: int) -> Shape:
     return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
+def even_share(total: int, most: int) -> int:
+    """The size of the fewest equal parts that are no larger than `most`."""
+    return -(-total // -(-total // most))
+
+
 def vector_lanes(extent: int, most: int) -> int:
     """The smallest power of two that covers `extent`, or `most`."""
     return min(most, 1 << max(extent - 1, 0).bit_length())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import devmem_shaders as kl
 from devmem.graph.operator import choose, empty, is_constant, launch, target, thrift
 from devmem.ops.expression import Expression
-from devmem.ops.layout import broadcast, reshaped
+from devmem.ops.layout import broadcast, even_share, reshaped
 from devmem.tensor import Tensor
 from devmem_shaders.kernels import product as kernels
 from devmem_shaders.kernels.formula import Output
@@ -76,10 +76,10 @@ def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
         widest = -(-filters // lanes)
         vectors = choose("vectors", min(2, widest), range(1, min(4, widest) + 1))
         most = min(14, (machine.registers - 2) // vectors - 1)
-        tile = Tile(_even_share(width, most), vectors, lanes)
+        tile = Tile(even_share(width, most), vectors, lanes)
         return _Plan(tile, tile.filters, _splits(depth, needed))
     if machine.emulated:  # a load costs as much as dozens of multiplications, and a spill little
-        tile = Tile(_even_share(pixels, 16), min(4, -(-filters // lanes)), lanes)
+        tile = Tile(even_share(pixels, 16), min(4, -(-filters // lanes)), lanes)
         return _Plan(tile, tile.filters, _splits(depth, needed))
 
     def busy(workers: int, wanted: int, terms: int) -> int:
@@ -103,11 +103,6 @@ def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
     tile = choose("tile", next(large, small), [*tiles, small])
     splits = _splits(depth * taps, busy(workgroups(tile), 2 * machine.units, depth * taps))
     return _Plan(tile, ACROSS * tile.filters, splits, members)
-
-
-def _even_share(total: int, most: int) -> int:
-    """The size of the fewest equal parts that are no larger than `most`."""
-    return -(-total // -(-total // most))
 
 
 def _splits(terms: int, wanted: int) -> int:

@@ -6,7 +6,7 @@ import devmem_shaders as kl
 from devmem.errors import LimitExceeded
 from devmem.graph.operator import launch, target
 from devmem.ops.expression import Expression
-from devmem.ops.layout import CHANNELS_FIRST, permuted, vector_lanes
+from devmem.ops.layout import CHANNELS_FIRST, even_share, permuted, vector_lanes
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.slide import (
     Filters,
@@ -60,7 +60,7 @@ def slide(
         patch = Patch(1, 1, planar)
     else:
         most = machine.registers // 4 if machine.serial else 8 if machine.emulated else 2
-        patch = Patch(_even_share(width, most), vector_lanes(channels, machine.lanes()))
+        patch = Patch(even_share(width, most), vector_lanes(channels, machine.lanes()))
     grid = [batch, height, -(-width // patch.pixels), -(-channels // patch.channels)]
     if planar:
         grid = [grid[axis] for axis in CHANNELS_FIRST]
@@ -73,7 +73,3 @@ def slide(
         launch(slide_planes if planar else slide_unrolled, grid, *arguments)
     else:
         launch(slide_masked, grid, *arguments, window.x.size <= _WIDEST_UNROLLED_IN_LOCKSTEP)
-
-
-def _even_share(total: int, most: int) -> int:
-    return -(-total // -(-total // most))

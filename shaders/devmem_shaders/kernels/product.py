@@ -9,15 +9,13 @@ All kernels of this family take
 Each split sums its own part of the depth, and `sum_splits` adds them up.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import devmem_shaders as kl
 from devmem_shaders.kernels.formula import Output
-from devmem_shaders.kernels.window import Slide, Window
+from devmem_shaders.kernels.window import Slide, Window, runs
 
-T = TypeVar("T")
 _FEW_TILES = 32
 
 
@@ -121,7 +119,7 @@ def product_by_rows(
         _tile_shape(at, tile.pixels, out_width, width, window.x)
         for at in range(0, out_width, tile.pixels)
     ]
-    for run, (pixels, inside_by_tap) in _runs(shapes):
+    for run, (pixels, inside_by_tap) in runs(shapes):
         with kl.when((column >= run.start) & (column < run.stop)):
             # The clamp changes nothing, but shows the analysis that no access leaves its row.
             out_x = kl.clamp(column, run.start, run.stop - 1) * tile.pixels
@@ -129,7 +127,7 @@ def product_by_rows(
             bias = [kl.select(splits == 1 or split == 0, vector, 0.0) for vector in weights(0)]
             sums = [[kl.variable(vector) for vector in bias] for _ in range(pixels)]
             for tap_y in kl.loop(first_tap, last_tap):
-                for taps, inside in _runs(inside_by_tap):
+                for taps, inside in runs(inside_by_tap):
                     for tap_x in kl.loop(taps.start, taps.stop):
                         first = 1 + (tap_y * window.x.size + tap_x) * depth
                         y, at = top + tap_y * window.y.dilation, left + tap_x * window.x.dilation
@@ -153,15 +151,6 @@ def _tile_shape(
         for tap in range(slide.size)
     ]
     return len(lefts), inside
-
-
-def _runs(items: Sequence[T]) -> Iterator[tuple[range, T]]:
-    """Each run of equal items, with its indices."""
-    start = 0
-    for item, run in groupby(items):
-        stop = start + len(list(run))
-        yield range(start, stop), item
-        start = stop
 
 
 class Pixel:
