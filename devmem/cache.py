@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 MAX_BYTES = 512 << 20
+_SHELVES = 64
+"""Each subfolder keeps to its share of the bytes, so that a store lists only a few entries."""
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -26,18 +28,32 @@ def cached_builds(
     version and options, and the processor.
     """
     folder = cache_folder() / "kernels"
-    paths = {s: folder / hashlib.sha256(f"{toolchain}\0{s}".encode()).hexdigest() for s in sources}
-    found = {source: binary for source, path in paths.items() if (binary := _load(path))}
+    usable = _make_private(folder)
+    paths = {source: _path(folder, toolchain, source) for source in sources}
+    found = {s: binary for s, path in paths.items() if usable and (binary := _load(path))}
     if missing := [source for source in paths if source not in found]:
         found.update(zip(missing, build(missing), strict=True))
-        with suppress(OSError):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            for source in missing:
+        for source in missing if usable else ():
+            with suppress(OSError):
                 _store(paths[source], found[source])
-            # One name in 256 starts like this, which spreads the cost of listing the folder.
-            if any(paths[source].name.startswith("00") for source in missing):
-                _evict(folder)
     return [found[source] for source in sources]
+
+
+def _make_private(folder: Path) -> bool:
+    """Entries are code that will run, so a folder that others can write to is left unused."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except OSError:
+        return False
+    if not hasattr(os, "geteuid"):  # on Windows, the user's own folders are private
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+
+
+def _path(folder: Path, toolchain: str, source: str) -> Path:
+    digest = hashlib.sha256(f"{toolchain}\0{source}".encode()).digest()
+    return folder / f"{digest[0] % _SHELVES:02}" / digest.hex()
 
 
 def _seal(path: Path, binary: bytes) -> bytes:
@@ -54,15 +70,29 @@ def _load(path: Path) -> bytes | None:
 
 
 def _store(path: Path, binary: bytes) -> None:
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        file.write(_seal(path, binary) + binary)
-    os.replace(file.name, path)
+    content = _seal(path, binary) + binary
+    room = MAX_BYTES // _SHELVES - len(content)
+    if room < 0:
+        return
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    _evict(path.parent, room)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
 
 
-def _evict(folder: Path) -> None:
-    entries = [(path.stat(), path) for path in folder.iterdir()]
-    kept = 0
-    for status, path in sorted(entries, key=lambda entry: -entry[0].st_atime):
-        kept += status.st_size
-        if kept > MAX_BYTES:
+def _evict(shelf: Path, room: int) -> None:
+    """Keep what was used last. The drafts of killed processes go like any entry."""
+    entries = []
+    for path in shelf.iterdir():
+        with suppress(FileNotFoundError):  # other processes evict and rename too
+            status = path.stat()
+            entries.append((status.st_atime, status.st_size, path))
+    for _, size, path in sorted(entries, reverse=True):
+        room -= size
+        if room < 0:
             path.unlink(missing_ok=True)

@@ -13,7 +13,9 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from devmem.driver import Adapter, Backend, Driver
-from devmem.errors import DeviceLost, DriverError, Error, InvalidState
+from devmem.errors import DeviceLost, DriverError, Error, InvalidState, OutOfDeviceMemory
+from devmem.forks import starting
+from devmem.interrupts import held_resources, resources, uninterrupted, watch
 
 if TYPE_CHECKING:
     from devmem.memory.lease import HostView
@@ -36,20 +38,29 @@ class Connection:
         self.views: weakref.WeakSet[HostView] = weakref.WeakSet()
         """NumPy views of the driver's memory. It outlives them, even if the device is closed."""
         _connections.add(self)
+        resources.add(self)
 
+    @uninterrupted
     def __enter__(self) -> AnyDriver:
+        watch()
         self._lock.acquire()
         if self._driver is not None and self._refusal is None:
             return self._driver
         try:
-            if self._refusal is not None:
-                raise self._refusal[0](self._refusal[1])
-            self._driver = self._backend.open(self._adapter)
+            self.require_usable()
+            _close_orphans()
+            with starting(self._backend):
+                self._driver = self._backend.open(self._adapter)
+            self._on_drop = weakref.finalize(
+                self, _orphan, self._driver, self._adapter.limits.queues, self.views
+            )
+            self._on_drop.atexit = False
             return self._driver
-        except BaseException:
-            self._lock.release()
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
             raise
 
+    @uninterrupted
     def __exit__(
         self, kind: type | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
@@ -61,16 +72,30 @@ class Connection:
     def usable(self) -> bool:
         return self._refusal is None
 
+    def require_usable(self) -> None:
+        if self._refusal is not None:
+            raise self._refusal[0](self._refusal[1])
+
     @property
     def opened(self) -> bool:
         return self._driver is not None
+
+    @property
+    def held(self) -> bool:
+        """Whether this thread holds the lock."""
+        return bool(self._lock._is_owned())  # type: ignore[attr-defined]
+
+    def abandon(self) -> None:
+        self._refusal = DeviceLost, (
+            f"A second Ctrl-C stopped {self._name} in the middle of a call, so it accepts no more "
+            "work. `device.reopen()` gives a new instance."
+        )  # fmt: skip
 
     def synchronize(self) -> None:
         """Wait for every queue, then release what was waiting for that."""
         with self as driver:
             cleanups = len(self._deferred)
-            for queue in range(self._adapter.limits.queues):
-                driver.wait(driver.signal(queue))
+            _finish(driver, self._adapter.limits.queues)
             for _ in range(cleanups):
                 self._deferred.popleft()(driver)
 
@@ -83,11 +108,13 @@ class Connection:
         if len(self._deferred) > backlog and self.usable:
             self.synchronize()
 
+    @uninterrupted
     def close(self) -> None:
         with self._lock:
             if self._driver is not None:
-                with suppress(DriverError):
+                with suppress(DriverError, OutOfDeviceMemory):
                     self.synchronize()
+                self._on_drop.detach()
                 driver, self._driver = self._driver, None
                 _close_after(list(self.views), driver)
             self._refusal = InvalidState, f"{self._name} is closed."
@@ -95,6 +122,7 @@ class Connection:
     def _abandon_after_fork(self) -> None:
         self._lock = threading.RLock()
         if self._driver is not None:
+            self._on_drop.detach()
             _inherited.append(self._driver)  # its finalisers must not run in the child
             self._driver = None
             self._refusal = InvalidState, (
@@ -103,7 +131,34 @@ class Connection:
             )  # fmt: skip
 
 
-_inherited: list[AnyDriver] = []
+_inherited: list[object] = []
+_orphans: deque[tuple[AnyDriver, int, weakref.WeakSet[HostView]]] = deque()
+"""The drivers of devices that were dropped without `close`."""
+
+
+def _finish(driver: AnyDriver, queues: int) -> None:
+    for queue in range(queues):
+        driver.wait(driver.signal(queue))
+
+
+def _orphan(driver: AnyDriver, queues: int, views: weakref.WeakSet[HostView]) -> None:
+    _orphans.append((driver, queues, views))
+    # The collector may be on the driver's own thread, or inside a call to another driver.
+    if threading.current_thread() is threading.main_thread() and not held_resources():
+        _close_orphans()
+
+
+@uninterrupted
+def _close_orphans() -> None:
+    while _orphans:
+        try:
+            driver, queues, views = _orphans.popleft()
+        except IndexError:  # another thread took it
+            return
+        with suppress(Error):
+            _finish(driver, queues)
+        with suppress(Error):
+            _close_after(list(views), driver)
 
 
 def _close_after(views: list[HostView], driver: AnyDriver) -> None:
@@ -122,12 +177,15 @@ def _close_after(views: list[HostView], driver: AnyDriver) -> None:
 
 @atexit.register
 def _close_all() -> None:
+    _close_orphans()
     for connection in list(_connections):
         with suppress(DriverError):
             connection.close()
 
 
 def _abandon_all() -> None:
+    _inherited.extend(_orphans)
+    _orphans.clear()
     for connection in _connections:
         connection._abandon_after_fork()
 

@@ -116,6 +116,9 @@ class Backend(ABC):
     preference: int = 0
     """Of the backends that offer a GPU, the highest gives the default device."""
 
+    fork_safe: bool = False
+    """Whether it starts no native driver. After a fork, the core refuses all that do."""
+
     @abstractmethod
     def adapters(self) -> Sequence[Adapter]:
         """List the usable devices, in an order that is the same in every process.

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from devmem.errors import DtypeError
 from devmem.graph.context import require_device
+from devmem.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from devmem.device import Device
@@ -55,10 +56,12 @@ class Queue:
     def __repr__(self) -> str:
         return f"<Queue {self.number} of {self.device.id}>"
 
+    @uninterrupted
     def __enter__(self) -> Queue:
         self.device.queues.enter(self)
         return self
 
+    @uninterrupted
     def __exit__(self, *_: object) -> None:
         self.device.queues.leave()
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 from devmem.device import Device
 from devmem.driver import API_VERSION, Backend
 from devmem.errors import BackendUnavailable
+from devmem.forks import starting
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -20,6 +21,15 @@ _HOST = "cpu"
 
 _loaded: dict[str, list[Device] | BackendUnavailable] = {}
 _lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()  # its holder may not exist in a forked child
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def backends() -> list[str]:
@@ -136,7 +146,8 @@ def _plugin(name: str) -> Backend:
 
 def _discover(name: str) -> list[Device]:
     backend = _plugin(name)
-    adapters = sorted(backend.adapters(), key=lambda adapter: adapter.kind != "gpu")
+    with starting(backend):
+        adapters = sorted(backend.adapters(), key=lambda adapter: adapter.kind != "gpu")
     if not adapters:
         raise BackendUnavailable("Its driver found no device. Install your hardware's driver.")
     return [Device(name, number, backend, adapter) for number, adapter in enumerate(adapters)]

@@ -8,6 +8,7 @@ from devmem.vendor import Adapter, Backend, Driver
 
 class CpuBackend(Backend):
     api_version = 1
+    fork_safe = True
 
     def adapters(self) -> Sequence[Adapter]:
         from devmem_cpu.host import describe_host

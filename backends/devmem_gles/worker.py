@@ -4,34 +4,27 @@ GL calls work only where their context is current. Making ours current on the ca
 would displace the application's, and cannot be done at all beside a GLX context.
 """
 
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from OpenGL import GLES3 as gl
 from OpenGL.error import GLError
 
-from devmem.vendor import BackendUnavailable, DeviceLost, DriverError, OutOfDeviceMemory
+from devmem.vendor import DeviceLost, DriverError, OutOfDeviceMemory
 from devmem_gles.egl import Context, Display
 
 T = TypeVar("T")
 CONTEXT_LOST = 0x0507
 _ERRORS = {gl.GL_OUT_OF_MEMORY: OutOfDeviceMemory, CONTEXT_LOST: DeviceLost}
-_first_process = cache(os.getpid)
 
 
 class Worker:
     def __init__(self, display: Display) -> None:
-        if _first_process() != os.getpid():
-            raise BackendUnavailable(
-                "EGL was started before this process was forked, and does not survive a fork. "
-                "Start processes with the 'spawn' method."
-            )
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         # A daemon, unlike an executor's thread, still serves while the interpreter exits.
         self._thread = threading.Thread(target=self._serve, name="devmem-gles", daemon=True)

@@ -29,7 +29,7 @@ _PROPERTIES = {
 
 
 class Hardware(NamedTuple):
-    """What opening a device takes. It holds no handle, so that it is valid after a fork."""
+    """What opening a device takes."""
 
     number: int
     queue_family: int

@@ -14,13 +14,9 @@ VALIDATION_LOG = "DEVMEM_VULKAN_VALIDATION"
 """The environment variable that turns validation on, and names the file for its messages."""
 
 
+@cache
 def instance() -> Api:
     """It is never destroyed, because that unloads drivers, which few survive often."""
-    return _instance(os.getpid())  # a forked child lacks the threads of its parent's drivers
-
-
-@cache
-def _instance(process: int) -> Api:
     validated = bool(os.environ.get(VALIDATION_LOG))
     application = vk.VkApplicationInfo(pEngineName="devmem", apiVersion=vk.VK_MAKE_VERSION(1, 3, 0))
     info = vk.VkInstanceCreateInfo(

@@ -21,3 +21,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (Error, OSError) as error:
         print(f"devmem: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 130

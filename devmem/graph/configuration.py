@@ -12,6 +12,7 @@ from devmem.graph.executable import Executable
 from devmem.graph.pooling import Managers, Temporaries
 from devmem.graph.report import memory_report
 from devmem.graph.schedule import Schedule
+from devmem.interrupts import uninterrupted
 from devmem.region import Region
 
 
@@ -32,6 +33,7 @@ class Configuration:
     def prepared(self) -> bool:
         return self._executable is not None
 
+    @uninterrupted
     def run(self, inputs: list[Region]) -> Any:
         executable = self._executable or self.prepare()
         if not self._groups:

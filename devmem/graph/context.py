@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
 from devmem.errors import DeviceMismatch
+from devmem.interrupts import uninterrupted, watch
 
 if TYPE_CHECKING:
     from devmem.device import Device
@@ -40,13 +39,22 @@ class Context(ABC):
         """In a program, a constant that is read only once, however often it is reconfigured."""
         return weights
 
-    @contextmanager
-    def activated(self) -> Iterator[None]:
-        token = _active.set(self)
-        try:
-            yield
-        finally:
-            _active.reset(token)
+    def activated(self) -> _Activation:
+        return _Activation(self)
+
+
+class _Activation:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    @uninterrupted
+    def __enter__(self) -> None:
+        watch()
+        self._token = _active.set(self._context)
+
+    @uninterrupted
+    def __exit__(self, *_: object) -> None:
+        _active.reset(self._token)
 
 
 def require_device(expected: Device, found: Device) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from devmem.connection import Connection
+from devmem.interrupts import interruptible
 from devmem_shaders import Kernel, Target
 from devmem_shaders.kernel import Call
 from devmem_shaders.lowering.probe import Probe
@@ -46,6 +47,7 @@ class KernelLibrary:
         self.build([self.builds[build]])
         return self.builds[build]
 
+    @interruptible
     def build(self, builds: Iterable[Build]) -> None:
         with self._connection as driver:
             if missing := [build for build in dict.fromkeys(builds) if build.handle is None]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from devmem.connection import AnyDriver, Connection
 from devmem.driver import Dispatch
+from devmem.interrupts import uninterrupted
 
 _MOST_RECORDINGS = 16
 
@@ -25,6 +26,7 @@ class Recordings:
         self._record = record
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
 
+    @uninterrupted
     def __del__(self) -> None:
         for entry in self._entries.values():
             self._discard(entry.recording)

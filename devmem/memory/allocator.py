@@ -194,7 +194,12 @@ class CachingAllocator:
             elif span.block.image:
                 self._heap.keep_image(span.block.image, span)
         if finished:
+            for block in finished:
+                block.first.holder = None  # if the driver fails now, a later trim finds it idle
+            if kept:
+                self._heap.free.give_back(kept)
             self._heap.release(finished)
+            return None
         return kept
 
     def _reuse(self, size: int, alignment: int, cached: bool, image: Image | None) -> Span | None:

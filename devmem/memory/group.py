@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from numpy.typing import DTypeLike
 
 from devmem.errors import AllocationTooLarge, InvalidArgument, InvalidState
+from devmem.interrupts import uninterrupted
 from devmem.memory.allocator import checked_alignment, round_up
 from devmem.memory.lease import Lease
 from devmem.memory.lifetimes import Layout
@@ -125,6 +126,7 @@ class MemoryGroup:
             buffers.append(Buffer(x.lower, x.upper, x.size, x.alignment, name=x.name))
         return self.manager.place(buffers)
 
+    @uninterrupted
     def acquire(self, timeout: float | None = None, *, briefly: bool = False) -> Pool:
         """Take a pool and bind the tensors, for this thread. It blocks while all pools are busy.
 
@@ -139,6 +141,7 @@ class MemoryGroup:
         )
         return pool
 
+    @uninterrupted
     def release(self) -> None:
         loan = self._loan
         pool, loan.pool = loan.pool, None
@@ -148,9 +151,11 @@ class MemoryGroup:
             loan.shadows, loan.filled = {}, set()
         self.manager.take_back(pool)
 
+    @uninterrupted
     def __enter__(self) -> MemoryGroup:
         self.acquire()
         return self
 
+    @uninterrupted
     def __exit__(self, *_: object) -> None:
         self.release()

@@ -119,7 +119,12 @@ class Heap:
             for span in tenants:
                 driver.copy(0, new.handle, offset, old.handle, span.offset, span.size)
                 offset += span.size
-        self.release([old])
+            self._connection.synchronize()
+        for span in old.spans():
+            if span.holder is None:
+                self.free.remove(span)
+        old.first = Span(old, 0, old.nbytes)
+        self.free.add(old.first)
         self.free.remove(new.first)
         new.first, offset = tenants[0], 0
         tenants[0].previous = tenants[-1].next = None
@@ -129,3 +134,4 @@ class Heap:
             span.block, span.offset = new, offset
             offset += span.size
             self._moved(span)
+        self.release([old])

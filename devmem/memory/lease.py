@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Any, cast
 
+from devmem.interrupts import uninterrupted
 from devmem.memory.shadow import Shadow
 from devmem.memory.spans import Span
 
@@ -16,6 +17,7 @@ class Lease:
         self.span = span
         self._returned = returned
 
+    @uninterrupted
     def __del__(self) -> None:
         # The collector can run this in the middle of an allocation, so it only leaves a note.
         self._returned.append(self.span)

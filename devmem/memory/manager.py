@@ -12,6 +12,7 @@ from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 from devmem.errors import InvalidArgument, InvalidState, OutOfDeviceMemory
+from devmem.interrupts import interruptible, uninterrupted
 from devmem.memory.group import MemoryGroup
 from devmem.memory.lifetimes import LIFETIME_MANAGERS, Layout
 from devmem.memory.planning import Buffer
@@ -78,6 +79,7 @@ class MemoryManager:
         """The size of one pool, if it grew from what it is now for these layouts alone."""
         return sum(_cover([self._built, *layouts]).sizes)
 
+    @uninterrupted
     def populate(self) -> None:
         """Allocate the pools now, for all groups. Otherwise an acquire does it, for its own."""
         layouts = self._layouts()
@@ -89,6 +91,7 @@ class MemoryManager:
         self.populate()
         self.frozen = True
 
+    @uninterrupted
     def close(self) -> None:
         """Free the pools. A later acquire populates them again."""
         with self._lock:
@@ -131,12 +134,14 @@ class MemoryManager:
     def _fits(self, layout: Layout) -> bool:
         return _cover([self._built, layout]) == self._built
 
+    @interruptible
     def _await_turn(self, timeout: float | None) -> None:
         if timeout is None and all(pool.holder == threading.get_ident() for pool in self._pools):
             raise InvalidState(
                 "This thread holds every pool of the manager, so it would wait forever. "
                 "Release its group first, or give the manager more pools."
             )
+        self.device.connection.require_usable()  # after a fork, no holder is left to give way
         self._waiting += 1
         try:
             if not self._changed.wait_for(lambda: self._idle and not self._rebuilding, timeout):

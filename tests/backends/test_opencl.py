@@ -8,7 +8,7 @@ import pytest
 
 import devmem
 import devmem_shaders as kl
-from devmem.vendor import BuildFailed, DriverError, OpenClClang
+from devmem.vendor import BackendUnavailable, BuildFailed, OpenClClang
 from devmem_conformance import MissingCapability
 from devmem_conformance.catalogue import all_cases
 from devmem_opencl import compiler
@@ -98,7 +98,7 @@ def test_a_rejected_kernel_comes_with_the_log(pocl, monkeypatch):
 def _allocate_in_child(device, pipe):
     try:
         device.reopen().allocate(64)
-    except DriverError as error:
+    except BackendUnavailable as error:
         pipe.send(str(error))
 
 

@@ -57,6 +57,8 @@ def watched(device, **changes):
     driver = WatchedDriver(device.plugin.open(adapter), adapter.limits)
 
     class Plugin:
+        fork_safe = device.plugin.fork_safe
+
         def open(self, _):
             return driver
 

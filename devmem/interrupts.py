@@ -1,0 +1,86 @@
+"""Holds Ctrl-C back while it would leave a lock, a free list or a driver's queue half changed.
+
+Python raises `KeyboardInterrupt` between any two calls. In its place, a handler looks at the stack
+and, inside such a section, raises when the section returns. So sections cost nothing until then.
+An application's own handler is never replaced.
+"""
+
+import inspect
+import signal
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, Protocol, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Resource(Protocol):
+    """Holding one is a section too."""
+
+    @property
+    def held(self) -> bool: ...
+
+    def abandon(self) -> None:
+        """A second Ctrl-C is about to cut its section short."""
+
+
+resources: weakref.WeakSet[Resource] = weakref.WeakSet()
+_marks: dict[CodeType, bool] = {}
+# `signal.getsignal` wraps this in a search for an enum, which takes as long as an allocation.
+_current_handler = sys.modules["_signal"].getsignal
+_SIGINT = int(signal.SIGINT)
+
+
+def uninterrupted(function: F) -> F:
+    _marks[function.__code__] = True
+    return function
+
+
+def interruptible(function: F) -> F:
+    """For a long step inside a section, at which an exception does no harm."""
+    _marks[function.__code__] = False
+    return function
+
+
+def watch() -> None:
+    """Call this often, since notebooks put Python's handler back for each cell."""
+    if (
+        _current_handler(_SIGINT) is signal.default_int_handler
+        and threading.current_thread() is threading.main_thread()
+    ):
+        signal.signal(_SIGINT, _on_interrupt)
+
+
+def held_resources() -> list[Resource]:
+    return [resource for resource in list(resources) if resource.held]
+
+
+def _in_section(frame: FrameType | None) -> bool:
+    while frame:
+        if frame.f_code in _marks:
+            return _marks[frame.f_code]
+        frame = frame.f_back
+    return bool(held_resources())
+
+
+def _on_interrupt(_: int, frame: FrameType | None) -> None:
+    if sys.getprofile() is _on_event:  # the second one waits for nothing
+        sys.setprofile(None)
+        for resource in held_resources():
+            resource.abandon()
+    elif _in_section(frame):
+        sys.setprofile(_on_event)
+        return
+    raise KeyboardInterrupt
+
+
+def _on_event(frame: FrameType, event: str, _: object) -> None:
+    code = frame.f_code
+    # Raising here would skip an `__exit__` or a generator's `finally`, or be ignored.
+    if code.co_name in ("__enter__", "__del__") or code.co_flags & inspect.CO_GENERATOR:
+        return
+    if event in ("call", "return") and not _in_section(frame if event == "call" else frame.f_back):
+        raise KeyboardInterrupt  # which also removes this hook
