@@ -98,12 +98,20 @@ from devmem.ops.resize import resize
 from devmem.ops.transposed import conv_transpose2d
 from devmem.ops.views import broadcast_to, flip, split, transpose
 from devmem.ops.vision.colour import network_input, to_grey
+from devmem.ops.vision.detections import Detections
 from devmem.ops.vision.edges import canny
 from devmem.ops.vision.filters import convolve, gaussian5x5, gaussian_pyramid, scharr, sobel
+from devmem.ops.vision.flow import optical_flow
+from devmem.ops.vision.hog import hog_descriptor, hog_gradient
+from devmem.ops.vision.hog_detect import HogModel, hog_detect
+from devmem.ops.vision.hog_geometry import HogGeometry
 from devmem.ops.vision.scaling import scale
 from devmem.ops.vision.validity import valid_rectangle
 
 __all__ = [
+    "Detections",
+    "HogGeometry",
+    "HogModel",
     "abs",
     "add",
     "all",
@@ -160,6 +168,9 @@ __all__ = [
     "greater_equal",
     "hard_sigmoid",
     "hard_swish",
+    "hog_descriptor",
+    "hog_detect",
+    "hog_gradient",
     "invert",
     "isfinite",
     "isinf",
@@ -191,6 +202,7 @@ __all__ = [
     "negative",
     "network_input",
     "not_equal",
+    "optical_flow",
     "pad",
     "power",
     "prod",

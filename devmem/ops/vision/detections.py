@@ -1,0 +1,76 @@
+"""A list of detections on the device, and the launches that sort and thin it."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import devmem_shaders as kl
+from devmem.graph.operator import empty, launch, target
+from devmem.ops.layout import view
+from devmem.tensor import Tensor
+from devmem_shaders.kernels.vision import hits as kernels
+from devmem_shaders.kernels.vision.hits import FAN, FIELDS, REACH, TEAM, TEAM_ITERATIONS
+
+RECORD = np.dtype([(name, "float32" if name == "score" else "int32") for name in FIELDS])
+MAX_DISTANCE = kernels.FARTHEST // 2
+
+
+class Detections(NamedTuple):
+    """Hits that are still on the device, in a buffer with room for every window."""
+
+    buffer: Tensor
+    """int32 (1 + windows, 6). Element [0, 0] counts the records, which start at row 1."""
+
+    def numpy(self) -> NDArray[np.void]:
+        """Records with the fields x, y, width, height, model and score. Only those are read."""
+        region = self.buffer.region
+        count = int(region.subregion(0, 4).read().view(np.int32)[0])
+        return region.subregion(0, (1 + count) * RECORD.itemsize).read().view(RECORD)[1:]
+
+
+def no_hits(room: int) -> Tensor:
+    hits = empty((1 + room, len(FIELDS)), "int32")
+    _clear(view(hits, [1], [1]))
+    return hits
+
+
+def sort(hits: Tensor, spare: Tensor) -> tuple[Tensor, Tensor]:
+    """Sort by model, falling score, y and x. Gives the buffer with the hits, then the other."""
+    room, share, run = hits.shape[0] - 1, _share(), 1
+    while run < room:
+        lists = kl.general(hits), kl.general(spare)
+        launch(kernels.merge_runs, [-(-room // share)], *lists, run, share)
+        hits, spare, run = spare, hits, run * FAN
+    return hits, spare
+
+
+def suppress(
+    hits: Tensor, out: Tensor, distance: float, extents: tuple[int, int, int], spacing: int
+) -> None:
+    """Copy the sorted hits whose centres are not within `distance` of one that was copied.
+
+    `extents` are the number of models and the image's size. Any two hits of one model are known
+    to lie at least `spacing` pixels apart on some axis.
+    """
+    limit = max(math.ceil(4 * distance**2), 1)
+    side = max(math.isqrt((limit - 1) // 2) + 1, min(2 * spacing, kernels.FARTHEST))
+    models, *size = extents
+    cells = empty((models, *(2 * n // side + 1 + 2 * REACH for n in size)), "int32")
+    _clear(view(cells, [cells.size], [1]))
+    kept = kernels.Map(kl.general(cells), kl.runtime(side), kl.runtime(limit))
+    room, budget = hits.shape[0] - 1, target().loop_budget
+    most = room if budget is None else max(budget // TEAM_ITERATIONS - 1, 1) * TEAM
+    lists = kl.general(hits), kl.general(out)
+    for first in range(0, room, most):
+        launch(kernels.suppress, [1], *lists, kept, first, most, group=TEAM)
+
+
+def _clear(words: Tensor) -> None:
+    launch(kernels.clear, [-(-words.size // _share())], kl.general(words), _share())
+
+
+def _share() -> int:
+    """Rows for one position. Most lie beyond the count, and a CPU should skip many at once."""
+    return 512 if target().serial else 16 if target().emulated else 1

@@ -1,0 +1,121 @@
+"""Histograms of oriented gradients."""
+
+import math
+from collections.abc import Hashable, Sequence
+
+import devmem_shaders as kl
+from devmem.graph.operator import constant, empty, launch, operator, target
+from devmem.memory.allocator import round_up
+from devmem.ops.layout import narrowed, permuted, view
+from devmem.ops.vision.hog_geometry import HogGeometry, Size, check_geometry, gradient_of
+from devmem.ops.vision.images import as_rows, border_of, check_image
+from devmem.spec import dense_strides
+from devmem.tensor import Tensor
+from devmem_shaders.kernels.vision.borders import Border
+from devmem_shaders.kernels.vision.hog import Gradient, block_histograms, polar_gradient
+
+Planes = tuple[Tensor, Tensor]
+_SERIAL_SPAN = 4096
+_LINE = 16
+"""Rows of temporaries are padded to a multiple of this, which aligns them and saves builds."""
+
+
+@operator
+def hog_gradient(
+    x: Tensor,
+    *,
+    gamma: bool = True,
+    signed: bool = False,
+    border: str = "reflect101",
+    border_value: int = 0,
+) -> Planes:
+    """The f32 magnitude and angle of each pixel's gradient, in its strongest channel.
+
+    `gamma` takes the pixels' square roots first. Angles lie in [0, pi), or [0, 2 pi) if `signed`.
+    """
+    height, width, _ = check_image("hog_gradient", x)
+    gradient = gradient_of("hog_gradient", gamma, signed)
+    planes = empty((height, width), "float32"), empty((height, width), "float32")
+    _fill_planes(x, planes, gradient, border_of("hog_gradient", border, border_value))
+    return planes
+
+
+@operator
+def hog_descriptor(
+    x: Tensor,
+    geometry: HogGeometry = HogGeometry(),  # noqa: B008 (it is immutable)
+    window_stride: Size | None = None,
+    *,
+    border: str = "reflect101",
+    border_value: int = 0,
+) -> Tensor:
+    """An f32 row for each window that lies wholly inside the image, in row-major order.
+
+    `window_stride` is a multiple of the geometry's `block_stride`, and by default equals it.
+    """
+    check_image("hog_descriptor", x)
+    check_geometry("hog_descriptor", geometry)
+    outside = border_of("hog_descriptor", border, border_value)
+    windows = geometry.windows_in(x.shape, window_stride)
+    shape = math.prod(windows), geometry.length
+    if 0 in windows:
+        return empty(shape, "float32")
+    rows, columns = geometry.blocks_in(x.shape)
+    # Column by column, as in a descriptor, so that each column of a window is one run to copy.
+    blocks = empty((round_up(columns, vector_width()), rows, geometry.block_values), "float32")
+    planes = gradient_planes(x, [geometry], outside, Scratch())
+    fill_blocks(permuted(blocks, (1, 2, 0)), planes, geometry, columns)
+    down, across = geometry.blocks_in(geometry.window)
+    row_step, column_step = geometry.steps(window_stride)
+    values, pitch = geometry.block_values, rows * geometry.block_values
+    strides = row_step * values, column_step * pitch, pitch, 1
+    return view(blocks, (*windows, across, down * values), strides).reshape(shape)
+
+
+class Scratch:
+    """Temporaries that ever smaller images use in turn, so that an eager call holds one of each."""
+
+    def __init__(self) -> None:
+        self._largest: dict[Hashable, Tensor] = {}
+
+    def take(self, role: Hashable, shape: Sequence[int], dtype: str = "float32") -> Tensor:
+        if role not in self._largest or self._largest[role].size < math.prod(shape):
+            self._largest[role] = empty(shape, dtype)
+        return view(self._largest[role], shape, dense_strides(tuple(shape)))
+
+
+def vector_width() -> int:
+    """The blocks or windows that one invocation takes."""
+    return target().lanes() if target().serial else 1
+
+
+def padded(extent: int) -> int:
+    return round_up(extent, _LINE)
+
+
+def gradient_planes(
+    x: Tensor, geometries: Sequence[HogGeometry], border: Border, scratch: Scratch
+) -> Planes:
+    """Magnitude and angle for geometries that agree on them, padded for their last vectors."""
+    height, width = x.shape[:2]
+    overhang = vector_width() * max(geometry.block_stride[1] for geometry in geometries)
+    magnitude, angle = (scratch.take(k, (height, padded(width + overhang))) for k in range(2))
+    visible = narrowed(magnitude, 1, range(width)), narrowed(angle, 1, range(width))
+    _fill_planes(x, visible, geometries[0].gradient, border)
+    return magnitude, angle
+
+
+def fill_blocks(out: Tensor, planes: Planes, geometry: HogGeometry, columns: int) -> None:
+    """`out` is (row, value, column), with room for `columns` rounded up to whole vectors."""
+    lanes = vector_width()
+    row_weights = kl.fixed(constant(geometry.cell_weights(0), "float32"))
+    grid = out.shape[0], -(-columns // lanes)
+    launch(block_histograms, grid, planes, row_weights, out, geometry.recipe, lanes)
+
+
+def _fill_planes(x: Tensor, planes: Planes, gradient: Gradient, border: Border) -> None:
+    height, width = x.shape[:2]
+    span = _SERIAL_SPAN if target().serial else 1
+    image, outs = kl.general(as_rows(x)), tuple(map(kl.general, planes))
+    grid = height, -(-width // span)
+    launch(polar_gradient, grid, image, outs, gradient, border, x.size // (height * width), span)
