@@ -39,7 +39,7 @@ class Gradient(NamedTuple):
             # Sorted, so that swapped derivatives tie even where a product is fused into the sum.
             steep = abs(gy) > abs(gx)
             major, minor = kl.select(steep, gy, gx), kl.select(steep, gx, gy)
-            found = [kl.fma(major, major, minor * minor), gx, gy]
+            found = [major * major + minor * minor, gx, gy]
             pairs = zip(found, strongest, strict=False)
             strongest = [kl.select(found[0] > strongest[0], *pair) for pair in pairs] or found
         square, gx, gy = strongest
