@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import DTypeLike, NDArray
 
-from devmem import Device
+from devmem import Device, MemoryManager
 from devmem.vendor import Bytes, Driver, DriverError
 
 Array: TypeAlias = NDArray[Any]
@@ -27,6 +27,17 @@ def sample(rng: Generator, shape: int | Sequence[int], dtype: DTypeLike = "float
         return np.asarray(rng.random(shape) < 0.5)
     limits = np.iinfo(dtype.name)
     return np.asarray(rng.integers(limits.min, limits.max, shape, dtype, endpoint=True))
+
+
+def poisoned(manager: MemoryManager) -> Iterator[int]:
+    """Fill the manager's pool with one byte after another, and yield each."""
+    manager.populate()
+    poisoner = manager.group()
+    for poison in (0x00, 0xFF, 0x7F, 0x01):
+        for region in poisoner.acquire().regions:
+            region.write(np.full(region.nbytes, poison, np.uint8))
+        poisoner.release()
+        yield poison
 
 
 class BareDriver:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 import devmem_shaders as kl
 from devmem.graph.operator import constant, empty, launch, operator, target
 from devmem.memory.allocator import round_up
-from devmem.ops.layout import narrowed, permuted, view
+from devmem.ops.layout import narrowed, view
 from devmem.ops.vision.hog_geometry import HogGeometry, Size, check_geometry, gradient_of
 from devmem.ops.vision.images import as_rows, border_of, check_image
 from devmem.spec import dense_strides
@@ -17,7 +17,7 @@ from devmem_shaders.kernels.vision.hog import Gradient, block_histograms, polar_
 Planes = tuple[Tensor, Tensor]
 _SERIAL_SPAN = 4096
 _LINE = 16
-"""Rows of temporaries are padded to a multiple of this, which aligns them and saves builds."""
+"""Rows of temporaries are padded to a multiple of this: whole vectors, and one build for all."""
 
 
 @operator
@@ -62,12 +62,14 @@ def hog_descriptor(
         return empty(shape, "float32")
     rows, columns = geometry.blocks_in(x.shape)
     # Column by column, as in a descriptor, so that each column of a window is one run to copy.
-    blocks = empty((round_up(columns, vector_width()), rows, geometry.block_values), "float32")
+    values = geometry.block_values
+    pitch = padded(rows * values)
+    blocks = empty((padded(columns), pitch), "float32")
     planes = gradient_planes(x, [geometry], outside, Scratch())
-    fill_blocks(permuted(blocks, (1, 2, 0)), planes, geometry, columns)
+    by_rows = view(blocks, (rows, values, padded(columns)), (values, 1, pitch))
+    fill_blocks(by_rows, planes, geometry, columns)
     down, across = geometry.blocks_in(geometry.window)
     row_step, column_step = geometry.steps(window_stride)
-    values, pitch = geometry.block_values, rows * geometry.block_values
     strides = row_step * values, column_step * pitch, pitch, 1
     return view(blocks, (*windows, across, down * values), strides).reshape(shape)
 

@@ -10,7 +10,7 @@ import devmem
 from devmem import Device, ops
 from devmem.ops import HogGeometry, HogModel
 from devmem_conformance import case, check, features
-from devmem_conformance.cases._common import Array, sample
+from devmem_conformance.cases._common import Array, poisoned, sample
 from devmem_conformance.cases.operators._images import CONSTANT, MIRRORED_OR_REPEATED, ODD
 
 _SMALL = HogGeometry((12, 8), (4, 4), (2, 2), (2, 2), bins=4)
@@ -55,7 +55,10 @@ def descriptors_match_their_definition(
 
 
 def _models(rng: Generator, *geometries: HogGeometry) -> list[HogModel]:
-    return [HogModel(g, sample(rng, g.length), float(rng.normal())) for g in geometries]
+    """Their scores on noise lie around 0."""
+    weights = [sample(rng, geometry.length) for geometry in geometries]
+    pairs = zip(geometries, weights, strict=True)
+    return [HogModel(g, w - w.mean(), rng.uniform(-0.2, 0.2)) for g, w in pairs]
 
 
 def _check_hits(hits: Array, image: Array, models: list[HogModel], threshold: float) -> None:
@@ -80,7 +83,7 @@ def several_models_find_their_hits(device: Device, rng: Generator) -> None:
     models = _models(rng, _SMALL, _UNEVEN, replace(_SMALL, window=(4, 10)))
     image = sample(rng, (61, 133), "uint8")
     x = device.tensor(image)
-    for threshold in (-np.inf, -0.5):
+    for threshold in (-np.inf, 0.1):
         _check_hits(ops.hog_detect(x, models, threshold).numpy(), image, models, threshold)
     check.equal(len(ops.hog_detect(x, models, 1e3, nms=True).numpy()), 0, "the unreachable hits")
     check.equal(len(ops.hog_detect(device.tensor(image[:3]), models).numpy()), 0, "a sliver's hits")
@@ -96,15 +99,17 @@ def suppression_is_greedy(device: Device, rng: Generator, scale_step: float | No
     hits = ops.hog_detect(x, models, -np.inf, scale_step=scale_step).numpy()
     check.exact(hits, features.in_order(hits), "the order")
     for distance in (0, 0.1, 1, 2, 2.01, 4.5, 10, 16_000):
-        kept = ops.hog_detect(x, models, -np.inf, nms=True, min_distance=distance, scale_step=scale_step)
+        kept = ops.hog_detect(
+            x, models, -np.inf, nms=True, min_distance=distance, scale_step=scale_step
+        )
         check.exact(kept.numpy(), features.suppressed(hits, distance), f"what {distance} keeps")
 
 
 @case()
 def no_hit_is_lost_to_the_loop_budget(device: Device, rng: Generator) -> None:
     (model,) = _models(rng, _SMALL)
-    x = device.tensor(np.zeros((611, 487), np.uint8))
-    hits = ops.hog_detect(x, model, -np.inf, nms=True, min_distance=2).numpy()
+    flat = device.tensor(np.zeros((611, 487), np.uint8))
+    hits = ops.hog_detect(flat, model, -np.inf, nms=True, min_distance=2).numpy()
     y, x = np.mgrid[:600:2, :480:2].reshape(2, -1)
     check.exact(np.array([hits["y"], hits["x"]]), np.array([y, x], np.int32), "the corners")
 

@@ -8,7 +8,7 @@ from numpy.random import Generator
 import devmem
 from devmem import Device, ops
 from devmem_conformance import case, check, features, imaging
-from devmem_conformance.cases._common import Array
+from devmem_conformance.cases._common import Array, poisoned
 
 _SHIFT = 3.3, -1.6
 _PIXELS = 0.02

@@ -8,7 +8,7 @@ from numpy.random import Generator
 import devmem
 from devmem import Device, Tensor, ops
 from devmem_conformance import case, check, imaging
-from devmem_conformance.cases._common import Array, sample
+from devmem_conformance.cases._common import Array, poisoned, sample
 
 _CANNY: dict[str, Any] = {"low": 20, "high": 90, "border": "undefined"}
 
@@ -32,12 +32,7 @@ def no_image_depends_on_what_the_pool_held(device: Device, rng: Generator, lifet
     manager = devmem.MemoryManager(device, lifetimes)
     photo = sample(rng, (99, 137, 3), "uint8")
     program = devmem.compile(_pipeline, photo, manager=manager)
-    manager.populate()
-    poisoner = manager.group()
-    for poison in (0x00, 0xFF, 0x7F, 0x01):
-        for region in poisoner.acquire().regions:
-            region.write(np.full(region.nbytes, poison, np.uint8))
-        poisoner.release()
+    for poison in poisoned(manager):
         for got, expected in zip(program(photo), _pipeline_on_the_host(photo), strict=True):
             check.exact(got, expected, f"a result after {poison:#x}")
 
