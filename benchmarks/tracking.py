@@ -163,7 +163,9 @@ def _compare_hits(expected: Any, result: Any) -> None:
         for boxes, scores in (expected, result)
     )
     boxes = wanted.keys() | got.keys()
-    close_to([wanted.get(k, _THRESHOLD) for k in boxes], 1e-2)([got.get(k, _THRESHOLD) for k in boxes])
+    close_to([wanted.get(k, _THRESHOLD) for k in boxes], 1e-2)(
+        [got.get(k, _THRESHOLD) for k in boxes]
+    )
 
 
 def _compare_tracks(expected: Any, result: Any) -> None:

@@ -13,7 +13,7 @@ from benchmarks.harness import Bench, NotMeasured, Run, WrongResult, close_to
 from devmem import ops
 from devmem.demo import photos
 
-_SIZES = {"480p": (480, 640), "1080p": (1080, 1920), "4K": (2160, 3840)}
+SIZES = {"480p": (480, 640), "1080p": (1080, 1920), "4K": (2160, 3840)}
 _SHARPEN = np.array([[0, -1, 0], [-1, 5, -1], [0, -1, 0]], np.int16)
 _DENSE = np.random.default_rng(0).integers(-8, 24, (9, 9), np.int16)
 _UMAT_OUTLIERS = 1e-3
@@ -41,7 +41,7 @@ def compare_cases(
     photo = np.asarray(photos.sample("astronaut"))
     for device in bench.devices:
         tables = {mode: bench.table(f"{title}, {mode}", device) for mode in modes}
-        for label, size in _SIZES.items():
+        for label, size in SIZES.items():
             colour = cv2.resize(photo, size[::-1], interpolation=cv2.INTER_CUBIC)
             grey = cv2.cvtColor(colour, cv2.COLOR_RGB2GRAY)
             for name, case in cases(cv2, *size).items():
@@ -130,12 +130,19 @@ def _opencv(case: Case, image: Any) -> Run:
     return partial(case.theirs, image, case.theirs(image, [None] * 3))
 
 
-def _umat(device_name: str, case: Case, image: NDArray[np.uint8]) -> Run:
+def require_opencl(device_name: str) -> None:
+    """Make OpenCV run its UMat calls on this device."""
     import cv2
 
     os.environ.setdefault("OPENCV_OPENCL_DEVICE", f":ALL:{device_name}")
     if not cv2.ocl.useOpenCL() or cv2.ocl.Device.getDefault().name() != device_name:
         raise NotMeasured(f"OpenCV does not run on {device_name}")
+
+
+def _umat(device_name: str, case: Case, image: NDArray[np.uint8]) -> Run:
+    import cv2
+
+    require_opencl(device_name)
     enqueue = _opencv(case, cv2.UMat(image))
 
     def call() -> Any:

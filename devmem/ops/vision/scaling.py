@@ -105,8 +105,7 @@ def _blend(
 def scale_in_256ths(x: Tensor, out: Tensor) -> None:
     """Resize a u8 image into `out`, bilinearly, with the weights of OpenCV's INTER_LINEAR_EXACT."""
     rows, columns = (tables.linear(x.shape[k], out.shape[k], True, "replicate") for k in range(2))
-    channels = x.size // (x.shape[0] * x.shape[1])
-    _resample(x, out, channels, rows, columns, Arithmetic(kl.u32, 16, None), 8)
+    _resample(x, out, math.prod(x.shape[2:]), (rows, columns), Arithmetic(kl.u32, 16, None), 8)
 
 
 def _precision(x: Tensor, taps: int) -> tuple[kl.Type, int | None]:
