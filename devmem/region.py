@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from devmem.queues import Event
     from devmem.tensor import Tensor
 
+_BYTE = np.dtype(np.uint8)
+
 
 class Backing(Protocol):
     """Where a region's bytes are at the moment: a lease, a parent region or a place in a pool."""
@@ -121,7 +123,7 @@ class Region:
 
     def read(self) -> Bytes:
         """A copy of the bytes, after the queued work that uses them."""
-        out = np.empty(self.nbytes, np.uint8)
+        out = np.empty(self.nbytes, _BYTE)
         with self.device.connection as driver:
             block, offset = self.place()
             if out.size:
@@ -250,7 +252,7 @@ def shared_bytes(data: Any) -> Bytes:
 
 
 def _bytes_of(data: Any) -> Bytes:
-    return np.ascontiguousarray(_array_of(data)).reshape(-1).view(np.uint8)
+    return _array_of(data).ravel().view(_BYTE)
 
 
 def _array_of(data: Any) -> NDArray[Any]:

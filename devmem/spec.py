@@ -104,6 +104,8 @@ def checked_precision(precision: DTypeLike) -> Dtype:
 
 def host_array(data: ArrayLike, dtype: DTypeLike | None = None) -> NDArray[Any]:
     """A dense array of a supported dtype. Python's floats become f32; an array keeps its dtype."""
+    if type(data) is np.ndarray and dtype is None and data.dtype in ELEMENT_TYPES:
+        return np.asarray(data, order="C")
     try:
         array = np.asarray(data, dtype)
     except (TypeError, ValueError, OverflowError) as error:

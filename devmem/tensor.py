@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+import devmem
 from devmem.errors import InvalidState, ShapeError
 from devmem.graph.context import active
 from devmem.region import Region
@@ -24,12 +25,12 @@ _COMPARABLE = (Operand, int, float, np.ndarray, np.generic)
 
 
 def _operator(name: str, *, swap: bool = False) -> Callable[..., Tensor]:
-    def method(*operands: Any) -> Tensor:
-        from devmem import ops
+    is_equality = name in ("equal", "not_equal")
 
-        if name in ("equal", "not_equal") and not isinstance(operands[1], _COMPARABLE):
+    def method(*operands: Any) -> Tensor:
+        if is_equality and not isinstance(operands[1], _COMPARABLE):
             return NotImplemented  # type: ignore[no-any-return]
-        result: Tensor = getattr(ops, name)(*(operands[::-1] if swap else operands))
+        result: Tensor = getattr(devmem.ops, name)(*(operands[::-1] if swap else operands))
         return result
 
     return method
@@ -140,7 +141,7 @@ class Tensor(Operand):
         if copy and self.device.guarded:
             shadow, start = region.shadow()
             shadow.require_written(start, self.nbytes, self.dtype.itemsize)
-        return (region.read() if copy else region.host_view()).view(self.dtype).reshape(self.shape)
+        return np.ndarray(self.shape, self.dtype, region.read() if copy else region.host_view())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         array = self.numpy(copy=copy is not False)

@@ -17,10 +17,11 @@ class Block(NamedTuple):
 
 
 class Recording(NamedTuple):
-    commands: "array[int]"
-    arguments: "list[array[int]]"
-    """What the commands point to."""
+    address: int
+    length: int
     parallel: bool
+    arrays: "list[array[int]]"
+    """The commands, and what they point to."""
 
 
 class CpuDriver(Driver[Block, int, None]):
@@ -70,11 +71,13 @@ class CpuDriver(Driver[Block, int, None]):
             commands.extend((kernel, buffers.buffer_info()[0], values.buffer_info()[0], groups))
             arguments += buffers, values
             parallel |= groups > 1
-        return Recording(commands, arguments, parallel)
+        return Recording(
+            commands.buffer_info()[0], len(dispatches), parallel, [commands, *arguments]
+        )
 
     def replay(self, queue: int, recording: Recording) -> None:
-        address, length = recording.commands.buffer_info()
-        self._team.run(address, length // 4, recording.parallel)
+        address, length, parallel, _ = recording
+        self._team.run(address, length, parallel)
 
     def launch(self, queue: int, dispatches: Sequence[Dispatch]) -> None:
         self.replay(queue, self.record(dispatches))

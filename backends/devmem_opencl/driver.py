@@ -1,5 +1,6 @@
 """The OpenCL driver. Its queues are in order, so a dispatch always follows those before it."""
 
+import os
 from collections.abc import Sequence
 from struct import Struct
 from typing import NamedTuple
@@ -24,6 +25,10 @@ from devmem_opencl.errors import translated
 from devmem_opencl.images import ImageBlock
 
 _PAGE = 4096
+_MOST_HELD = 64
+_COMPLETE = cl.command_execution_status.COMPLETE
+_POLLS = 64
+"""Before a wait sleeps: waking this thread again takes longer than a small kernel."""
 
 
 class Block(NamedTuple):
@@ -50,6 +55,8 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
         self._queues = [cl.CommandQueue(self._context) for _ in range(adapter.limits.queues)]
         self._last = [cl.enqueue_marker(queue) for queue in self._queues]
         """Each queue's latest command that may still run. It serves as the token."""
+        self._held: list[list[Command]] = [[] for _ in self._queues]
+        """Small commands that are not in their queue yet."""
         self._upkeep = cl.CommandQueue(self._context)  # so that allocating waits for no work
         self._compiler = Compiler(self._context, device, adapter.target)
         self._in_host_memory = is_pocl_on_cpu(device) and bool(adapter.limits.import_alignment)
@@ -84,23 +91,23 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
     @translated
     def write(self, queue: int, block: Block, offset: int, data: Bytes) -> None:
         if block.host is None:
-            cl.enqueue_copy(self._queues[queue], block.buffer, data, dst_offset=offset)
+            cl.enqueue_copy(self._ready(queue), block.buffer, data, dst_offset=offset)
         else:  # a command would wake another thread, only to wait for it
-            self._queues[queue].finish()
+            self._ready(queue).finish()
             block.host[offset : offset + data.size] = data
 
     @translated
     def read(self, queue: int, block: Block, offset: int, out: Bytes) -> None:
         if block.host is None:
-            cl.enqueue_copy(self._queues[queue], out, block.buffer, src_offset=offset)
+            cl.enqueue_copy(self._ready(queue), out, block.buffer, src_offset=offset)
         else:
-            self._queues[queue].finish()
+            self._ready(queue).finish()
             out[:] = block.host[offset : offset + out.size]
 
     @translated
     def copy(self, queue: int, target: Block, to: int, source: Block, at: int, size: int) -> None:
         self._last[queue] = cl.enqueue_copy(
-            self._queues[queue],
+            self._ready(queue),
             target.buffer,
             source.buffer,
             byte_count=size,
@@ -119,11 +126,11 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
 
     @translated
     def copy_to_image(self, queue: int, image: ImageBlock, source: Block, at: int) -> None:
-        self._last[queue] = image.fill(self._queues[queue], source.buffer, at)
+        self._last[queue] = image.fill(self._ready(queue), source.buffer, at)
 
     @translated
     def copy_from_image(self, queue: int, target: Block, to: int, image: ImageBlock) -> None:
-        self._last[queue] = image.copy_to(self._queues[queue], target.buffer, to)
+        self._last[queue] = image.copy_to(self._ready(queue), target.buffer, to)
 
     @translated
     def build(self, modules: Sequence[Module]) -> list[Kernel]:
@@ -150,25 +157,43 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
             commands.append((kernel, buffers, last, (groups * size,), (size,)))
         return commands
 
-    @translated
     def replay(self, queue: int, recording: list[Command]) -> None:
-        commands = self._queues[queue]
-        for kernel, buffers, last, items, group in recording:
+        held = self._held[queue]
+        held += recording
+        _, _, _, items, group = recording[0]
+        # Waking the driver's threads for one workgroup costs more than the work, so those gather.
+        if len(recording) > 1 or items != group or len(held) >= _MOST_HELD:
+            self._enqueue(queue)
+
+    def _ready(self, queue: int) -> cl.CommandQueue:
+        """The queue, with all earlier commands in it."""
+        if self._held[queue]:
+            self._enqueue(queue)
+        return self._queues[queue]
+
+    @translated
+    def _enqueue(self, queue: int) -> None:
+        commands, held, self._held[queue] = self._queues[queue], self._held[queue], []
+        for kernel, buffers, last, items, group in held:
             for number, buffer in enumerate(buffers):
                 kernel.set_arg(number, buffer)
             # pyopencl's own invokers use this: `set_arg` takes 60 times as long to recognise bytes.
             kernel._set_arg_buf(len(buffers), last)  # type: ignore[attr-defined]
             self._last[queue] = cl.enqueue_nd_range_kernel(commands, kernel, items, group)
-        if len(recording) > 1:
+        if len(held) > 1:
             commands.flush()
 
     @translated
     def signal(self, queue: int) -> cl.Event:
-        self._queues[queue].flush()
+        self._ready(queue).flush()
         return self._last[queue]
 
     @translated
     def wait(self, token: cl.Event) -> None:
+        for _ in range(_POLLS if self._in_host_memory and hasattr(os, "sched_yield") else 0):
+            if token.command_execution_status <= _COMPLETE:
+                break
+            os.sched_yield()
         token.wait()
 
     @translated
@@ -176,15 +201,16 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
         status = token.command_execution_status
         if status < 0:
             raise DeviceLost(f"A command failed with OpenCL status {status}.")
-        return bool(status == cl.command_execution_status.COMPLETE)
+        return bool(status == _COMPLETE)
 
     @translated
     def order(self, queue: int, token: cl.Event) -> None:
-        self._last[queue] = cl.enqueue_barrier(self._queues[queue], wait_for=[token])
+        self._last[queue] = cl.enqueue_barrier(self._ready(queue), wait_for=[token])
 
     def close(self) -> None:
         """pyopencl releases each object with its last reference."""
         self._queues.clear()
+        self._held.clear()
 
 
 def _host_memory(nbytes: int, alignment: int) -> Bytes:

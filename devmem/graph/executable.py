@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from devmem.driver import Dispatch
@@ -42,34 +42,41 @@ class Executable:
         for region in constants.values():
             region.address()  # which keeps it there
         self._lasting = {**constants, **(pooled or {})}
-        # One eager launch is as quick unrecorded, except where a list is one native call.
-        worthwhile = pooled is not None or device.target.group_size == 1
+        # On a GPU, one eager launch is as quick unrecorded.
+        worthwhile = pooled is not None or device.target.serial
         self._recordings = Recordings(device.connection, record=worthwhile)
 
     def run(self, inputs: list[Region], pools: Sequence[Region] = ()) -> Any:
         """Queue one run and give its results. `pools` are those that the caller has acquired."""
         device = self.device
         with device.connection as driver:
-            allocate = device.allocator.allocate
-            owned = [Region(device, allocate(x.nbytes, 1, x.name), 0, x.nbytes) for x in self.owned]
-            given = inputs + owned
+            given = inputs.copy()
+            for slot in self.owned:
+                lease = device.allocator.allocate(slot.nbytes, 1, slot.name)
+                given.append(Region(device, lease, 0, slot.nbytes))
             if device.guarded:
                 regions = self.regions(given)
                 for launch in self.schedule.launches:
                     launch_guarded(launch, regions)
             elif self.steps:
-                moving = [*given, *pools]
-                key = tuple(map(Region.place, moving))
+                moving = [*given, *pools] if pools else given
+                key = tuple([region.place() for region in moving])
                 queue = device.queues.claim(moving)
-                self._recordings.submit(driver, queue, key, lambda: self.dispatches(given))
+                if not self._recordings.repeat(driver, queue, key):
+                    dispatches = self.dispatches(given)
+                    self._recordings.add(key, dispatches)
+                    driver.launch(queue, dispatches)
             for number in self._changed:
                 inputs[number].publish()
         results = self.schedule.results
         if type(results) is Tensor:
-            return Tensor(device, results.shape, results.dtype, owned[0], results.strides)
-        remaining = iter(owned)
+            return Tensor(device, results.shape, results.dtype, given[len(inputs)], results.strides)
+        return self._results(iter(given[len(inputs) :]))
+
+    def _results(self, regions: Iterator[Region]) -> Any:
         return map_tensors(
-            lambda x: Tensor(device, x.shape, x.dtype, next(remaining), x.strides), results
+            lambda x: Tensor(self.device, x.shape, x.dtype, next(regions), x.strides),
+            self.schedule.results,
         )
 
     def regions(self, given: Sequence[Region]) -> dict[Slot, Region]:

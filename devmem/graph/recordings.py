@@ -1,7 +1,7 @@
 """The dispatches of one schedule. They hold addresses, so there is a list for each set of them."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,26 +29,30 @@ class Recordings:
     @uninterrupted
     def __del__(self) -> None:
         for entry in self._entries.values():
-            self._discard(entry.recording)
+            discard(self._connection, entry.recording)
 
-    def submit(
-        self, driver: AnyDriver, queue: int, key: Hashable, make: Callable[[], list[Dispatch]]
-    ) -> None:
+    def add(self, key: Hashable, dispatches: list[Dispatch]) -> None:
+        self._entries[key] = _Entry(dispatches)
+        if len(self._entries) > _MOST_RECORDINGS:
+            discard(self._connection, self._entries.popitem(last=False)[1].recording)
+
+    def repeat(self, driver: AnyDriver, queue: int, key: Hashable) -> bool:
+        """Queue the dispatches that were added for these addresses, if there are any."""
         entry = self._entries.get(key)
         if entry is None:
-            entry = self._entries[key] = _Entry(make())
-            if len(self._entries) > _MOST_RECORDINGS:
-                self._discard(self._entries.popitem(last=False)[1].recording)
-        else:
-            self._entries.move_to_end(key)
-            if entry.recording is None and self._record:
-                self._connection.collect(backlog=_MOST_RECORDINGS)
-                entry.recording = driver.record(entry.dispatches)
+            return False
+        self._entries.move_to_end(key)
+        if entry.recording is None and self._record:
+            self._connection.collect(backlog=_MOST_RECORDINGS)
+            entry.recording = driver.record(entry.dispatches)
         if entry.recording is None:
             driver.launch(queue, entry.dispatches)
         else:
             driver.replay(queue, entry.recording)
+        return True
 
-    def _discard(self, recording: Any) -> None:
-        if recording is not None:
-            self._connection.defer(lambda driver: driver.discard(recording))
+
+def discard(connection: Connection, recording: Any) -> None:
+    """Release a recording when the queued work has finished."""
+    if recording is not None:
+        connection.defer(lambda driver: driver.discard(recording))

@@ -11,6 +11,7 @@ import numpy as np
 from devmem.driver import Dispatch
 from devmem.graph.configuration import Configuration
 from devmem.graph.launch import Launch
+from devmem.graph.recordings import discard
 from devmem.region import Region
 
 
@@ -39,7 +40,7 @@ def time_launches(
         def least(parts: Sequence[list[Dispatch]]) -> list[float]:
             recordings = [driver.record(part) for part in parts]
             for recording in recordings:
-                cleanup.callback(device.connection.defer, lambda d, r=recording: d.discard(r))
+                cleanup.callback(discard, device.connection, recording)
             best = [math.inf] * len(parts)
             for _ in range(1 + repeats):  # drivers finish building at the first launch
                 _reset(given[: len(slots)], inputs)

@@ -33,14 +33,18 @@ def outline(tree: Any, leaves: list[Any]) -> Any:
     """A key for everything but the tensors, which are appended to `leaves`."""
     if isinstance(tree, (tuple, list)):
         key: list[Any] = [type(tree)]
-        for item in tree:
-            key.append(item if type(item) in _OWN_KEYS else outline(item, leaves))
+        for item in tree:  # The usual items are spared a call.
+            if type(item) is Tensor:
+                leaves.append(item)
+                key.append(Tensor)
+            else:
+                key.append(item if type(item) in _OWN_KEYS else outline(item, leaves))
         return tuple(key)
     if isinstance(tree, (Tensor, np.ndarray)):
         leaves.append(tree)
         return Tensor
     if isinstance(tree, dict):
-        return dict, *[(name, outline(item, leaves)) for name, item in tree.items()]
+        return dict, *tree, outline([*tree.values()], leaves)
     if isinstance(tree, (int, float, np.generic)):
         return type(tree), repr(tree)  # Python holds 1, 1.0 and True equal, and 0.0 and -0.0
     if type(tree).__hash__ is None:

@@ -71,7 +71,15 @@ class CachingAllocator:
         size = (nbytes + granule - 1) & -granule or granule
         ordinary = alignment <= granule and cached
         with self._connection:
-            span = self._take_back(size if ordinary else 0) if self._returned else None
+            returned = self._returned
+            if ordinary and 0 < len(returned) <= 2 and not self.observers:
+                # A loop frees an input and a result, and asks for the same again. No peak changes.
+                oldest, newest = returned[0], returned[-1]
+                if oldest.size == newest.size == size and not (oldest.pinned or newest.pinned):
+                    self._requested += nbytes - returned.popleft().requested
+                    oldest.holder, oldest.requested = name, nbytes
+                    return Lease(oldest, returned)
+            span = self._take_back(size if ordinary else 0) if returned else None
             if span is None:
                 alignment = max(alignment, granule)
                 span = self._reuse(size, alignment, cached, image)

@@ -25,7 +25,8 @@ def _named(function: F, name: str, doc: str) -> F:
 def unary(
     name: str, kinds: str, doc: str = "", result: Dtype | None = None
 ) -> Callable[[TensorLike], Tensor]:
-    return _named(lambda x: apply(name, kinds, x, result=result), name, doc)
+    options = {} if result is None else {"result": result}  # an eager call's key is then shorter
+    return _named(lambda x: apply(name, kinds, x, **options), name, doc)
 
 
 def _binary(name: str, kinds: str, doc: str = "") -> Callable[[Operand, Operand], Tensor]:

@@ -119,7 +119,8 @@ def address_arithmetic(function: Function) -> set[Node]:
 
     Those of loaded values are left out: data can make them wrap before a kernel checks them.
     """
-    indices, loaded = [], set()
+    indices = []
+    loaded: set[Node] = set()
     for node in function.nodes():
         if node.op in ACCESSES:
             indices.append(node.args[0])

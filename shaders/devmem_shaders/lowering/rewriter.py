@@ -1,6 +1,6 @@
 """The base of every pass: it traces a function again, one statement at a time."""
 
-from collections.abc import Callable
+import sys
 from dataclasses import replace
 from functools import cache
 from typing import Any, ClassVar
@@ -37,12 +37,11 @@ class Rewriter:
         self.block(self.source.body)
 
     def block(self, nodes: list[Node]) -> None:
-        replaced, handlers, argument = self.replaced, _handlers(type(self)), self.argument
-        other = type(self).other
+        replaced, argument, other = self.replaced, self.argument, self.other
         for node in nodes:
             if node.body is None:
-                handler = handlers.get(node.op, other)
-                replaced[node] = handler(self, node, *map(argument, node.args))
+                handler: Any = getattr(self, _handler_name(node.op), other)
+                replaced[node] = handler(node, *map(argument, node.args))
             else:
                 self.nested(node, *map(argument, node.args))
 
@@ -70,5 +69,5 @@ class Rewriter:
 
 
 @cache
-def _handlers(rewriter: type) -> dict[str, Callable[..., Any]]:
-    return {name[3:]: getattr(rewriter, name) for name in dir(rewriter) if name.startswith("on_")}
+def _handler_name(op: str) -> str:
+    return sys.intern(f"on_{op}")  # which makes looking it up several times quicker
