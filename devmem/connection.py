@@ -37,6 +37,8 @@ class Connection:
         self._deferred: deque[Callable[[AnyDriver], None]] = deque()
         self.views: weakref.WeakSet[HostView] = weakref.WeakSet()
         """NumPy views of the driver's memory. It outlives them, even if the device is closed."""
+        self.queues_in_use = 1
+        """Nobody has asked for a queue from this number on, so those are idle."""
         _connections.add(self)
         resources.add(self)
 
@@ -95,7 +97,7 @@ class Connection:
         """Wait for every queue, then release what was waiting for that."""
         with self as driver:
             cleanups = len(self._deferred)
-            _finish(driver, self._adapter.limits.queues)
+            _finish(driver, self.queues_in_use)
             for _ in range(cleanups):
                 self._deferred.popleft()(driver)
 

@@ -119,7 +119,10 @@ class Device:
 
     def queue(self, number: int = 0) -> Queue:
         """Work goes to queue 0 outside `with queue:`. Numbers wrap at `limits.queues`."""
-        return self.queues.all[whole_number(number, "A queue's number") % self.limits.queues]
+        queue = self.queues.all[whole_number(number, "A queue's number") % self.limits.queues]
+        if queue.number:
+            self.connection.queues_in_use = self.limits.queues
+        return queue
 
     def synchronize(self) -> None:
         """Wait for all queued work."""

@@ -26,6 +26,7 @@ from devmem_opencl.images import ImageBlock
 
 _PAGE = 4096
 _MOST_HELD = 64
+_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 _COMPLETE = cl.command_execution_status.COMPLETE
 _POLLS = 64
 """Before a wait sleeps: waking this thread again takes longer than a small kernel."""
@@ -60,6 +61,7 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
         self._upkeep = cl.CommandQueue(self._context)  # so that allocating waits for no work
         self._compiler = Compiler(self._context, device, adapter.target)
         self._in_host_memory = is_pocl_on_cpu(device) and bool(adapter.limits.import_alignment)
+        self._polls = _POLLS if self._in_host_memory and hasattr(os, "sched_yield") else 0
 
     @translated
     def allocate(self, nbytes: int, alignment: int) -> Block:
@@ -190,15 +192,15 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
 
     @translated
     def wait(self, token: cl.Event) -> None:
-        for _ in range(_POLLS if self._in_host_memory and hasattr(os, "sched_yield") else 0):
-            if token.command_execution_status <= _COMPLETE:
+        for _ in range(self._polls):
+            if token.get_info(_STATUS) <= _COMPLETE:
                 break
             os.sched_yield()
         token.wait()
 
     @translated
     def poll(self, token: cl.Event) -> bool:
-        status = token.command_execution_status
+        status = token.get_info(_STATUS)
         if status < 0:
             raise DeviceLost(f"A command failed with OpenCL status {status}.")
         return bool(status == _COMPLETE)

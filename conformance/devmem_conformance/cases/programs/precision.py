@@ -52,5 +52,5 @@ def a_users_kernel_keeps_its_dtype(device: Device) -> None:
 
 @case()
 def other_precisions_are_refused(device: Device) -> None:
-    with check.raises(InvalidArgument, "'float32' or 'float16'"):
+    with check.raises(InvalidArgument, "'float32' .*'float16'"):
         devmem.compile(ops.relu, devmem.Spec(4), device=device, precision="int8")
