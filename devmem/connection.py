@@ -18,7 +18,7 @@ from devmem.forks import starting
 from devmem.interrupts import held_resources, resources, uninterrupted, watch
 
 if TYPE_CHECKING:
-    from devmem.memory.lease import HostView
+    from devmem.memory.lease import View
 
 AnyDriver = Driver[Any, Any, Any]
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
@@ -35,8 +35,8 @@ class Connection:
         self._lock = threading.RLock()
         self._refusal: tuple[type[Error], str] | None = None
         self._deferred: deque[Callable[[AnyDriver], None]] = deque()
-        self.views: weakref.WeakSet[HostView] = weakref.WeakSet()
-        """NumPy views of the driver's memory. It outlives them, even if the device is closed."""
+        self.views: weakref.WeakSet[View] = weakref.WeakSet()
+        """Other libraries' views of the driver's memory. It outlives them, even after `close`."""
         self.queues_in_use = 1
         """Nobody has asked for a queue from this number on, so those are idle."""
         _connections.add(self)
@@ -134,7 +134,7 @@ class Connection:
 
 
 _inherited: list[object] = []
-_orphans: deque[tuple[AnyDriver, int, weakref.WeakSet[HostView]]] = deque()
+_orphans: deque[tuple[AnyDriver, int, weakref.WeakSet[View]]] = deque()
 """The drivers of devices that were dropped without `close`."""
 
 
@@ -143,7 +143,7 @@ def _finish(driver: AnyDriver, queues: int) -> None:
         driver.wait(driver.signal(queue))
 
 
-def _orphan(driver: AnyDriver, queues: int, views: weakref.WeakSet[HostView]) -> None:
+def _orphan(driver: AnyDriver, queues: int, views: weakref.WeakSet[View]) -> None:
     _orphans.append((driver, queues, views))
     # The collector may be on the driver's own thread, or inside a call to another driver.
     if threading.current_thread() is threading.main_thread() and not held_resources():
@@ -163,7 +163,7 @@ def _close_orphans() -> None:
             _close_after(list(views), driver)
 
 
-def _close_after(views: list[HostView], driver: AnyDriver) -> None:
+def _close_after(views: list[View], driver: AnyDriver) -> None:
     remaining, process = {id(view) for view in views}, os.getpid()
 
     def forget(view: int) -> None:

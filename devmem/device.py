@@ -117,6 +117,29 @@ class Device:
         tensor.region.write(array)
         return tensor
 
+    def from_dlpack(self, array: Any, *, copy: bool | None = None) -> Tensor:
+        """Another library's array, shared if possible. `copy` demands or forbids a copy."""
+        from devmem.interop.borrowing import from_dlpack
+
+        return from_dlpack(self, array, copy)
+
+    def from_native(self, array: Any, *, copy: bool | None = None) -> Tensor:
+        """The same for an array of the backend's own library, such as pyopencl."""
+        from devmem.interop.borrowing import from_native
+
+        return from_native(self, array, copy)
+
+    def allocate_native(self, nbytes: int) -> Any:
+        """An allocator for the backend's own array library, so that a process has one pool."""
+        from devmem.interop.lending import allocate_native
+
+        return allocate_native(self, nbytes)
+
+    def adopt(self, queue: Any) -> Device:
+        """An independent instance of this device, whose queue 0 is the application's."""
+        adapter = replace(self.adapter, adopted=self.plugin.adopt(self.adapter, queue))
+        return Device(self.backend, self.number, self.plugin, adapter, self.guarded)
+
     def queue(self, number: int = 0) -> Queue:
         """Work goes to queue 0 outside `with queue:`. Numbers wrap at `limits.queues`."""
         queue = self.queues.all[whole_number(number, "A queue's number") % self.limits.queues]

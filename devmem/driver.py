@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from devmem.errors import Unsupported
+from devmem.exchange import Exchange
 from devmem_shaders.module import Module
 from devmem_shaders.targets import Target
 
@@ -85,6 +86,10 @@ class Adapter:
     target: Target
     handle: Any = field(default=None, repr=False)
     """Whatever the backend needs in order to open it."""
+    dlpack_device: tuple[int, int] | None = None
+    """DLPack's type and number for the device, if its `Exchange` exports arrays."""
+    adopted: Any = field(default=None, repr=False)
+    """An application's queue, as `Backend.adopt` gave it. It is queue 0, and is never destroyed."""
 
 
 class Binding(NamedTuple):
@@ -135,6 +140,14 @@ class Backend(ABC):
 
         The adapter's limits and target may be narrower than those listed.
         """
+
+    def adopt(self, adapter: Adapter, queue: Any) -> Any:
+        """Optional: check an application's queue, and give the value for `Adapter.adopted`.
+
+        Raises:
+            InvalidArgument: It is not an in-order queue of this device.
+        """
+        raise Unsupported("This backend cannot adopt an application's queue.")
 
 
 class Driver(ABC, Generic[BlockT, KernelT, TokenT]):
@@ -226,6 +239,10 @@ class Driver(ABC, Generic[BlockT, KernelT, TokenT]):
     def import_memory(self, memory: Bytes) -> BlockT:
         """Wrap a caller's memory, which respects `import_alignment`. `free` drops the wrapper."""
         raise Unsupported("This backend cannot import memory.")
+
+    def exchange(self) -> Exchange | None:
+        """The hooks that share the API's own objects with other libraries."""
+        return None
 
     def allocate_image(self, image: Image) -> Any:
         """Reserve an image that fits the limits, and fail now rather than at first use.

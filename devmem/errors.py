@@ -6,6 +6,7 @@ __all__ = [
     "AllocationTooLarge",
     "BackendUnavailable",
     "BuildFailed",
+    "CopyNeeded",
     "DeviceLost",
     "DeviceMismatch",
     "DriverError",
@@ -52,6 +53,10 @@ class OutOfRange(InvalidArgument, IndexError):
 
 class LimitExceeded(InvalidArgument):
     """The work is beyond a stated limit and cannot be split."""
+
+
+class CopyNeeded(InvalidArgument, BufferError):
+    """Memory cannot be shared with another library in the way that was asked."""
 
 
 class InvalidModel(InvalidArgument):

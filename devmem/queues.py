@@ -86,6 +86,13 @@ class Queue:
     def synchronize(self) -> None:
         self.record().wait()
 
+    def native(self) -> Any:
+        """The API's own queue or stream. Work on it is in order with this queue's."""
+        from devmem.interop.lending import exchange_of
+
+        with self.device.connection as driver:
+            return exchange_of(self.device, driver).native_queue(self.number)
+
     def follow(self, other: Queue, epoch: int) -> None:
         """Wait for an epoch of another queue, through the earliest event that covers it."""
         if self._behind[other.number] < epoch:

@@ -18,6 +18,7 @@ from devmem.memory.lease import HostView, Lease
 
 if TYPE_CHECKING:
     from devmem.device import Device
+    from devmem.interop.lending import Native
     from devmem.memory.shadow import Shadow
     from devmem.memory.spans import Block
     from devmem.queues import Event
@@ -95,6 +96,12 @@ class Region:
             if self.device.guarded:  # they cannot see what is written through it
                 self._note_written(self.nbytes)
             return self.place()
+
+    def native(self) -> Native:
+        """The API's own handle, and the range in it. Use it on the current queue's native one."""
+        from devmem.interop.lending import native_memory
+
+        return native_memory(self)
 
     def subregion(self, offset: int, size: int) -> Region:
         """Any range of these bytes. It keeps them alive."""

@@ -109,7 +109,9 @@ def host_array(data: ArrayLike, dtype: DTypeLike | None = None) -> NDArray[Any]:
     try:
         array = np.asarray(data, dtype)
     except (TypeError, ValueError, OverflowError) as error:
-        raise DtypeError(f"Cannot make a tensor of this {type(data).__name__}: {error}") from error
+        hint = " Try `device.from_dlpack`." if hasattr(data, "__dlpack__") else ""
+        message = f"Cannot make a tensor of this {type(data).__name__}: {error}{hint}"
+        raise DtypeError(message) from error
     if dtype is None and array.dtype == np.float64 and not hasattr(data, "dtype"):
         array = array.astype(np.float32)
     native = checked_dtype(array.dtype)

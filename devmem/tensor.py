@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 import devmem
 from devmem.errors import InvalidState, ShapeError
+from devmem.exchange import DLPACK_HOST
 from devmem.graph.context import active
 from devmem.region import Region
 from devmem.spec import Dtype, Shape, checked_shape, dense_strides
@@ -20,6 +21,7 @@ from devmem_shaders.kernel import Operand
 if TYPE_CHECKING:
     from devmem.device import Device
     from devmem.graph.schedule import Slot
+    from devmem.interop.lending import Native
 
 _COMPARABLE = (Operand, int, float, np.ndarray, np.generic)
 
@@ -148,6 +150,31 @@ class Tensor(Operand):
         # A write to a copy that nobody asked for would be lost without a trace.
         array.flags.writeable = copy is not None
         return array
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        """The host, unless other libraries can work on this device's own memory."""
+        return self.device.adapter.dlpack_device or DLPACK_HOST
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        from devmem.interop.lending import export
+
+        return export(self, stream, max_version, dl_device, copy)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        from devmem.interop.lending import cuda_array_interface
+
+        return cuda_array_interface(self)
+
+    def native(self) -> Native:
+        return self.region.native()
 
     @contextmanager
     def map(self) -> Iterator[NDArray[Any]]:

@@ -5,6 +5,7 @@
 | describe devices    | `Backend`, `Adapter`, `Limits`, `Target`, `mesa_software_target`       |
 | run work            | `Driver`, whose hooks state their contracts; `Dispatch`, `Binding`     |
 | offer images        | `Image`, the image fields of `Limits` and the image hooks of `Driver`  |
+| share memory        | `Exchange`, with `Loan`, `Lent`, `Imported` and `Spec`                 |
 | get a kernel's text | a ready dialect such as `Glsl`, or `render_llvm`, given a `Module`     |
 | add a language      | `Dialect`, `Source`, `Type`, `Memory`                                  |
 | keep binaries       | `cached_builds`                                                        |
@@ -31,9 +32,12 @@ from devmem.errors import (
     BuildFailed,
     DeviceLost,
     DriverError,
+    InvalidArgument,
     OutOfDeviceMemory,
     Unsupported,
 )
+from devmem.exchange import Exchange, Imported, Lent, Loan
+from devmem.spec import Spec
 from devmem_shaders.dialects.base import Dialect
 from devmem_shaders.dialects.cuda import Cuda
 from devmem_shaders.dialects.essl import Essl
@@ -63,15 +67,21 @@ __all__ = [
     "Driver",
     "DriverError",
     "Essl",
+    "Exchange",
     "Glsl",
     "Image",
+    "Imported",
+    "InvalidArgument",
+    "Lent",
     "Limits",
+    "Loan",
     "Memory",
     "Module",
     "OpenCl",
     "OpenClClang",
     "OutOfDeviceMemory",
     "Source",
+    "Spec",
     "Target",
     "Type",
     "Unsupported",

@@ -5,6 +5,7 @@ from typing import Any
 
 from devmem.vendor import Adapter, Backend, BackendUnavailable, Driver
 from devmem_cuda.library import driver_library
+from devmem_cuda.streams import adopted
 
 
 class CudaBackend(Backend):
@@ -25,6 +26,9 @@ class CudaBackend(Backend):
         from devmem_cuda.driver import CudaDriver
 
         return CudaDriver(adapter)
+
+    def adopt(self, adapter: Adapter, queue: Any) -> Any:
+        return adopted(queue, adapter.handle.number)
 
 
 backend = CudaBackend()

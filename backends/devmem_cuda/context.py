@@ -22,7 +22,7 @@ _STICKY = {
 class OnGpu:
     def __init__(self, number: int) -> None:
         self.context = primary_context(number)
-        self.is_default = number == 0
+        self.number = number
 
 
 Owner = TypeVar("Owner", bound=OnGpu)
@@ -43,7 +43,7 @@ def in_context(hook: Callable[Concatenate[Owner, P], R]) -> Callable[Concatenate
             try:
                 return hook(self, *args, **kwargs)
             finally:
-                if previous or not self.is_default:  # a thread without a context uses GPU 0 anyway
+                if previous or self.number:  # a thread without a context uses GPU 0 anyway
                     driver.ctxSetCurrent(previous)
         except (runtime.CUDARuntimeError, driver.CUDADriverError) as error:
             if error.status == _OUT_OF_MEMORY:

@@ -10,6 +10,7 @@ from devmem_cuda.library import REMEDY
 from devmem_cuda.staging import STAGING_BYTES
 
 _MOST_BINDINGS = 16
+_DLPACK_CUDA = 2
 
 
 class Gpu(NamedTuple):
@@ -58,4 +59,5 @@ def describe(number: int, properties: Mapping[str, Any], driver: str) -> Adapter
         bindings=_MOST_BINDINGS,
     )
     gpu = Gpu(number, 10 * properties["major"] + properties["minor"])
-    return Adapter(properties["name"].decode(errors="replace"), "gpu", driver, limits, target, gpu)
+    name = properties["name"].decode(errors="replace")
+    return Adapter(name, "gpu", driver, limits, target, gpu, dlpack_device=(_DLPACK_CUDA, number))

@@ -8,7 +8,17 @@ from typing import NamedTuple
 
 from cupy.cuda import driver, runtime
 
-from devmem.vendor import MAX_WORDS, Adapter, Bytes, Cuda, DeviceLost, Dispatch, Driver, Module
+from devmem.vendor import (
+    MAX_WORDS,
+    Adapter,
+    Bytes,
+    Cuda,
+    DeviceLost,
+    Dispatch,
+    Driver,
+    Exchange,
+    Module,
+)
 from devmem_cuda.compiler import Compiler
 from devmem_cuda.context import OnGpu, in_context
 from devmem_cuda.staging import Staging
@@ -19,8 +29,10 @@ _POINTER_BYTES = 8
 
 class Block(NamedTuple):
     address: int
-    allocation: int
+    allocation: int | None
     """What cudaMalloc gave, which lies lower if it was not aligned enough."""
+    owner: object = None
+    """Or else the array that it was imported from."""
 
 
 class Kernel(NamedTuple):
@@ -57,13 +69,17 @@ class CudaDriver(OnGpu, Driver[Block, Kernel, Token]):
         first = ctypes.addressof(self._arguments)
         self._table = (ctypes.c_void_p * count)(*(first + k * _POINTER_BYTES for k in range(count)))
         self._table_address = ctypes.addressof(self._table)
-        self._start(adapter.limits.queues)
+        self._exchange: Exchange | None = None
+        self._start(adapter)
 
     @in_context
-    def _start(self, queues: int) -> None:
-        self._capture, *self._streams = (
-            runtime.streamCreateWithFlags(runtime.streamNonBlocking) for _ in range(queues + 1)
-        )
+    def _start(self, adapter: Adapter) -> None:
+        adopted = [] if adapter.adopted is None else [adapter.adopted.ptr]
+        self._own_streams = [
+            runtime.streamCreateWithFlags(runtime.streamNonBlocking)
+            for _ in range(adapter.limits.queues + 1 - len(adopted))
+        ]
+        *self._streams, self._capture = adopted + self._own_streams
         self._staging = Staging()
 
     @in_context
@@ -77,8 +93,9 @@ class CudaDriver(OnGpu, Driver[Block, Kernel, Token]):
 
     @in_context
     def free(self, block: Block) -> None:
-        self._allocations.remove(block.allocation)
-        runtime.free(block.allocation)
+        if block.allocation is not None:
+            self._allocations.remove(block.allocation)
+            runtime.free(block.allocation)
 
     def address(self, block: Block) -> int:
         return block.address
@@ -144,8 +161,7 @@ class CudaDriver(OnGpu, Driver[Block, Kernel, Token]):
     @in_context
     def signal(self, queue: int) -> Token:
         if not self._spare_events:
-            self._events.append(runtime.eventCreateWithFlags(runtime.eventDisableTiming))
-            self._spare_events.append(self._events[-1])
+            self._spare_events.append(self._new_event())
         token = Token(self._spare_events.pop(), self._spare_events)
         runtime.eventRecord(token.event, self._streams[queue])
         return token
@@ -165,6 +181,18 @@ class CudaDriver(OnGpu, Driver[Block, Kernel, Token]):
     def order(self, queue: int, token: Token) -> None:
         runtime.streamWaitEvent(self._streams[queue], token.event)
 
+    def exchange(self) -> Exchange:
+        if self._exchange is None:
+            from devmem_cuda.exchange import CudaExchange
+
+            self._exchange = CudaExchange(self.number, self._streams, self._new_event())
+        return self._exchange
+
+    @in_context
+    def _new_event(self) -> int:
+        self._events.append(runtime.eventCreateWithFlags(runtime.eventDisableTiming))
+        return self._events[-1]
+
     def close(self) -> None:
         with suppress(DeviceLost):  # then CUDA has already dropped everything
             self._release()
@@ -176,7 +204,7 @@ class CudaDriver(OnGpu, Driver[Block, Kernel, Token]):
             (driver.moduleUnload, self._modules),
             (runtime.free, self._allocations),
             (runtime.eventDestroy, self._events),
-            (runtime.streamDestroy, [self._capture, *self._streams]),
+            (runtime.streamDestroy, self._own_streams),
         ):
             for handle in handles:
                 release(handle)

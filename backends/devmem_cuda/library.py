@@ -1,4 +1,4 @@
-"""NVIDIA's driver library, for the one thing that CuPy does not bind."""
+"""NVIDIA's driver library, for the little that CuPy does not bind."""
 
 import ctypes
 import sys
@@ -41,4 +41,11 @@ def primary_context(number: int) -> int:
         message = ctypes.c_char_p()
         library.cuGetErrorString(status, ctypes.byref(message))
         raise DriverError(f"Cannot open GPU {number}: {(message.value or b'').decode()}.")
+    return context.value or 0
+
+
+def stream_context(stream: int) -> int:
+    """The context that a stream belongs to, or 0."""
+    context = ctypes.c_void_p()
+    driver_library().cuStreamGetCtx(ctypes.c_void_p(stream), ctypes.byref(context))
     return context.value or 0

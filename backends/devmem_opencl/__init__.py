@@ -24,5 +24,10 @@ class OpenClBackend(Backend):
 
         return OpenClDriver(adapter)
 
+    def adopt(self, adapter: Adapter, queue: Any) -> Any:
+        from devmem_opencl.devices import checked_queue
+
+        return checked_queue(queue, adapter.handle)
+
 
 backend = OpenClBackend()

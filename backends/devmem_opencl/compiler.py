@@ -29,7 +29,8 @@ class Compiler:
         return [self._built(cl.Program(self._context, [self._device], [b])) for b in binaries]
 
     def _binaries(self, sources: list[str]) -> list[bytes]:
-        return [bytes(self._from_source(source).binaries[0]) for source in sources]
+        own = self._context.devices.index(self._device)  # an adopted context may have several
+        return [bytes(self._from_source(source).binaries[own]) for source in sources]
 
     def _from_source(self, source: str) -> cl.Program:
         if isinstance(self._dialect, OpenClClang):
@@ -40,7 +41,8 @@ class Compiler:
     def _built(self, program: cl.Program, options: str = "") -> cl.Program:
         try:
             # False turns off pyopencl's own cache, though its annotation does not say so.
-            program.build(f"{self._options} {options}", cache_dir=False)  # type: ignore[arg-type]
+            options = f"{self._options} {options}"
+            program.build(options, [self._device], cache_dir=False)  # type: ignore[arg-type]
         except cl.RuntimeError as error:
             raise BuildFailed(f"OpenCL rejected a kernel: {error}") from error
         return program

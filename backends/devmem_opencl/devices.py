@@ -6,7 +6,14 @@ from typing import Literal
 
 import pyopencl as cl
 
-from devmem.vendor import Adapter, BackendUnavailable, Limits, Target, mesa_software_target
+from devmem.vendor import (
+    Adapter,
+    BackendUnavailable,
+    InvalidArgument,
+    Limits,
+    Target,
+    mesa_software_target,
+)
 from devmem_opencl.images import image_limits
 
 _REMEDY = "Install your GPU's OpenCL driver, or PoCL for the CPU (Debian: pocl-opencl-icd)."
@@ -26,6 +33,19 @@ def find_devices() -> list[Adapter]:
         names = ", ".join(vendor.name for vendor in platforms)
         raise BackendUnavailable(f"No OpenCL 1.2 device with a compiler in: {names}. {_REMEDY}")
     return adapters
+
+
+def checked_queue(queue: object, device: cl.Device) -> cl.CommandQueue:
+    if not isinstance(queue, cl.CommandQueue):
+        raise InvalidArgument(
+            f"Expected a pyopencl.CommandQueue, not {queue!r}. `CommandQueue.from_int_ptr` wraps "
+            "a raw handle."
+        )
+    if queue.device != device:
+        raise InvalidArgument(f"The queue is on {queue.device}, and not on {device}.")
+    if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
+        raise InvalidArgument("The queue runs its commands out of order. Give an in-order one.")
+    return queue
 
 
 def is_pocl_on_cpu(device: cl.Device) -> bool:

@@ -14,6 +14,7 @@ from devmem.vendor import (
     DeviceLost,
     Dispatch,
     Driver,
+    Exchange,
     Image,
     Module,
     OpenCl,
@@ -36,6 +37,8 @@ class Block(NamedTuple):
     buffer: cl.Buffer
     host: Bytes | None
     """Its memory, on a device that works in the host's."""
+    owner: object = None
+    """The array that it was imported from."""
 
 
 class Kernel(NamedTuple):
@@ -52,13 +55,18 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
     @translated
     def __init__(self, adapter: Adapter) -> None:
         device = adapter.handle
-        self._context = cl.Context([device])
-        self._queues = [cl.CommandQueue(self._context) for _ in range(adapter.limits.queues)]
+        first = adapter.adopted or cl.CommandQueue(cl.Context([device]))
+        self._context = first.context
+        self._upkeep, *others = (  # upkeep has its own queue, so that allocating waits for no work
+            cl.CommandQueue(self._context, device) for _ in range(adapter.limits.queues)
+        )
+        self._queues = [first, *others]
+        self._shared = adapter.adopted is not None
+        """Whether the queues may hold an application's commands, which must find ours there."""
         self._last = [cl.enqueue_marker(queue) for queue in self._queues]
         """Each queue's latest command that may still run. It serves as the token."""
         self._held: list[list[Command]] = [[] for _ in self._queues]
         """Small commands that are not in their queue yet."""
-        self._upkeep = cl.CommandQueue(self._context)  # so that allocating waits for no work
         self._compiler = Compiler(self._context, device, adapter.target)
         self._in_host_memory = is_pocl_on_cpu(device) and bool(adapter.limits.import_alignment)
         self._polls = _POLLS if self._in_host_memory and hasattr(os, "sched_yield") else 0
@@ -164,7 +172,7 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
         held += recording
         _, _, _, items, group = recording[0]
         # Waking the driver's threads for one workgroup costs more than the work, so those gather.
-        if len(recording) > 1 or items != group or len(held) >= _MOST_HELD:
+        if len(recording) > 1 or items != group or len(held) >= _MOST_HELD or self._shared:
             self._enqueue(queue)
 
     def _ready(self, queue: int) -> cl.CommandQueue:
@@ -187,6 +195,8 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
 
     @translated
     def signal(self, queue: int) -> cl.Event:
+        if self._shared:
+            self._last[queue] = cl.enqueue_marker(self._ready(queue))
         self._ready(queue).flush()
         return self._last[queue]
 
@@ -208,6 +218,12 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
     @translated
     def order(self, queue: int, token: cl.Event) -> None:
         self._last[queue] = cl.enqueue_barrier(self._ready(queue), wait_for=[token])
+
+    def exchange(self) -> Exchange:
+        from devmem_opencl.exchange import OpenClExchange  # pyopencl.array is slow to import
+
+        self._shared = True
+        return OpenClExchange(self, [self._ready(queue) for queue in range(len(self._queues))])
 
     def close(self) -> None:
         """pyopencl releases each object with its last reference."""

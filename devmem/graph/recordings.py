@@ -1,15 +1,16 @@
 """The dispatches of one schedule. They hold addresses, so there is a list for each set of them."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from devmem.connection import AnyDriver, Connection
 from devmem.driver import Dispatch
 from devmem.interrupts import uninterrupted
+from devmem.memory.spans import Block
 
 _MOST_RECORDINGS = 16
+Places = tuple[tuple[Block, int], ...]
 
 
 @dataclass(slots=True)
@@ -24,19 +25,21 @@ class Recordings:
     def __init__(self, connection: Connection, *, record: bool) -> None:
         self._connection = connection
         self._record = record
-        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._entries: OrderedDict[Places, _Entry] = OrderedDict()
 
     @uninterrupted
     def __del__(self) -> None:
         for entry in self._entries.values():
             discard(self._connection, entry.recording)
 
-    def add(self, key: Hashable, dispatches: list[Dispatch]) -> None:
+    def add(self, key: Places, dispatches: list[Dispatch]) -> None:
         self._entries[key] = _Entry(dispatches)
+        for block, _ in key:
+            block.dependents.add(self)
         if len(self._entries) > _MOST_RECORDINGS:
             discard(self._connection, self._entries.popitem(last=False)[1].recording)
 
-    def repeat(self, driver: AnyDriver, queue: int, key: Hashable) -> bool:
+    def repeat(self, driver: AnyDriver, queue: int, key: Places) -> bool:
         """Queue the dispatches that were added for these addresses, if there are any."""
         entry = self._entries.get(key)
         if entry is None:
@@ -50,6 +53,11 @@ class Recordings:
         else:
             driver.replay(queue, entry.recording)
         return True
+
+    def forget(self, block: Block) -> None:
+        """The block is about to be freed. A list that names it would keep host memory alive."""
+        for key in [key for key in self._entries if any(found is block for found, _ in key)]:
+            discard(self._connection, self._entries.pop(key).recording)
 
 
 def discard(connection: Connection, recording: Any) -> None:

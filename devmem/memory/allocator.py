@@ -11,7 +11,7 @@ from __future__ import annotations
 import gc
 from collections import deque
 from contextlib import suppress
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -106,10 +106,15 @@ class CachingAllocator:
                 f"{multiple:,}, not {memory.size:,} bytes at {address:#x}."
             )
         self._require_one_block(memory.size, "imported memory")
-        with self._connection:
+        with self._connection as driver:
             self._take_back()
-            span = self._heap.wrap(memory).first
-            span.holder, span.requested, span.pinned = "imported memory", memory.size, True
+            return self.wrap_block(driver.import_memory(memory), memory.size, memory)
+
+    def wrap_block(self, handle: Any, nbytes: int, host: Bytes | None = None) -> Lease:
+        """A block that the driver has made of a caller's memory."""
+        with self._connection:
+            span = self._heap.wrap(handle, nbytes, host).first
+            span.holder, span.requested, span.pinned = "imported memory", nbytes, True
             for observer in self.observers:
                 observer.allocated(span)
             return Lease(span, self._returned)
@@ -186,6 +191,8 @@ class CachingAllocator:
         while self._returned:
             span = self._returned.popleft()
             if span.pinned:
+                if span.tickets:
+                    self._reclaim(span)
                 span.epochs = self._device.queues.now()
                 if not (span.block.cached or span.block.image):
                     finished.append(span.block)
@@ -209,6 +216,14 @@ class CachingAllocator:
             self._heap.release(finished)
             return None
         return kept
+
+    def _reclaim(self, span: Span) -> None:
+        """Queue 0 waits for the span's borrowers, and its epochs make the others wait for that."""
+        with self._connection as driver:
+            exchange: Any = driver.exchange()
+            for ticket in span.tickets:
+                exchange.reclaim(0, ticket)
+        span.tickets = ()
 
     def _reuse(self, size: int, alignment: int, cached: bool, image: Image | None) -> Span | None:
         if cached:

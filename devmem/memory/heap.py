@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
+from typing import Any
 
 from devmem.connection import Connection
 from devmem.driver import Bytes, Image
@@ -46,10 +47,8 @@ class Heap:
         self.driver_allocations += 1
         return block
 
-    def wrap(self, memory: Bytes) -> Block:
-        with self._connection as driver:
-            handle = driver.import_memory(memory)
-        block = Block(handle, memory.size, 1, memory, cached=False, imported=True)
+    def wrap(self, handle: Any, nbytes: int, host: Bytes | None) -> Block:
+        block = Block(handle, nbytes, 1, host, cached=False, imported=True)
         self.blocks[block] = None
         return block
 
@@ -71,6 +70,9 @@ class Heap:
         if not blocks:
             return
         with self._connection as driver:
+            for block in blocks:
+                for recordings in list(block.dependents):
+                    recordings.forget(block)
             self._connection.synchronize()
             for block in blocks:
                 for span in block.spans() if block.cached else ():

@@ -29,11 +29,18 @@ class Lease:
         return cast(Shadow, self.span.shadow), 0
 
 
-class HostView:
-    """The base of a NumPy view of mapped memory, which keeps the lease alive."""
+class View:
+    """What another library refers to while it has the bytes. It keeps the lease alive."""
+
+    def __init__(self, lease: Lease) -> None:
+        self.lease = lease
+
+
+class HostView(View):
+    """The base of a NumPy view of mapped memory."""
 
     def __init__(self, lease: Lease, offset: int, nbytes: int) -> None:
         host: Any = lease.span.block.host
-        self.lease = lease
+        super().__init__(lease)
         self.memory = host[offset : offset + nbytes]
         self.__array_interface__ = self.memory.__array_interface__

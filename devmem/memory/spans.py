@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice, zip_longest
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from devmem.driver import Bytes, Image
 
 if TYPE_CHECKING:
+    from devmem.graph.recordings import Recordings
     from devmem.memory.shadow import Shadow
 
 _MOST_CANDIDATES = 32
@@ -29,6 +31,7 @@ class Block:
     imported: bool = False
     image: Image | None = None
     """An image is never cut into spans. When it falls idle it is kept for an equal one."""
+    dependents: WeakSet[Recordings] = field(default_factory=WeakSet, repr=False)
     first: Span = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -62,6 +65,8 @@ class Span:
     requested: int = 0
     pinned: bool = False
     """Whether its address was given out, so that it must not move and any queue may use it."""
+    tickets: tuple[Any, ...] = ()
+    """One for each borrower that works outside the device's queues: see `Exchange.reclaim`."""
     shadow: Shadow | None = None
 
     def split(self, size: int) -> Span:

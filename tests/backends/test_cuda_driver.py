@@ -7,7 +7,9 @@ import ctypes
 import itertools
 import struct
 import threading
+from types import SimpleNamespace
 
+import cupy
 import h100
 import numpy as np
 import pytest
@@ -22,7 +24,8 @@ from devmem_cuda import context, library
 
 RUNTIME_CALLS = """malloc free hostAlloc freeHost memcpyAsync streamCreateWithFlags streamDestroy
     eventCreateWithFlags eventDestroy eventRecord eventSynchronize eventQuery streamBeginCapture
-    streamEndCapture graphInstantiate graphDestroy graphLaunch graphExecDestroy"""
+    streamEndCapture graphInstantiate graphDestroy graphLaunch graphExecDestroy
+    streamWaitEvent deviceSynchronize"""
 DRIVER_CALLS = "moduleLoadData moduleGetFunction moduleUnload launchKernel"
 
 
@@ -30,10 +33,13 @@ class Model:
     def __init__(self):
         self.live = {}
         self.launches = []
+        self.waits = []
+        """Which stream was made to wait for which."""
+        self._recorded_on = {}
         self.contexts_used = set()
         self.failure = None
         self.thread = threading.local()
-        self._numbers = itertools.count(1)
+        self._numbers = itertools.count(3)  # lower numbers are the default streams
         self._pending = []
         self._captured = None
 
@@ -60,6 +66,13 @@ class Model:
 
     def eventRecord(self, event, stream):
         self.live[event] = len(self._pending)
+        self._recorded_on[event] = stream
+
+    def streamWaitEvent(self, stream, event):
+        self.waits.append((stream, self._recorded_on[event]))
+
+    def deviceSynchronize(self):
+        self.waits.append(("host", "all"))
 
     def eventSynchronize(self, event):
         for number, transfer in enumerate(self._pending[: self.live[event]]):
@@ -208,3 +221,18 @@ def test_a_missing_driver_is_named_with_the_remedy(monkeypatch):
     library.driver_library.cache_clear()
     with pytest.raises(errors.BackendUnavailable, match=r"libabsent\.so\.1.*driver 580"):
         devmem_cuda.backend.adapters()
+
+
+@pytest.mark.parametrize("adopt", [False, True])
+def test_cupys_stream_is_ordered_with_the_pool_unless_it_is_adopted(gpu, model, monkeypatch, adopt):
+    monkeypatch.setattr(runtime, "getDevice", lambda: 1)
+    monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: SimpleNamespace(ptr=0))
+    with gpu.adopt(cupy.cuda.Stream.null) if adopt else gpu.reopen() as device:
+        ours, neighbour = device.queue().native().ptr, device.allocate(64)
+        pointer = device.allocate_native(1000)
+        assert pointer.ptr % 256 == 0 and device.stats().in_use >= 1064
+        assert model.waits == ([] if adopt else [(1, ours)])
+        del pointer
+        assert device.stats().in_use == neighbour.nbytes
+        assert model.waits == ([] if adopt else [(1, ours), (ours, 1)])
+    assert not model.live

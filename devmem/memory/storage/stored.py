@@ -19,6 +19,7 @@ from devmem.tensor import Tensor
 
 if TYPE_CHECKING:
     from devmem.device import Device
+    from devmem.interop.lending import Native
 
 
 class StoredTensor(Tensor):
@@ -82,6 +83,10 @@ class StoredTensor(Tensor):
                 yield host
         finally:
             self.write(dense)
+
+    def native(self) -> Native:
+        """The image or the buffer that holds the stored elements."""
+        return self.storage.native()
 
     def free(self) -> None:
         self.storage.free()

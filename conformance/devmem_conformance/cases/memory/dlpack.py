@@ -1,0 +1,81 @@
+"""DLPack with NumPy, both ways: shared where the device allows it, and otherwise copied."""
+
+import weakref
+
+import numpy as np
+from numpy.random import Generator
+
+import devmem
+from devmem import Device, errors
+from devmem_conformance import case, check
+from devmem_conformance.cases._common import Array, sample
+
+_PAGE = 1 << 16
+
+
+def _page() -> tuple[Array, Array]:
+    """An owner, and a part of it that any device with imports can share."""
+    owner = np.zeros(2 * _PAGE, np.uint8)
+    return owner, owner[-owner.ctypes.data % _PAGE :][:_PAGE]
+
+
+@case(quick=True)
+def values_survive_both_ways(device: Device, rng: Generator) -> None:
+    for dtype in ("bool", "uint8", "int64", "float16", "float32"):
+        for shape in ((), (0, 3), (5, 7)):
+            data = sample(rng, shape, dtype)
+            for source in (data, data.T):
+                x = device.from_dlpack(source)
+                check.exact(np.from_dlpack(x, device="cpu"), source)
+
+
+@case(quick=True)
+def an_export_is_shared_or_read_only(device: Device) -> None:
+    x = device.tensor([1, 2, 3], "int32")
+    exported = np.from_dlpack(x, device="cpu")
+    np.from_dlpack(x, device="cpu", copy=True)[1] = 9
+    check.equal(exported.flags.writeable, x.region.mapped, "whether the export is writable")
+    if x.region.mapped:
+        exported[0] = 7
+    else:
+        with check.raises(errors.CopyNeeded, "takes a copy"):
+            np.from_dlpack(x, device="cpu", copy=False)
+    expected = np.int32([7 if x.region.mapped else 1, 2, 3])
+    check.exact(x, expected, "the tensor")
+    x.free()
+    device.tensor([0, 0, 0], "int32")
+    check.exact(exported, expected, "the export after its tensor")
+
+
+@case(quick=True)
+def an_import_is_shared_or_refused_if_a_copy_is_forbidden(device: Device) -> None:
+    _, data = _page()
+    copied = device.from_dlpack(data, copy=True)
+    with check.raises(errors.CopyNeeded, "contiguous"):
+        device.from_dlpack(data[::2], copy=False)
+    if device.limits.import_alignment is None:
+        with check.raises(errors.CopyNeeded, "cannot import"):
+            device.from_dlpack(data, copy=False)
+        return
+    shared = device.from_dlpack(data, copy=False)
+    data[:] = 5
+    check.exact(shared, data, "the shared tensor")
+    check.exact(copied, 0 * data, "the copy")
+
+
+@case()
+def a_producer_outlives_its_queued_work_and_no_more(device: Device) -> None:
+    with device.reopen() as own:
+        program = devmem.compile(lambda x: x + x, _page()[1], device=own)
+        results, producers = [], []
+        for number in range(20):
+            owner, data = _page()
+            data[:] = number
+            x = own.from_dlpack(data)
+            results += [program(x) for _ in range(3)]  # the later runs are recorded
+            producers.append(weakref.ref(owner))
+            del owner, data, x
+        own.empty(1)
+        check.equal(sum(alive() is not None for alive in producers), 0, "the producers still held")
+        for number, result in enumerate(results):
+            check.exact(result, np.full(_PAGE, number // 3 * 2, np.uint8))

@@ -1,0 +1,1 @@
+"""Exchange with other libraries. `Device` and `Tensor` have the public methods."""

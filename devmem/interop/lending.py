@@ -1,0 +1,111 @@
+"""devmem's memory in other hands: DLPack exports, native handles and other libraries' arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from devmem.connection import AnyDriver
+from devmem.errors import CopyNeeded, InvalidArgument, Unsupported
+from devmem.exchange import DLPACK_HOST, Exchange, Lent, Loan
+from devmem.memory.lease import View
+from devmem.region import Region, whole_number
+from devmem.spec import Spec
+from devmem.tensor import Tensor
+
+if TYPE_CHECKING:
+    from devmem.device import Device
+
+_DLPACK_CUDA = 2
+_UNORDERED = -1
+"""DLPack's stream for a consumer that does its own ordering."""
+
+
+class Native(NamedTuple):
+    """A range of one of the API's own objects. It is valid while its region is allocated."""
+
+    handle: Any
+    offset: int
+    nbytes: int
+
+
+def exchange_of(device: Device, driver: AnyDriver) -> Exchange:
+    if (exchange := driver.exchange()) is None:
+        raise Unsupported(
+            f"{device.id} shares no native objects. Exchange its tensors through DLPack or NumPy."
+        )
+    return exchange
+
+
+def native_memory(region: Region) -> Native:
+    with region.device.connection as driver:
+        exchange = exchange_of(region.device, driver)
+        region.device.queues.claim((region,))
+        block, offset = region.address()
+        return Native(exchange.native_memory(block.handle), offset, region.nbytes)
+
+
+def allocate_native(device: Device, nbytes: int) -> Any:
+    nbytes = whole_number(nbytes, "An array's size")
+    with device.connection as driver:
+        exchange = exchange_of(device, driver)
+        # Padded rather than aligned, so that it can take any span that a tensor has left.
+        slack = max(exchange.alignment - device.allocator.granule, 0)
+        padded = device.allocate(nbytes + slack, name="another library's array")
+        region = padded.subregion(-padded.address()[1] % exchange.alignment, nbytes)
+        return _lend(region, exchange.lend)
+
+
+def export(
+    x: Tensor,
+    stream: int | None,
+    max_version: tuple[int, int] | None,
+    dl_device: tuple[int, int] | None,
+    copy: bool | None,
+) -> Any:
+    """A DLPack capsule. NumPy or the backend's array library makes it."""
+    own = x.__dlpack_device__()
+    wanted = own if dl_device is None else tuple(dl_device)
+    if wanted not in (own, DLPACK_HOST):
+        raise CopyNeeded(f"{x} can be exported to DLPack's device {own} or the host, not {wanted}.")
+    dense = x.dense()
+    shared = dense is x and (wanted != DLPACK_HOST or x.region.mapped)
+    if copy is False and not shared:
+        raise CopyNeeded(f"Exporting {x} takes a copy, since the consumer cannot reach its bytes.")
+    if wanted == DLPACK_HOST:
+        host = dense.numpy(copy=bool(copy) or not shared)
+        # A write to a copy that nobody asked for would be lost. Old capsules cannot say so.
+        host.flags.writeable = shared or bool(copy) or max_version is None or max_version[0] < 1
+        return host.__dlpack__(max_version=max_version)
+    if copy and shared:
+        dense = x[...]
+    return _array(dense, stream).__dlpack__(stream=_UNORDERED, max_version=max_version)
+
+
+def cuda_array_interface(x: Tensor) -> dict[str, Any]:
+    dense = type(x) is Tensor and isinstance(x.storage, Region)
+    if x.__dlpack_device__()[0] != _DLPACK_CUDA or not dense:
+        raise AttributeError(f"{x} is not dense CUDA memory.")
+    array = _array(x, _UNORDERED)
+    x.device.queues.current.synchronize()  # not every consumer heeds the `stream` entry
+    return {**array.__cuda_array_interface__, "stream": None}
+
+
+def _array(x: Tensor, stream: int | None) -> Any:
+    if stream is not None and (not isinstance(stream, int) or stream < _UNORDERED):
+        raise InvalidArgument(f"A DLPack stream is None or an integer from -1, not {stream!r}.")
+    with x.device.connection as driver:
+        exchange, spec = exchange_of(x.device, driver), Spec(x.shape, x.dtype)
+        return _lend(x.region, lambda queue, loan: exchange.export_array(queue, loan, spec, stream))
+
+
+def _lend(region: Region, hook: Callable[[int, Loan], Lent]) -> Any:
+    """The caller holds the connection's lock."""
+    device, (block, offset), (lease, _) = region.device, region.address(), region.locate()
+    owner = View(lease)
+    device.connection.views.add(owner)
+    queue = device.queues.claim((region,))
+    memory, ticket = hook(queue, Loan(block.handle, offset, region.nbytes, owner))
+    if ticket is not None and ticket not in lease.span.tickets:
+        lease.span.tickets += (ticket,)
+    return memory
