@@ -42,7 +42,7 @@ class Compiler:
         try:
             # False turns off pyopencl's own cache, though its annotation does not say so.
             options = f"{self._options} {options}"
-            program.build(options, [self._device], cache_dir=False)  # type: ignore[arg-type]
+            program.build(options, devices=[self._device], cache_dir=False)  # type: ignore[arg-type]
         except cl.RuntimeError as error:
             raise BuildFailed(f"OpenCL rejected a kernel: {error}") from error
         return program

@@ -236,3 +236,19 @@ def test_cupys_stream_is_ordered_with_the_pool_unless_it_is_adopted(gpu, model, 
         assert device.stats().in_use == neighbour.nbytes
         assert model.waits == ([] if adopt else [(1, ours), (ours, 1)])
     assert not model.live
+
+
+def test_an_export_to_an_unknown_stream_is_reused_after_the_whole_gpu(gpu, model, monkeypatch):
+    # CuPy's own property asks the real runtime for the current stream.
+    def described(shape, dtype, pointer):
+        return SimpleNamespace(__cuda_array_interface__={"data": (pointer.ptr, False), "stream": 1})
+
+    monkeypatch.setattr(cupy, "ndarray", described)
+    x = gpu.tensor([1.0, 2.0])
+    interface = x.__cuda_array_interface__
+    assert interface["stream"] is None
+    assert ctypes.string_at(interface["data"][0], 8) == struct.pack("2f", 1, 2)
+    assert not model.waits
+    x.free()
+    gpu.empty(2)
+    assert model.waits == [("host", "all")]

@@ -40,7 +40,7 @@ def an_export_is_shared_or_read_only(device: Device) -> None:
     else:
         with check.raises(errors.CopyNeeded, "takes a copy"):
             np.from_dlpack(x, device="cpu", copy=False)
-    expected = np.int32([7 if x.region.mapped else 1, 2, 3])
+    expected = np.array([7 if x.region.mapped else 1, 2, 3], np.int32)
     check.exact(x, expected, "the tensor")
     x.free()
     device.tensor([0, 0, 0], "int32")
