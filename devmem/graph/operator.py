@@ -65,9 +65,9 @@ def target() -> Target:
     return _builder().device.target
 
 
-def thrift() -> int:
-    """From 0, where speed alone counts, to 2, where an algorithm should need no scratch."""
-    return _builder().thrift
+def affords(nbytes: int) -> bool:
+    """Ask to spend scratch on speed. Only a memory limit makes the answer no."""
+    return _builder().affords(nbytes)
 
 
 def choose(subject: str, default: R, alternatives: Iterable[R]) -> R:

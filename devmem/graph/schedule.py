@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,6 +42,8 @@ class Schedule:
     launches: list[Launch] = field(default_factory=list)
     preparation: list[Launch] = field(default_factory=list)
     """Launches that compute constants, such as packed weights, once."""
+    most_scratch: int = 0
+    """The most that one operator spends on speed, and could do without."""
     unshared_bytes: int = 0
     """The temporaries' total size, before any pass made them share or shrink."""
     choices: dict[Hashable, Any] = field(default_factory=dict)
@@ -58,9 +61,10 @@ class Schedule:
 class ScheduleBuilder(Context):
     """Runs operators' definitions and collects what they launch."""
 
-    def __init__(self, device: Device, *, shapes_only: bool = False, thrift: int = 0) -> None:
+    def __init__(self, device: Device, *, shapes_only: bool = False, room: float = inf) -> None:
         self.device = device
-        self.thrift = thrift
+        self._room = room
+        self._most_scratch = 0
         self.label = ""
         """The outermost operator being run, which names its slots and launches."""
         self.origin = ""
@@ -91,6 +95,11 @@ class ScheduleBuilder(Context):
         tensor = self.placed[key] if key in self.placed else self.empty(self.device, spec, order)
         self.placements.note_result(key, tensor)
         return tensor
+
+    def affords(self, nbytes: int) -> bool:
+        if nbytes <= self._room:
+            self._most_scratch = max(self._most_scratch, nbytes)
+        return nbytes <= self._room
 
     def constant(self, device: Device, array: NDArray[Any]) -> Tensor:
         slot = Slot(array.nbytes, "constant", f"{self.label} constant", data=array)
@@ -137,6 +146,7 @@ class ScheduleBuilder(Context):
         for launch in schedule.preparation:
             for slot in launch.written:
                 slot.role = "constant"
+        schedule.most_scratch = self._most_scratch
         schedule.unshared_bytes = sum(slot.nbytes for slot in schedule.slots("temporary"))
         return schedule
 

@@ -7,6 +7,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
@@ -120,13 +121,13 @@ class Graph(Context):
         readers.append({slot_of(x) for x in tensors_in(self.results)})
         return Counter(slot for slots in readers for slot in slots)
 
-    def schedule(self, thrift: int = 0) -> Schedule:
-        builder = ScheduleBuilder(self.device, thrift=thrift)
-        builder.choices = {} if thrift else dict(self.choices)
-        builder.picks = {} if thrift else self.picks
+    def schedule(self, room: float = inf) -> Schedule:
+        builder = ScheduleBuilder(self.device, room=room)
+        builder.choices = {} if room < inf else dict(self.choices)
+        builder.picks = {} if room < inf else self.picks
         # A joined tensor is a copy, which a later write to one of its parts must not change.
         if self._shapes.placements.wanted and all(node.outputs for node in self.nodes):
-            dry = ScheduleBuilder(self.device, shapes_only=True, thrift=thrift)
+            dry = ScheduleBuilder(self.device, shapes_only=True, room=room)
             dry.choices, dry.picks = builder.choices, builder.picks
             with dry.activated():
                 self._lower(dry, self.inputs)

@@ -5,7 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 import devmem_shaders as kl
-from devmem.graph.operator import choose, empty, is_constant, launch, target, thrift
+from devmem.graph.operator import affords, choose, empty, is_constant, launch, target
 from devmem.ops.expression import Expression
 from devmem.ops.layout import broadcast, even_share, reshaped
 from devmem.tensor import Tensor
@@ -84,8 +84,11 @@ def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
 
     def busy(workers: int, wanted: int, terms: int) -> int:
         """Splits that keep the device busy, as long as each has enough terms to sum."""
-        room = (_MOST_PARTIAL_BYTES >> 2 * thrift()) // (4 * out.size)
-        return max(needed, min(wanted // workers, terms // 64, room, _MOST_SPLITS_FOR_SPEED))
+        room = _MOST_PARTIAL_BYTES // (4 * out.size)
+        splits = min(wanted // workers, terms // 64, room, _MOST_SPLITS_FOR_SPEED)
+        while splits > needed and splits > 1 and not affords(4 * out.size * splits):
+            splits //= 2
+        return max(needed, splits)
 
     if pixels < 8 or filters < 16 or depth == 0:
         tile, width = Tile(min(pixels, 4), 1, lanes), -(-min(filters, 128) // lanes) * lanes

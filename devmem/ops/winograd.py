@@ -5,7 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 import devmem_shaders as kl
-from devmem.graph.operator import as_before, choose, empty, is_constant, launch, target, thrift
+from devmem.graph.operator import (
+    affords,
+    as_before,
+    choose,
+    empty,
+    is_constant,
+    launch,
+    target,
+)
 from devmem.ops import product
 from devmem.ops.expression import Expression
 from devmem.ops.layout import narrowed, permuted, split, view
@@ -25,10 +33,10 @@ def tile_size(x: Tensor, weights: Tensor, out: Tensor, window: Window) -> int | 
     if not (plain and wide and x.dtype == np.float32 and is_constant(weights)):
         return None
     # Transformed weights are larger, so enough tiles must share each read of them.
-    fewest_tiles = 32 if machine.serial else 12 if machine.emulated else 512
-    sizes = (
-        n for n in (4, 2)[thrift() :] if batch * -(-height // n) * -(-width // n) >= fewest_tiles
-    )
+    fewest_tiles = 32 if machine.serial else 12 if machine.emulated else 1024
+    tiles = {n: batch * -(-height // n) * -(-width // n) for n in (4, 2)}
+    scratch = {n: tiles[n] * (n + 2) ** 2 * (x.shape[3] + filters) * 4 for n in tiles}
+    sizes = (n for n in tiles if tiles[n] >= fewest_tiles and affords(scratch[n]))
     return as_before(weights.shape, choose("Winograd tile", next(sizes, None), (4, 2, None)))
 
 

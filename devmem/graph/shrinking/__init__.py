@@ -23,18 +23,19 @@ _FREE_SLOWDOWN = 0.02
 _STEP = 0.85
 _FINE_STEP = 0.97
 _MOST_PLANS = 4
+_MOST_VARIANTS = 5
 
 _Measure = Callable[[Schedule], int]
 """The bytes of a schedule's pools."""
 
 
 def fit(
-    lower: Callable[[int], Schedule], managers: Managers, limit: int | None, *, keep_pools: bool
+    lower: Callable[[float], Schedule], managers: Managers, limit: int | None, *, keep_pools: bool
 ) -> Schedule:
     """The schedule with as small a pool as costs no speed, or the fastest within `limit`.
 
-    `lower` gives the program's schedule at a level of thrift. With `keep_pools`, one that fits
-    the pools as they are comes first.
+    `lower` gives the program's schedule when each operator has so much room for scratch. With
+    `keep_pools`, one that fits the pools as they are comes first.
     """
     device, built = managers.transitions.device, managers.built_bytes
 
@@ -50,20 +51,23 @@ def fit(
     return _fit(lower, measure, limit)
 
 
-def _fit(lower: Callable[[int], Schedule], measure: _Measure, limit: int | None) -> Schedule:
-    fastest = _Variant(lower(0), measure)
+def _fit(lower: Callable[[float], Schedule], measure: _Measure, limit: int | None) -> Schedule:
+    fastest = _Variant(lower(inf), measure)
     schedule = fastest.for_free()
     if limit is None or measure(schedule) <= limit:
         return schedule
-    variants = [fastest]
-    for thrift in (1, 2):
-        leaner = lower(thrift)
-        if leaner.unshared_bytes != variants[-1].schedule.unshared_bytes:
-            variants.append(_Variant(leaner, measure))
-    fitting = [variant.within(limit) for variant in variants]
-    if any(fitting):
-        return min(filter(None, fitting), key=lambda option: option.microseconds).schedule
-    smallest = min(variants[-1].smallest(), _Option(schedule, measure(schedule), 0), key=_size)
+    fitting: list[_Option] = []
+    variant = fastest
+    for attempts_left in reversed(range(_MOST_VARIANTS)):
+        fitting += filter(None, [variant.within(limit)])
+        if len(fitting) == 2 or not variant.schedule.most_scratch:
+            break
+        # Do without the hungriest algorithm. Bands divide scratch, so it may exceed the limit.
+        room = min(0.95 * variant.schedule.most_scratch, 4 * limit) if attempts_left > 1 else 0
+        variant = _Variant(lower(room), measure)
+    if fitting:
+        return min(fitting, key=lambda option: option.microseconds).schedule
+    smallest = min(variant.smallest(), _Option(schedule, measure(schedule), 0), key=_size)
     if smallest.pool_bytes > limit:
         raise LimitTooSmall(limit, smallest.pool_bytes)
     return smallest.schedule

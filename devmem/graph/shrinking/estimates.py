@@ -13,7 +13,9 @@ _BYTES_PER_UNIT = 40_000
 def duration(launch: Launch) -> float:
     target = launch.device.target
     at_once = target.units * (1 if target.serial else 8 if target.emulated else 512)
-    return -(-prod(map(len, launch.box)) // at_once) * _one_position(launch)
+    arithmetic = -(-prod(map(len, launch.box)) // at_once) * _one_position(launch)
+    traffic = sum(map(len, launch.extents())) / (_BYTES_PER_UNIT * target.units)
+    return target.launch_microseconds + max(arithmetic, traffic) + min(arithmetic, traffic) / 2
 
 
 def overhead(launch: Launch) -> float:
