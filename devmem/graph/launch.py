@@ -132,6 +132,7 @@ class Launch:
             final = max(extent.stop - size, extent.start)
             reach[k, 0] = np.clip((first + tensor.offset) * size, extent.start, final)
             reach[k, 1] = np.clip((last + tensor.offset) * size, reach[k, 0], final) + size
+            reach[k, 1, first > last] = extent.start  # an empty range, in nobody's way
         return reach
 
 

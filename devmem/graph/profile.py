@@ -125,7 +125,7 @@ def _entry(launch: Launch, seconds: float) -> Entry:
     operations = invocations * module.analysis.operations(launch.box, launch.words)
     reach = launch.reach([launch.box])[:, :, 0].tolist()
     moved = sum(
-        min(stop - start, tensor.nbytes)
+        min(max(stop - start, 0), tensor.nbytes)
         for (start, stop), tensor in zip(reach, launch.operands, strict=True)
     )
     name = "halos" if launch.operator.startswith(HALO) else launch.operator

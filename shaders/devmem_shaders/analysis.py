@@ -26,6 +26,13 @@ class Effort(NamedTuple):
     """An estimate of the work of one invocation."""
 
 
+class _Access(NamedTuple):
+    memory: Memory
+    base: Node
+    conditions: tuple[Node, ...]
+    """Those of the branches around it."""
+
+
 class Analysis:
     def __init__(self, function: Function) -> None:
         self._function = function
@@ -49,14 +56,20 @@ class Analysis:
         return self._evaluate(self._control_inputs, middle, words)
 
     def footprints(self, boxes: Sequence[Box], words: Sequence[int]) -> dict[Memory, Interval]:
-        """For each buffer, arrays of the first and last element that each box can touch."""
+        """For each buffer, arrays of the first and last element that each box can touch.
+
+        They are inf and -inf for a box that touches nothing.
+        """
         corners = np.array([[(axis[0], axis[-1]) for axis in box] for box in boxes], float)
         positions = [(axis[0], axis[1]) for axis in corners.transpose(1, 2, 0)]
         known = self._evaluate(self._index_inputs, positions, words)
         nothing = np.full(len(boxes), np.inf), np.full(len(boxes), -np.inf)
         reach: dict[Memory, Interval] = {}
-        for (memory, base), (first, last) in self._accesses.items():
+        for (memory, base, conditions), (first, last) in self._accesses.items():
             (low, high), (lowest, highest) = known[base], reach.get(memory, nothing)
+            possible = reduce(np.minimum, [known[condition][1] for condition in conditions], 1)
+            if not np.all(possible):
+                low, high = np.where(possible, low, np.inf), np.where(possible, high, -np.inf)
             reach[memory] = np.minimum(lowest, low + first), np.maximum(highest, high + last)
         return reach
 
@@ -77,22 +90,28 @@ class Analysis:
                 yield from ((node.attr, int(low) + lane) for lane in (0, _lanes(node) - 1))
 
     @cached_property
-    def _accesses(self) -> dict[tuple[Memory, Node], tuple[int, int]]:
+    def _accesses(self) -> dict[_Access, tuple[int, int]]:
         """The constant offsets from each index that are accessed, for most differ only in those."""
-        offsets: dict[tuple[Memory, Node], tuple[int, int]] = {}
-        for node in self._nodes:
-            if node.op in ACCESSES and node.attr.space == "buffer":
-                base, first = node.args[0], 0
-                if base.op == "add" and base.args[1].op == "constant":
-                    base, first = base.args[0], base.args[1].attr
-                last = first + _lanes(node) - 1
-                low, high = offsets.get((node.attr, base), (first, last))
-                offsets[node.attr, base] = min(low, first), max(high, last)
+        offsets: dict[_Access, tuple[int, int]] = {}
+
+        def visit(block: list[Node], conditions: tuple[Node, ...]) -> None:
+            for node in block:
+                if node.body:
+                    visit(node.body, (*conditions, *node.args) if node.op == "if" else conditions)
+                elif node.op in ACCESSES and node.attr.space == "buffer":
+                    base, first = node.args[0], 0
+                    if base.op == "add" and base.args[1].op == "constant":
+                        base, first = base.args[0], base.args[1].attr
+                    access, last = _Access(node.attr, base, conditions), first + _lanes(node) - 1
+                    low, high = offsets.get(access, (first, last))
+                    offsets[access] = min(low, first), max(high, last)
+
+        visit(self._function.body, ())
         return offsets
 
     @cached_property
     def _index_inputs(self) -> list[Node]:
-        return self._inputs_of([base for _, base in self._accesses])
+        return self._inputs_of([node for x in self._accesses for node in (x.base, *x.conditions)])
 
     def _inputs_of(self, roots: list[Node]) -> list[Node]:
         """In the order of evaluation. What only leads to data, such as its index, is left out."""

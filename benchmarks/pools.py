@@ -1,0 +1,181 @@
+"""Pools against the bound that planners stop at, and what a smaller pool costs in time.
+
+The bound is the most that a network's activations take at once when each ONNX node is one step,
+with no fusion, no results in place and no views. It counts the input and the output.
+"""
+
+import math
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import psutil
+
+import devmem
+from benchmarks import runtimes
+from benchmarks.harness import Bench, Run, Table, close_to
+from benchmarks.planning import largest_first
+from devmem import ops
+from devmem.demo import networks
+from devmem.errors import LimitTooSmall
+from devmem.memory.lifetimes import take_turns
+
+_NETWORKS = {
+    "ResNet-18": "resnet18",
+    "ResNet-50": "resnet50",
+    "VGG-19": "vgg19",
+    "SqueezeNet": "squeezenet",
+    "DenseNet-121": "densenet121",
+    "MobileNetV3-small": "mobilenetv3_small",
+}
+_FRACTIONS = (3, 4, 6)
+_IMAGE = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
+_MIB = 1 << 20
+
+
+def run(bench: Bench) -> None:
+    for device in bench.devices:
+        pools = bench.table("Default pools (seeded weights)", device, unit="MiB")
+        totals = bench.table("All memory of a network", device, unit="MiB")
+        limits = bench.table("Time under a limit, against the default pool", device)
+        for case in filter(bench.wants, _NETWORKS):
+            model = networks.model_path(_NETWORKS[case], seeded=True)
+            buffers = activations(model)
+            bound = devmem.plan(buffers, time_limit=0).lower_bound
+            shapes = {_input_name(model): _IMAGE.shape}
+            load = partial(devmem.onnx.load, model, device, shapes=shapes)
+            default = load()
+            blobs = take_turns(buffers)
+            peers = {
+                "bound": bound,
+                "ACL's rule": sum(max(buffers[k].size for k in blob) for blob in blobs),
+                "greedy": largest_first(buffers),
+            }
+            if device.backend == "cpu":
+                peers |= _in_own_process("tinygrad", _tinygrad_bytes, model)
+                theirs = _in_own_process("ONNX Runtime", _onnx_runtime_bytes, model)
+                _add(totals, case, default.memory.total_bytes, theirs)
+            _add(pools, case, default.memory.pool_bytes, peers)
+            expected = runtimes.onnx_runtime(model, _IMAGE, bench.threads)()
+            check = close_to(expected, 1e-3 * max(1, np.abs(expected).max()))
+            for fraction in _FRACTIONS if device.backend == "cpu" else (4,):
+                _limit(
+                    limits,
+                    f"{case} in 1/{fraction}",
+                    load,
+                    default,
+                    _IMAGE,
+                    bound // fraction,
+                    check,
+                )
+        if bench.wants("4K chain"):
+            _image_chain(device, pools, limits)
+
+
+def activations(path: Path) -> list[devmem.Buffer]:
+    """The lifetimes of the tensors that depend on the input, each node being one step."""
+    model = onnx.load(path)
+    for dimension, extent in zip(
+        model.graph.input[0].type.tensor_type.shape.dim, _IMAGE.shape, strict=True
+    ):
+        dimension.dim_value = extent
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    spans = {graph.input[0].name: [0, 0]}
+    for step, node in enumerate(graph.node):
+        if used := [name for name in node.input if name in spans]:
+            for name in used:
+                spans[name][1] = step
+            spans[node.output[0]] = [step, step]
+    sizes = {
+        value.name: 4 * math.prod(each.dim_value for each in value.type.tensor_type.shape.dim)
+        for value in (*graph.input, *graph.value_info, *graph.output)
+    }
+    return [devmem.Buffer(a, b + 1, -(-sizes[name] // 64) * 64) for name, (a, b) in spans.items()]
+
+
+def _add(table: Table, case: str, ours: int, peers: dict[str, int]) -> None:
+    in_mib = {name: round(nbytes / _MIB, 2) for name, nbytes in peers.items()}
+    table.add(case, ours=round(ours / _MIB, 3), peers=in_mib)
+
+
+def _limit(
+    table: Table,
+    case: str,
+    make: Callable[..., devmem.Program],
+    default: devmem.Program,
+    data: Any,
+    limit: int,
+    check: Callable[[Any], None],
+) -> None:
+    """A limit that is too small is shown with the smallest one that works."""
+    notes = {"limit": f"{limit / _MIB:.2f} MiB"}
+    try:
+        program = make(memory_limit=limit)
+    except LimitTooSmall as error:
+        notes["limit"] += " (missed)"
+        program = make(memory_limit=error.smallest)
+    notes["pool"] = f"{program.memory.pool_bytes / _MIB:.2f} MiB"
+
+    def prepare(program: devmem.Program) -> Run:
+        x = program.device.tensor(data)
+        return lambda: program(x).numpy()
+
+    peers = {"default": partial(prepare, default)}
+    table.compare(case, ours=partial(prepare, program), peers=peers, check=check, notes=notes)
+
+
+def _image_chain(device: devmem.Device, pools: Table, limits: Table) -> None:
+    def chain(photo: devmem.Tensor) -> devmem.Tensor:
+        gx, gy = (ops.cast(g, "float32") for g in ops.sobel(ops.gaussian5x5(photo)))
+        return ops.scale(ops.sqrt(gx * gx + gy * gy), (1080, 1920))
+
+    photo = np.random.default_rng(0).integers(0, 256, (2160, 3840), np.uint8)
+    bound = photo.size * (2 + 2 + 4)  # both gradients and their magnitude
+    make = partial(devmem.compile, chain, photo, device=device)
+    default = make()
+    _add(pools, "4K chain", default.memory.pool_bytes, {"its bound": bound})
+    check = close_to(chain(device.tensor(photo)).numpy(), 1e-3)
+    _limit(limits, "4K chain in 1/10", make, default, photo, bound // 10, check)
+
+
+def _input_name(model: Path) -> str:
+    return onnx.load(model).graph.input[0].name
+
+
+def _in_own_process(name: str, measure: Callable[[Path], int], model: Path) -> dict[str, int]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return {name: pool.submit(measure, model).result()}
+        except ModuleNotFoundError:
+            return {}
+
+
+def _onnx_runtime_bytes(model: Path) -> int:
+    """It reports no arena, so this is how much the process grows by loading and one run."""
+    import onnxruntime  # noqa: F401  (its code is not the network's memory)
+
+    before = psutil.Process().memory_info().rss
+    infer = runtimes.onnx_runtime(model, _IMAGE, 1)
+    infer()
+    return psutil.Process().memory_info().rss - before
+
+
+def _tinygrad_bytes(model: Path) -> int:
+    """Its own counter, less the weights, once TinyJit has planned. The null device skips builds."""
+    from tinygrad import Context, GlobalCounters, Tensor, TinyJit
+    from tinygrad.nn.onnx import OnnxRunner
+
+    with Context(DEV="NULL"):
+        runner = OnnxRunner(model)
+        Tensor.realize(*(x for x in runner.graph_values.values() if isinstance(x, Tensor)))
+        weights, (name,) = GlobalCounters.mem_used, runner.graph_inputs
+        infer = TinyJit(lambda x: next(iter(runner({name: x}).values())).realize())
+        for _ in range(3):
+            infer(Tensor.empty(_IMAGE.shape).realize())
+        return int(GlobalCounters.mem_used - weights)
