@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from struct import Struct
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyopencl as cl
@@ -203,14 +203,14 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
     @translated
     def wait(self, token: cl.Event) -> None:
         for _ in range(self._polls):
-            if token.get_info(_STATUS) <= _COMPLETE:
+            if cast(int, token.get_info(_STATUS)) <= _COMPLETE:
                 break
             os.sched_yield()
         token.wait()
 
     @translated
     def poll(self, token: cl.Event) -> bool:
-        status = token.get_info(_STATUS)
+        status = cast(int, token.get_info(_STATUS))
         if status < 0:
             raise DeviceLost(f"A command failed with OpenCL status {status}.")
         return bool(status == _COMPLETE)
