@@ -37,6 +37,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "onnx":  # it needs an extra, and is slow to import
-        return importlib.import_module("devmem.onnx")
+    if name in ("dask", "onnx"):  # each needs an extra, and is slow to import
+        return importlib.import_module(f"devmem.{name}")
     raise AttributeError(f"module 'devmem' has no attribute {name!r}")

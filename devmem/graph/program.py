@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import DTypeLike
@@ -82,6 +83,18 @@ class Program:
         self._limit = None if memory_limit is None else whole_number(memory_limit, "memory_limit")
         self._precision = checked_precision(precision)
         self._tune = tune
+        self.remake: Callable[[MemoryManager], Program] = partial(
+            Program,
+            function,
+            examples,
+            names=names,
+            memory_limit=memory_limit,
+            retain_weights=retain_weights,
+            precision=precision,
+            tune=tune,
+            tentative=tentative,
+        )
+        """Compiles it again for another manager, which may be on another device."""
         self._store: Store = weakref.WeakValueDictionary()
         self._configurations: dict[tuple[Signature, ...], Configuration] = {}
         self._lock = threading.Lock()
@@ -114,6 +127,19 @@ class Program:
             self._current = self._configure(signatures)
         return Profile.of(self.device, time_launches(self._latest(), regions, repeats))
 
+    def trace(self, *examples: Spec) -> Any:
+        """The results for such inputs, as tensors without contents. Nothing is built or planned."""
+        signatures = tuple((x.shape, x.dtype, True) for x in examples)
+        self._check(signatures)
+        graph = Graph(self.device, signatures)
+        graph.trace(self._function)
+        return graph.results
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from devmem.pickling import Recipe
+
+        return Recipe.program, (Recipe.of(self),)
+
     def _latest(self) -> Configuration:
         if self._current is None:
             raise InvalidState(
@@ -142,12 +168,15 @@ class Program:
             )
         return (*inputs, *(named[name] for name in names[len(inputs) :]))
 
-    def _configure(self, signatures: tuple[Signature, ...]) -> Configuration:
+    def _check(self, signatures: tuple[Signature, ...]) -> None:
         for (name, example), (shape, dtype, _) in zip(self.inputs.items(), signatures, strict=True):
             if dtype != example.dtype:
                 raise DtypeError(f"Input {name} must be {example.dtype}, not {dtype}.")
             if len(shape) != len(example.shape):
                 raise ShapeError(f"Input {name} needs the rank of {example.shape}, not {shape}.")
+
+    def _configure(self, signatures: tuple[Signature, ...]) -> Configuration:
+        self._check(signatures)
         with self._lock:
             if signatures in self._configurations:
                 return self._configurations[signatures]

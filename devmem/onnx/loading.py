@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -48,6 +49,8 @@ class ModelProgram(Program):
         super().__init__(
             function, examples, manager, list(model.inputs), tentative=guessed, **options
         )
+        options.pop("scratch_manager", None)
+        self.remake = partial(ModelProgram, model, shapes=dict(shapes), **options)
 
 
 class _Forward:

@@ -46,6 +46,15 @@ class Node:
     def __str__(self) -> str:
         return f"{self.name} node {self.proto.name or ','.join(self.outputs)!r}"
 
+    def __getstate__(self) -> dict[str, Any]:
+        schema = self.schema  # onnx cannot pickle it
+        return vars(self) | {
+            "schema": schema and (schema.name, schema.since_version, schema.domain)
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, schema=state["schema"] and onnx.defs.get_schema(*state["schema"]))
+
     @property
     def bodies(self) -> list[Body]:
         return [value for value in self.attributes.values() if isinstance(value, Body)]

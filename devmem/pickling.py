@@ -1,0 +1,87 @@
+"""Programs travel without devices. The receiver compiles each once, on its own default device."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import pickle
+import sys
+import threading
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import cloudpickle
+
+from devmem import registry
+from devmem.device import Device
+from devmem.errors import Error, InvalidArgument
+from devmem.graph.operator import Operator
+from devmem.graph.program import Program, manager_for
+from devmem.tensor import Tensor
+from devmem_shaders import Kernel
+
+_MOST_PROGRAMS = 8
+_building = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A program as bytes. Unpickling a recipe starts no driver, so a scheduler can pass it on."""
+
+    digest: str
+    content: bytes = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, program: Program) -> Recipe:
+        file = io.BytesIO()
+        try:
+            _Pickler(file, protocol=5).dump(program)
+        except Error:
+            raise
+        except (TypeError, ValueError, pickle.PicklingError) as error:
+            raise InvalidArgument(f"The program's function cannot be pickled: {error}") from error
+        content = file.getvalue()
+        return cls(hashlib.sha256(content).hexdigest(), content)
+
+    def program(self) -> Program:
+        with _building:
+            return _build(self)
+
+
+@lru_cache(maxsize=_MOST_PROGRAMS)
+def _build(recipe: Recipe) -> Program:
+    program: Program = pickle.loads(recipe.content)
+    return program
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, Program):
+            return _compile, (obj.remake,)
+        if isinstance(obj, Device):
+            return registry.device, ()
+        if isinstance(obj, Tensor):
+            return Device.tensor, (obj.device, obj.numpy())
+        # Passes tell operators apart by identity, and a device keeps one build of each kernel.
+        if isinstance(obj, Operator) and (name := _importable_name(obj, obj.lower)):
+            return _find, name
+        if isinstance(obj, Kernel) and (name := _importable_name(obj, obj.function)):
+            return _find, name
+        return super().reducer_override(obj)
+
+
+def _importable_name(wrapper: object, function: Any) -> tuple[str, str] | None:
+    module, name = function.__module__, function.__qualname__
+    by_value = ["__main__", *cloudpickle.list_registry_pickle_by_value()]
+    if any(f"{module}.".startswith(f"{package}.") for package in by_value):
+        return None
+    return (module, name) if getattr(sys.modules.get(module), name, None) is wrapper else None
+
+
+def _find(module: str, name: str) -> Any:
+    return getattr(__import__(module, fromlist=[name]), name)
+
+
+def _compile(remake: Any) -> Any:
+    return remake(manager_for(None, None))

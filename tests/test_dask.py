@@ -1,0 +1,122 @@
+"""Programs over Dask arrays, against OpenCV on the whole."""
+
+import os
+import time
+
+import cv2
+import dask
+import dask.array as da
+import numpy as np
+import psutil
+import pytest
+from distributed import Client, LocalCluster, Nanny
+
+import devmem
+from devmem import errors, ops
+from devmem.dask import map_images, map_tiles
+
+IMAGES = np.random.default_rng(0).integers(0, 256, (24, 96, 128), np.uint8)
+
+
+@pytest.fixture(autouse=True)
+def default_device(monkeypatch):
+    monkeypatch.setenv("DEVMEM_DEVICE", "cpu")
+
+
+def compiled(function, example=IMAGES[0]):
+    return devmem.compile(function, example)
+
+
+def blur_twice(x):
+    return ops.gaussian5x5(ops.gaussian5x5(x))
+
+
+def expected(image):
+    for _ in range(2):
+        image = cv2.GaussianBlur(image, (5, 5), 0, borderType=cv2.BORDER_REFLECT_101)
+    return image
+
+
+@pytest.mark.parametrize("chunks", [(40, 50), (47, 128), (3, 127), (96, 128)])
+def test_tiles_equal_one_whole_run(chunks):
+    tiled = map_tiles(compiled(blur_twice), da.from_array(IMAGES[0], chunks), halo=4)
+    assert (tiled.shape, tiled.dtype) == (IMAGES[0].shape, np.uint8)
+    assert np.array_equal(tiled.compute(), expected(IMAGES[0]))
+
+
+def test_tiles_with_channels_and_several_results():
+    colour = np.dstack(IMAGES[:3])
+    program = compiled(lambda x: {"all": blur_twice(x), "green": blur_twice(x[..., 1])}, colour)
+    (results,) = dask.compute(map_tiles(program, da.from_array(colour, (48, 64, 1)), halo=4))
+    assert np.array_equal(results["all"], expected(colour))
+    assert np.array_equal(results["green"], expected(IMAGES[1]))
+
+
+def test_images_one_by_one_or_as_batches_of_one():
+    images = da.from_array(IMAGES, ((5, 0, 19), 50, -1))
+    blurred, corner = map_images(compiled(lambda x: (blur_twice(x), x[0, 0])), images)
+    assert np.array_equal(blurred.compute(), [*map(expected, IMAGES)])
+    assert np.array_equal(corner.compute(), IMAGES[:, 0, 0])
+    rows = map_images(compiled(lambda x: x[:, 0], IMAGES[:1]), images)
+    assert np.array_equal(rows.compute(), IMAGES[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("function", "halo", "message"),
+    [
+        (blur_twice, 2, "too small: the program reads 4 pixels"),
+        (lambda x: x - x[:1], 4, "the whole image"),
+        (lambda x: x[::2], 4, "must keep their size"),
+        (blur_twice, -1, "whole number"),
+    ],
+)
+def test_tiles_that_would_differ_are_refused(function, halo, message):
+    with pytest.raises(errors.InvalidArgument, match=message):
+        map_tiles(compiled(function), da.from_array(IMAGES[0], 32), halo)
+
+
+def test_a_cluster_of_two_backends_outlives_a_killed_worker(tmp_path):
+    others = [device.backend for device in devmem.devices() if device.backend != "cpu"]
+    if not others:
+        pytest.skip("needs a second backend")
+
+    def traced(x):
+        with (tmp_path / "traces").open("a") as log:
+            print(os.getpid(), x.device.backend, x.shape, file=log)
+        return blur_twice(x)
+
+    def load(chunk):
+        """Each worker stalls at its third chunk until one of them is dead."""
+        with (tmp_path / str(os.getpid())).open("ab") as log:
+            log.write(b".")
+            while log.tell() > 2 and not (tmp_path / "killed").exists():
+                (tmp_path / f"stalled {os.getpid()}").touch()
+                time.sleep(0.01)
+        return chunk
+
+    program = compiled(traced)
+    options = {"host": "127.0.0.1", "dashboard_address": None, "processes": True}
+    options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=0, threads_per_worker=1, **options) as cluster:
+        for backend in ("cpu", others[0]):
+            chosen = {"env": {"DEVMEM_DEVICE": backend}, "local_directory": str(tmp_path / "work")}
+            chosen = cluster.new_spec["options"] | chosen
+            cluster.worker_spec[backend] = {"cls": Nanny, "options": chosen}
+        cluster.scale(2)
+        with Client(cluster) as client:
+            client.wait_for_workers(2, timeout=120)
+            workers = list(client.run(os.getpid).values())
+            images = da.from_array(IMAGES, (1, -1, -1)).map_blocks(load, meta=IMAGES[:0, :0, :0])
+            future = client.compute(map_images(program, images))
+            deadline = time.monotonic() + 120
+            while len(list(tmp_path.glob("stalled *"))) < 2 and time.monotonic() < deadline:
+                time.sleep(0.01)
+            assert not future.done()
+            psutil.Process(workers[0]).kill()
+            (tmp_path / "killed").touch()
+            assert np.array_equal(future.result(timeout=120), [*map(expected, IMAGES)])
+            traces = [line.split()[:2] for line in (tmp_path / "traces").read_text().splitlines()]
+            tiled = map_tiles(program, da.from_array(IMAGES[0], (48, 64)), halo=4)
+            assert np.array_equal(tiled.compute(), expected(IMAGES[0]))
+    for_workers = [[backend for pid, backend in traces if int(pid) == one] for one in workers]
+    assert sorted(for_workers) == sorted([["cpu"], [others[0]]])
