@@ -113,12 +113,22 @@ def test_tuning_keeps_the_fastest_and_stores_it(cpu, tmp_path, monkeypatch):
         patch.delattr(tuning, "_search")
         assert steps(lambda x: count(count(x)), tune=True) == 20
         assert steps(lambda x: count(count(x))) == 2_000_000
-    for entry in (tmp_path / "kernels").iterdir():
+    stored = [x for x in tmp_path.rglob("*") if x.is_file() and b'"10"' in x.read_bytes()]
+    assert stored
+    for entry in stored:
         entry.write_bytes(entry.read_bytes().replace(b'"10"', b'"200000"'))
     assert steps(lambda x: count(count(x)), tune=True) == 20
 
 
-def test_every_alternative_of_a_convolution_is_right(cpu, monkeypatch):
+@pytest.fixture(params=["serial", "gpu"])
+def shaped(request, cpu):
+    """The CPU as it is, or with a GPU's schedules."""
+    changes = {"lockstep": 32, "vector_bytes": 16} if request.param == "gpu" else {}
+    with cpu.reopen(**changes) as device:
+        yield device
+
+
+def test_every_alternative_of_a_convolution_is_right(shaped, monkeypatch):
     rng = np.random.default_rng(0)
     x, w = (rng.standard_normal(shape, np.float32) for shape in [(1, 32, 7, 9), (70, 32, 3, 3)])
     windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (2, 3))
@@ -130,7 +140,7 @@ def test_every_alternative_of_a_convolution_is_right(cpu, monkeypatch):
             offers[:], graph.picks = offered, {name: picks}
 
         monkeypatch.setattr("devmem.graph.program.tune", pick)
-        return devmem.compile(lambda x: ops.conv2d(x, w), x, device=cpu, tune=True)(x).numpy()
+        return devmem.compile(lambda x: ops.conv2d(x, w), x, device=shaped, tune=True)(x).numpy()
 
     run({})
     assert min(Counter(subject for subject, _ in offers).values()) >= 2
