@@ -1,6 +1,8 @@
 """Find the people in a photo with OpenCV's trained HOG model, and save it with boxes around them.
 
-python examples/people.py [PHOTO] [-o people.png] [--threshold 0.3]
+python examples/people.py PHOTO [-o people.png] [--threshold 0.3]
+
+The model knows upright people, seen from head to foot and at least 100 pixels tall.
 """
 
 import argparse
@@ -18,25 +20,22 @@ from devmem.demo import photos
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Find the standing people in a photo.")
-    parser.add_argument("photo", nargs="?", type=Path, help="default: a photo of a cameraman")
+    parser.add_argument("photo", type=Path)
     parser.add_argument("-o", "--output", type=Path, default=Path("people.png"))
-    parser.add_argument("--threshold", type=float, default=0.0, help="the lowest score to report")
+    parser.add_argument("--threshold", type=float, default=0.3, help="the lowest score to report")
     options = parser.parse_args()
-    if options.photo and options.photo.resolve() == options.output.resolve():
+    if options.photo.resolve() == options.output.resolve():
         parser.error("the output would replace the photo; choose another with -o")
-    picture = photos.load(options.photo) if options.photo else photos.sample("camera")
+    picture = photos.load(options.photo)
     photo = np.asarray(picture)
     detector = cv2.HOGDescriptor_getDefaultPeopleDetector().ravel()
     model = ops.HogModel(ops.HogGeometry(), weights=detector[:-1], bias=detector[-1])
 
-    def find_people(x: devmem.Tensor) -> ops.Detections:
-        return ops.hog_detect(
-            x, model, options.threshold, scale_step=1.05, nms=True, min_distance=48
-        )
-
     device = devmem.device()
-    people = find_people(device.tensor(photo)).numpy()
-    picture = picture.convert("RGB")
+    hits = ops.hog_detect(
+        device.tensor(photo), model, options.threshold, scale_step=1.05, nms=True, min_distance=40
+    )
+    people = hits.numpy()
     draw = ImageDraw.Draw(picture)
     for x, y, width, height, _, score in people.tolist():
         draw.rectangle((x, y, x + width, y + height), outline="lime", width=2)
