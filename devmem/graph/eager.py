@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from devmem.errors import DtypeError
 from devmem.graph.context import require_device
 from devmem.graph.executable import Executable
+from devmem.graph.launch import Launch, Slot, lifetimes
 from devmem.graph.schedule import ScheduleBuilder, Signature
 from devmem.graph.trees import map_tensors, outline
 from devmem.region import Region
@@ -84,4 +85,21 @@ class EagerRunner:
 
         builder = ScheduleBuilder(self._device)
         builder.label = operator.name
-        return Executable(self._device, builder.lower(signatures, body), {})
+        schedule = builder.lower(signatures, body)
+        if not self._device.guarded:  # guards tell a temporary's first write from its slot
+            schedule.launches = _taking_turns(schedule.launches)
+        return Executable(self._device, schedule, {})
+
+
+def _taking_turns(launches: list[Launch]) -> list[Launch]:
+    """A run allocates all its slots at once, so a temporary moves into one that is done with."""
+    busy_until: dict[Slot, int] = {}
+    places: dict[Slot, tuple[Slot, int]] = {}
+    for slot, steps in lifetimes(launches).items():
+        idle = (x for x, end in busy_until.items() if end <= steps.start)
+        fitting = (x for x in idle if x.nbytes >= slot.nbytes)
+        host = min(fitting, key=lambda x: x.nbytes, default=slot)
+        busy_until[host] = steps.stop
+        if host is not slot:
+            places[slot] = host, 0
+    return [x.moved(places) if places.keys() & x.slots else x for x in launches]

@@ -153,6 +153,13 @@ def test_a_program_in_bands_finds_the_same(cpu):
         assert_array_equal(program(photo).numpy(), expected)
 
 
+def test_an_eager_search_over_scales_holds_one_level_at_a_time(cpu):
+    image = noise(600, 800)
+    with cpu.reopen(guarded=False) as device:
+        ops.hog_detect(device.tensor(image), PEOPLE, scale_step=1.05)
+        assert device.stats().peak < 20 * image.size  # all the levels together take over 100
+
+
 def test_models_share_what_they_can(cpu):
     geometries = SMALL, replace(SMALL, bins=2), replace(SMALL, window=(8, 8))
     models = [HogModel(g, np.ones(g.length, np.float32)) for g in geometries]

@@ -1,15 +1,14 @@
 """Histograms of oriented gradients."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import devmem_shaders as kl
 from devmem.graph.operator import constant, empty, launch, operator, target
 from devmem.memory.allocator import round_up
-from devmem.ops.layout import narrowed, view
+from devmem.ops.layout import view
 from devmem.ops.vision.hog_geometry import HogGeometry, Size, check_geometry, gradient_of
 from devmem.ops.vision.images import as_rows, border_of, check_image
-from devmem.spec import dense_strides
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.vision.borders import Border
 from devmem_shaders.kernels.vision.hog import Gradient, block_histograms, polar_gradient
@@ -65,25 +64,13 @@ def hog_descriptor(
     values = geometry.block_values
     pitch = padded(rows * values)
     blocks = empty((padded(columns), pitch), "float32")
-    planes = gradient_planes(x, [geometry], outside, Scratch())
+    planes = gradient_planes(x, [geometry], outside)
     by_rows = view(blocks, (rows, values, padded(columns)), (values, 1, pitch))
     fill_blocks(by_rows, planes, geometry, columns)
     down, across = geometry.blocks_in(geometry.window)
     row_step, column_step = geometry.steps(window_stride)
     strides = row_step * values, column_step * pitch, pitch, 1
     return view(blocks, (*windows, across, down * values), strides).reshape(shape)
-
-
-class Scratch:
-    """Temporaries that ever smaller images use in turn, so that an eager call holds one of each."""
-
-    def __init__(self) -> None:
-        self._largest: dict[Hashable, Tensor] = {}
-
-    def take(self, role: Hashable, shape: Sequence[int], dtype: str = "float32") -> Tensor:
-        if role not in self._largest or self._largest[role].size < math.prod(shape):
-            self._largest[role] = empty(shape, dtype)
-        return view(self._largest[role], shape, dense_strides(tuple(shape)))
 
 
 def vector_width() -> int:
@@ -95,15 +82,12 @@ def padded(extent: int) -> int:
     return round_up(extent, _LINE)
 
 
-def gradient_planes(
-    x: Tensor, geometries: Sequence[HogGeometry], border: Border, scratch: Scratch
-) -> Planes:
+def gradient_planes(x: Tensor, geometries: Sequence[HogGeometry], border: Border) -> Planes:
     """Magnitude and angle for geometries that agree on them, padded for their last vectors."""
     height, width = x.shape[:2]
     overhang = vector_width() * max(geometry.block_stride[1] for geometry in geometries)
-    magnitude, angle = (scratch.take(k, (height, padded(width + overhang))) for k in range(2))
-    visible = narrowed(magnitude, 1, range(width)), narrowed(angle, 1, range(width))
-    _fill_planes(x, visible, geometries[0].gradient, border)
+    magnitude, angle = (empty((height, padded(width + overhang)), "float32") for _ in range(2))
+    _fill_planes(x, (magnitude, angle), geometries[0].gradient, border)
     return magnitude, angle
 
 
@@ -112,7 +96,7 @@ def fill_blocks(out: Tensor, planes: Planes, geometry: HogGeometry, columns: int
     lanes = vector_width()
     row_weights = kl.fixed(constant(geometry.cell_weights(0), "float32"))
     grid = out.shape[0], -(-columns // lanes)
-    launch(block_histograms, grid, planes, row_weights, out, geometry.recipe, lanes)
+    launch(block_histograms, grid, planes, row_weights, out, columns, geometry.recipe, lanes)
 
 
 def _fill_planes(x: Tensor, planes: Planes, gradient: Gradient, border: Border) -> None:

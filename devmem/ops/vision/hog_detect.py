@@ -15,7 +15,7 @@ from devmem.ops.checks import check_shape, check_tensor, integers, real
 from devmem.ops.views import dense
 from devmem.ops.vision import detections
 from devmem.ops.vision.detections import MAX_DISTANCE, Detections
-from devmem.ops.vision.hog import Scratch, fill_blocks, gradient_planes, padded, vector_width
+from devmem.ops.vision.hog import fill_blocks, gradient_planes, padded, vector_width
 from devmem.ops.vision.hog_geometry import HogGeometry, Size, check_geometry, flag
 from devmem.ops.vision.images import border_of, check_image
 from devmem.ops.vision.scaling import scale_in_256ths
@@ -79,7 +79,7 @@ def hog_detect(
         for level in pyramid
         for k in level.models
     )
-    hits, scratch = detections.no_hits(room), Scratch()
+    hits = detections.no_hits(room)
 
     def score(blocks: Tensor, level: _Level, number: int) -> None:
         geometry, weights, bias = models[number]
@@ -104,16 +104,16 @@ def hog_detect(
     for level in pyramid:
         image = x
         if level.size != (height, width):
-            image = scratch.take("image", (*level.size, *x.shape[2:]), "uint8")
+            image = empty((*level.size, *x.shape[2:]), "uint8")
             scale_in_256ths(x, image)
         for alike in _grouped(level.models, lambda k: models[k].geometry.gradient):
-            planes = gradient_planes(image, [models[k].geometry for k in alike], outside, scratch)
+            planes = gradient_planes(image, [models[k].geometry for k in alike], outside)
             for sharing in _grouped(alike, lambda k: _without_window(models[k].geometry)):
                 geometry = models[sharing[0]].geometry
                 rows, columns = geometry.blocks_in(level.size)
                 step = max(models[k].geometry.steps(window_stride)[1] for k in sharing)
                 pitch = padded(columns + vector_width() * min(step, _WIDEST_STEP))
-                blocks = scratch.take("blocks", (rows, geometry.block_values, pitch))
+                blocks = empty((rows, geometry.block_values, pitch), "float32")
                 fill_blocks(blocks, planes, geometry, columns)
                 for number in sharing:
                     score(blocks, level, number)

@@ -1,7 +1,7 @@
 """Histograms of oriented gradients: from pixels to normalised blocks, and to windows' scores.
 
 In the last two steps, a vector's lanes are neighbouring blocks or windows. Lanes beyond the image
-work on their rows' unwritten padding, and nothing uses what they find.
+work on the zeros that pad their rows, and nothing uses what they find.
 """
 
 import math
@@ -59,7 +59,7 @@ def polar_gradient(
 ) -> None:
     """Each position finds the magnitude and angle of `span` pixels of a row."""
     y, part = kl.position()
-    height, width = image.shape[0], planes[0].shape[1]
+    height, width = image.shape[0], image.shape[1] // channels
     first = part * span
     # The clamp changes no row. It tells the launch which part of the image is read.
     above, below = (kl.clamp(border.locate(y + k, height), y - 1, y + 1) for k in (-1, 1))
@@ -91,6 +91,14 @@ def polar_gradient(
     for k in kl.loop(start - first + end - stop):  # the few pixels that no vector covered
         x = kl.select(k < start - first, first, first + stop - start) + k
         visit_pixel(kl.clamp(x, first, end - 1))
+    with kl.when(end == width):
+        for plane in planes:
+            _pad(plane, (y,), width, lanes)
+
+
+def _pad(out: kl.Buffer, row: tuple[kl.Value, ...], start: kl.Index, lanes: int) -> None:
+    for x in kl.loop(start, out.shape[-1], lanes):
+        out.store((*row, x), kl.constant(0.0, kl.f32.with_lanes(lanes)), count=out.shape[-1] - x)
 
 
 class Block(NamedTuple):
@@ -133,6 +141,7 @@ def block_histograms(
     planes: tuple[kl.Buffer, kl.Buffer],
     row_weights: kl.Buffer,
     out: kl.Buffer,
+    columns: kl.Int,
     block: Block,
     lanes: int,
 ) -> None:
@@ -165,6 +174,9 @@ def block_histograms(
             total.set(kl.fma(sums[i, k], shares[j], total))
     for k, value in enumerate(block.normalised([total.get() for total in totals.values()])):
         out.store((row, k, part * lanes), value)
+    with kl.when(lanes > 1 and (part + 1) * lanes >= columns):
+        for k in kl.loop(len(totals)):
+            _pad(out, (row, k), (part + 1) * lanes, lanes)
 
 
 def _columns(
