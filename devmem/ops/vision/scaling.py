@@ -148,7 +148,8 @@ def _resample(
         vectors = column_table[0].reshape(-1, lanes)
         reach = (vectors.max(axis=1) - vectors[:, 0]).max() + max(columns.taps, 1) * channels
         window = int(-(-reach // lanes)) if reach <= _WIDEST_WINDOW * lanes else 0
-        launch(resample_by_lines, (height, -(-width // span)), *arguments, span, window)
+        sparse = not window and columns.taps * channels <= lanes < (pitch - 1) * channels
+        launch(resample_by_lines, (height, -(-width // span)), *arguments, span, window, sparse)
     else:
         launch(resample, (height, -(-width // 4)), *arguments)
 

@@ -35,7 +35,12 @@ def _compare(device: Device, rng: Generator, sizes: _Sizes, dtype: str, **option
 
 @case(quick=True)
 def bilinear(device: Device, rng: Generator) -> None:
-    _compare(device, rng, [*_SHRINK, *_GROW, *_TINY, ((30, 60), (20, 40))], "uint8")
+    _compare(
+        device,
+        rng,
+        [*_SHRINK, *_GROW, *_TINY, ((30, 60), (20, 40)), ((5, 9001, 3), (2, 224))],
+        "uint8",
+    )
 
 
 @case()

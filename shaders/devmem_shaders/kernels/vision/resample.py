@@ -1,6 +1,6 @@
 """Resampling by tables: each output is a weighted sum over a box of the source."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -87,11 +87,13 @@ def resample_by_lines(
     channels: kl.Int,
     span: kl.Int,
     window: int,
+    sparse: bool,
 ) -> None:
     """Each position blends its source rows into a line, then makes `span` outputs from that.
 
     All the taps of a vector of outputs lie within `window` vectors of the line. At 0, they
-    lie too far apart, and are read one by one. A source row has at least one vector.
+    lie too far apart, and are read one by one. If they are `sparse`, the line is made only under
+    each pixel's taps, which fit one vector. A source row has at least one vector.
     """
     y, part = kl.position()
     lanes = kl.target().lanes(arithmetic.total.nbytes)
@@ -107,7 +109,11 @@ def resample_by_lines(
     def source(x: kl.Value, dy: kl.Index) -> kl.Value:
         return arithmetic.start(image.load((top + dy, x), lanes))
 
-    for x in cover(start, stop, lanes):
+    def under_pixels() -> Iterator[kl.Value]:
+        for pixel in kl.loop(first // channels, kl.ceil_divide(end, channels)):
+            yield kl.clamp(columns.table[0, pixel * channels], start, stop - lanes)
+
+    for x in under_pixels() if sparse else cover(start, stop, lanes):
         line.store(x - start, _blend(rows, y, 1, partial(source, x), arithmetic, lanes))
 
     def pick(left: list[kl.Value], dx: kl.Index) -> kl.Value:
