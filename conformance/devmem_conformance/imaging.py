@@ -45,7 +45,8 @@ def convolve(
 ) -> Array:
     quotient = correlate(x, kernel, **border) / (scale or max(1, abs(int(kernel.sum()))))
     whole: Array = np.rint(quotient) if rounding == "nearest" else np.trunc(quotient)
-    return np.asarray(whole.clip(np.iinfo(dtype).min, np.iinfo(dtype).max), dtype)
+    saturated: Array = whole.clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+    return saturated
 
 
 def gaussian5x5(x: Array, rounding: str = "nearest", **border: Any) -> Array:

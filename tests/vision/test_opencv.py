@@ -45,10 +45,8 @@ def assert_near(result, expected, tolerance):
 
 
 def check_gaussian(image, x, border="reflect101"):
-    # OpenCV does not blur along an axis of one pixel, which matters only for a constant border.
-    if border != "constant" or min(image.shape[:2]) > 1:
-        expected = cv2.GaussianBlur(image, (5, 5), 0, borderType=BORDERS[border])
-        assert_near(ops.gaussian5x5(x, border=border), expected, 0)
+    expected = cv2.GaussianBlur(image, (5, 5), 0, borderType=BORDERS[border])
+    assert_near(ops.gaussian5x5(x, border=border), expected, 0)
 
 
 def check_pyramid(image, x):
