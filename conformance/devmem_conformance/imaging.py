@@ -51,7 +51,7 @@ def convolve(
 
 def gaussian5x5(x: Array, rounding: str = "nearest", **border: Any) -> Array:
     total = correlate(x, np.outer(BINOMIAL, BINOMIAL), **border)
-    return (total + 128 * (rounding == "nearest") >> 8).astype(np.uint8)
+    return np.asarray(total + 128 * (rounding == "nearest") >> 8, np.uint8)
 
 
 def gaussian_pyramid(x: Array, levels: int, **options: Any) -> list[Array]:
