@@ -9,6 +9,7 @@ PYTHON := .venv/bin/python
 environment = $(addprefix .venv/.has-,$(1))
 endif
 
+JOBS ?= 4
 NVIDIA := $(if $(shell command -v nvidia-smi),cuda)
 GPU_BACKENDS := import devmem; print(*{f"--backend={d.backend}": 0 for d in devmem.devices() if d.kind == "gpu"})
 
@@ -39,7 +40,7 @@ gpu: $(call environment,bench $(NVIDIA))
 	@backends=$$($(PYTHON) -c '$(GPU_BACKENDS)') || exit; \
 	if [ -z "$$backends" ]; then echo "No GPU was found:"; $(PYTHON) -m devmem devices; exit 1; fi; \
 	mkdir -p out; \
-	$(PYTHON) -m devmem.conformance $$backends --json out/conformance.json; conformance=$$?; \
+	$(PYTHON) -m devmem.conformance $$backends --jobs $(JOBS) --json out/conformance.json; conformance=$$?; \
 	$(PYTHON) -m benchmarks $$backends --json out/benchmarks.json $(ARGS) && exit $$conformance
 
 .venv/pyvenv.cfg:

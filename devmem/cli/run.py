@@ -28,6 +28,9 @@ def register(commands: Any) -> None:
     parser.add_argument("--device", help="default: a GPU if there is one, else cpu")
     parser.add_argument("--precision", choices=("float32", "float16"), default="float32")
     parser.add_argument(
+        "--memory-limit", type=int, metavar="N", help="keep the pool within N bytes"
+    )
+    parser.add_argument(
         "--pixels",
         choices=("imagenet", "unit", "raw"),
         default="imagenet",
@@ -50,7 +53,13 @@ def run(options: argparse.Namespace) -> None:
         for name, path in _files(options.inputs, model.inputs).items()
     }
     shapes = {name: array.shape for name, array in arrays.items()}
-    program = load(model, options.device, shapes=shapes, precision=options.precision)
+    program = load(
+        model,
+        options.device,
+        shapes=shapes,
+        precision=options.precision,
+        memory_limit=options.memory_limit,
+    )
     tensors = program(**arrays)
     tensors = tensors if len(program.outputs) > 1 else [tensors]
     results: dict[str, Any] = {n: x.numpy() for n, x in zip(program.outputs, tensors, strict=True)}

@@ -45,15 +45,19 @@ def _random_graph(rng: Generator, layers: list[Layer], depth: int) -> Callable[[
 def _check_random_graphs(
     device: Device, rng: Generator, x: Array, layers: list[Layer], graphs: int
 ) -> None:
+    """The smallest limit runs as users run it, and a random one under guards."""
     banded = 0
-    for _ in range(graphs):
-        graph = _random_graph(rng, layers, depth=7)
-        expected = graph(device.tensor(x)).numpy()
-        smallest = _smallest_limit(graph, x, device)
-        largest = devmem.compile(graph, x, device=device).memory.pool_bytes
-        banded += smallest < largest
-        for limit in (smallest, int(rng.integers(smallest, max(smallest, largest) + 1))):
-            check.exact(_limited(graph, x, device, limit)(x), expected, f"the result in {limit}")
+    with device.reopen(guarded=True) as guarded:
+        for _ in range(graphs):
+            graph = _random_graph(rng, layers, depth=7)
+            expected = graph(device.tensor(x)).numpy()
+            smallest = _smallest_limit(graph, x, device)
+            largest = devmem.compile(graph, x, device=device).memory.pool_bytes
+            banded += smallest < largest
+            between = int(rng.integers(smallest, max(smallest, largest) + 1))
+            for where, limit in ((device, smallest), (guarded, between)):
+                result = _limited(graph, x, where, limit)(x).numpy()
+                check.exact(result, expected, f"the result in {limit:,} bytes")
     check.that(banded > 0, "no graph could be made smaller")
 
 

@@ -1,0 +1,61 @@
+"""Bands under `memory_limit`: what they reach, and what a limit that is too small gets."""
+
+import cv2
+import numpy as np
+import pytest
+
+import devmem
+from devmem import ops
+from devmem.errors import InvalidArgument, LimitTooSmall
+
+
+def magnitude(photo):
+    gx, gy = (ops.cast(g, "float32") for g in ops.sobel(ops.gaussian5x5(photo)))
+    return ops.scale(ops.sqrt(gx * gx + gy * gy), (photo.shape[0] // 2, photo.shape[1] // 2))
+
+
+def test_a_chain_in_a_tenth_of_its_bound_gives_opencvs_answer(device):
+    photo = np.random.default_rng(0).integers(0, 256, (1080, 701), np.uint8)
+    limit = photo.size * 8 // 10
+    program = devmem.compile(magnitude, photo, device=device, memory_limit=limit)
+    blurred = cv2.GaussianBlur(photo, (5, 5), 0)
+    gx, gy = (cv2.Sobel(blurred, cv2.CV_32F, 1 - k, k) for k in range(2))
+    expected = cv2.resize(cv2.magnitude(gx, gy), (350, 540))
+    assert program.memory.pool_bytes <= limit
+    np.testing.assert_allclose(program(photo).numpy(), expected, atol=1e-4 * expected.max())
+
+
+def test_the_error_gives_a_limit_that_works(cpu):
+    photo = devmem.Spec((480, 640), "uint8")
+    with pytest.raises(LimitTooSmall, match="smallest limit that works is") as refusal:
+        devmem.compile(magnitude, photo, device=cpu, memory_limit=100)
+    smallest = refusal.value.smallest
+    program = devmem.compile(magnitude, photo, device=cpu, memory_limit=smallest)
+    assert program.memory.pool_bytes <= smallest < program.memory.unshared_bytes // 20
+
+
+def test_a_batch_is_split_between_and_within_its_images(cpu):
+    rng = np.random.default_rng(0)
+    x = rng.integers(-3, 4, (6, 4, 64, 20)).astype(np.float32)
+    w = rng.integers(-1, 2, (16, 4, 3, 3)).astype(np.float32)
+
+    def network(x):
+        return ops.max_pool(ops.relu(ops.conv2d(x, w, pads=1)), 2, strides=2)
+
+    one_image = 16 * 64 * 20 * 4
+    program = devmem.compile(network, x, device=cpu, memory_limit=one_image // 2)
+    np.testing.assert_array_equal(program(x).numpy(), network(cpu.tensor(x)).numpy())
+
+
+def test_the_limit_holds_for_other_shapes(cpu):
+    program = devmem.compile(
+        magnitude, devmem.Spec((64, 64), "uint8"), device=cpu, memory_limit=10**5
+    )
+    program(np.zeros((600, 800), np.uint8))
+    assert program.memory.pool_bytes <= 10**5 < program.memory.unshared_bytes
+
+
+@pytest.mark.parametrize("limit", [-1, 1.5, "1 MiB"])
+def test_a_limit_is_a_number_of_bytes(cpu, limit):
+    with pytest.raises(InvalidArgument, match="memory_limit must be a whole number"):
+        devmem.compile(ops.relu, np.zeros(4, np.float32), device=cpu, memory_limit=limit)
