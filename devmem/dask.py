@@ -80,9 +80,9 @@ def map_tiles(
     ]
     image = image.rechunk(chunks)
     depth = {axis: halo if image.numblocks[axis] > 1 else 0 for axis in axes}
-    tiles = overlap(image, depth, "none")  # type: ignore[no-untyped-call]
+    tiles = overlap(image, depth, "none")
     arrays = iter(_map(_run_tile, program, tiles, axes, layouts))
-    return map_tensors(lambda _: trim_internal(next(arrays), depth, "none"), results)  # type: ignore[no-untyped-call]
+    return map_tensors(lambda _: trim_internal(next(arrays), depth, "none"), results)
 
 
 def _only_input(program: Program, array: Any) -> Spec:

@@ -60,7 +60,7 @@ def _normalised(v: Array, norm: str, clip: float) -> Array:
     if norm == "l2hys":
         v = np.minimum(v, clip)
         v = v / (np.linalg.norm(v, axis=-1, keepdims=True) + 0.001)
-    return v
+    return np.asarray(v)
 
 
 def in_order(hits: Array) -> Array:

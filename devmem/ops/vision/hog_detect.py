@@ -90,12 +90,17 @@ def hog_detect(
             _spans(count, strides[number][axis], geometry.window[axis], level.factor, x.shape[axis])
             for axis, count in ((1, columns), (0, rows))
         ]
+        down, across = geometry.blocks_in(geometry.window)
         scan = Scan(
-            *map(kl.runtime, (*geometry.blocks_in(geometry.window), row_step)),
-            column_step if lanes > 1 else kl.runtime(column_step),
-            kl.runtime(columns),
-            kl.general(constant(np.vstack(spans), "int32")),
-            *map(kl.runtime, (number, float(bias), float(threshold))),
+            down=kl.runtime(down),
+            across=kl.runtime(across),
+            row_step=kl.runtime(row_step),
+            column_step=column_step if lanes > 1 else kl.runtime(column_step),
+            columns=kl.runtime(columns),
+            spans=kl.general(constant(np.vstack(spans), "int32")),
+            model=kl.runtime(number),
+            bias=kl.runtime(float(bias)),
+            threshold=kl.runtime(float(threshold)),
         )
         tensors = map(kl.general, (blocks, weights, hits))
         grid = rows, -(-columns // lanes)

@@ -1,5 +1,7 @@
 """The limits that a device declares hold, and work beyond them is split or refused."""
 
+from typing import Any
+
 import numpy as np
 from numpy.random import Generator
 
@@ -20,7 +22,7 @@ def _add_row_above(out: kl.Buffer, x: kl.Buffer) -> None:
 
 
 @case(limits={"bindings": {"max_binding": 8192}, "groups": {"max_groups": 3}})
-def launches_are_cut_into_windows(device: Device, rng: Generator, limits: dict[str, int]) -> None:
+def launches_are_cut_into_windows(device: Device, rng: Generator, limits: dict[str, Any]) -> None:
     data = sample(rng, (203, 301), "uint8")
     with device.reopen(**limits) as small:
         out = small.empty(data.shape, "uint8")

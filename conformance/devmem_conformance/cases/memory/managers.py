@@ -27,7 +27,9 @@ def _group(manager: MemoryManager, *sizes: int) -> tuple[MemoryGroup, list[Tenso
 def only_disjoint_lifetimes_share_memory(device: Device, rng: Generator, lifetimes: str) -> None:
     with device.reopen() as own:
         with MemoryManager(own, lifetimes) as manager:
-            group, alive, together = manager.group(), list[Tensor](), []
+            group = manager.group()
+            alive: list[Tensor] = []
+            together: list[tuple[Tensor, Tensor]] = []
             for size in rng.integers(1, 5000, 40).tolist():
                 alive.append(group.manage(size, "uint8"))
                 together += combinations(alive, 2)
@@ -103,8 +105,8 @@ def misuse_of_a_group_is_named(device: Device) -> None:
     with check.raises(errors.InvalidState, "already ended"):
         group.end(tensor)
     with group:  # the first acquire populates
-        tensor.region.write(np.float32([1, 2, 3, 4]))
-        check.exact(tensor, np.float32([1, 2, 3, 4]))
+        tensor.region.write(np.array([1, 2, 3, 4], np.float32))
+        check.exact(tensor, np.array([1, 2, 3, 4], np.float32))
     with check.raises(errors.InvalidState, "no memory now for gradients"):
         tensor.region.read()
 

@@ -22,7 +22,7 @@ def direct_host_access_works_or_says_to_map(device: Device) -> None:
             x.numpy(copy=False)
     with check.raises(ValueError, "read-only"):
         np.asarray(x)[0] = 3
-    check.exact(x, np.int32([[1] * 3, [2 * x.region.mapped] * 3]))
+    check.exact(x, np.array([[1] * 3, [2 * x.region.mapped] * 3], np.int32))
 
 
 @case(quick=True)

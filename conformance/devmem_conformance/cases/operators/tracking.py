@@ -42,7 +42,7 @@ def tracks_match_their_definition(device: Device, rng: Generator) -> None:
         {"iterations": 2, "epsilon": 5, "termination": "iterations", "levels": 1},
         {"iterations": 1, "epsilon": 0.005, "termination": "epsilon"},
         {"epsilon": 5},
-        {"initial": points + np.float32(_SHIFT), "levels": 1, "iterations": 1},
+        {"initial": points + np.array(_SHIFT, np.float32), "levels": 1, "iterations": 1},
     ):
         check.that(_compare(device, frames, points, **options).sum() >= 12, "points were lost")
     found = _compare(device, frames, points, min_eigenvalue=0.03)

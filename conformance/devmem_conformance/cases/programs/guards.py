@@ -60,7 +60,7 @@ def _run(mode: str, function: Callable[..., Any], x: Tensor) -> Any:
 
 @case(quick="first", mode=_MODES)
 def stray_accesses_are_named_and_stopped(device: Device, mode: str) -> None:
-    lines = {}
+    lines: dict[str, str] = {}
 
     def faulty(x: Tensor, to: int, at: int, grid: int) -> Tensor:
         first, lines["first"] = own.empty(_LENGTH, "int32"), _here()
@@ -145,7 +145,7 @@ def discarded_lanes_may_be_unwritten(device: Device) -> None:
         x, out = own.empty(_LENGTH, "int32"), own.empty(8, "int32")
         x.region.write(_DATA[:34])
         _keep_lanes(out, x, 6, grid=1)
-        check.exact(out, np.int32([28, 29, 30, 31, 32, 33, 0, 0]))
+        check.exact(out, np.array([28, 29, 30, 31, 32, 33, 0, 0], np.int32))
         with check.raises(errors.UnwrittenRead, "reads element 34 of"):
             _keep_lanes(out, x, 7, grid=1)
 

@@ -97,8 +97,8 @@ class _Solo:
                     x = kl.minimum(start + k, plane.width - lanes)
                     with kl.when(x - left < length):
                         self._tile.store((y, x - left + lanes), plane.read(row, x, beyond, lanes))
-        for k in kl.loop(kl.minimum(length - (stop - start), length)):  # what no vector covered
-            x = left + kl.select(left + k < start, k, k + stop - start)
+        for n in kl.loop(kl.minimum(length - (stop - start), length)):  # what no vector covered
+            x = left + kl.select(left + n < start, n, n + stop - start)
             element, beyond = plane.locate_element(x)
             for y in kl.loop(self.window + 1):
                 value = plane.read(self._rows[y], element, beyond | outside(top + y, height))

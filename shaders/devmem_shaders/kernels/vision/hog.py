@@ -175,8 +175,8 @@ def block_histograms(
     for k, value in enumerate(block.normalised([total.get() for total in totals.values()])):
         out.store((row, k, part * lanes), value)
     with kl.when(lanes > 1 and (part + 1) * lanes >= columns):
-        for k in kl.loop(len(totals)):
-            _pad(out, (row, k), (part + 1) * lanes, lanes)
+        for plane in kl.loop(len(totals)):
+            _pad(out, (row, plane), (part + 1) * lanes, lanes)
 
 
 def _columns(
