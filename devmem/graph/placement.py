@@ -4,7 +4,7 @@ A dry run of a graph notes which results end up as parts of others. The real run
 operators strided views of the whole, and the copies fall away.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -34,19 +34,22 @@ class Placements:
         if slot in self._results and slot_of(whole) in self._results and part.size:
             self._parts.setdefault(slot, _Part(part, slot_of(whole), axis, start))
 
-    def resolve(self) -> dict[Hashable, Tensor]:
-        """For each result's key, the tensor to write. A whole always comes after its parts."""
+    def resolve(self, affords: Callable[[int], bool]) -> dict[Hashable, Tensor]:
+        """For each result's key, the tensor to write.
+
+        A whole is alive from its first part on. Under a tight limit, copying may need less.
+        """
         wholes = {part.whole for part in self._parts.values()}
         views: dict[Slot, Tensor] = {}
-        for slot, (_, result) in reversed(self._results.items()):
+        for slot, (_, result) in reversed(self._results.items()):  # wholes before their parts
             part = self._parts.get(slot)
             axes = _axes_in(part.seen_as, result) if part and slot.varies else None
-            if part and axes is not None:
+            if part and axes is not None and part.whole in views:
                 whole = views[part.whole]
                 strides = tuple(0 if axis is None else whole.strides[axis] for axis in axes)
                 offset = whole.offset + part.start * whole.strides[part.axis]
                 views[slot] = _like(result, slot_of(whole), strides, offset)
-            elif slot in wholes:
+            elif slot in wholes and affords(slot.nbytes):
                 views[slot] = _like(result, replace(slot, varies=False), result.strides, 0)
         return {self._results[slot][0]: view for slot, view in views.items()}
 

@@ -131,7 +131,7 @@ class Graph(Context):
             dry.choices, dry.picks = builder.choices, builder.picks
             with dry.activated():
                 self._lower(dry, self.inputs)
-            builder.placed = dry.placements.resolve()
+            builder.placed = dry.placements.resolve(builder.affords)
         return builder.lower(self.signatures, lambda inputs: self._lower(builder, inputs))
 
     def _lower(self, builder: ScheduleBuilder, inputs: list[Tensor]) -> Any:

@@ -67,7 +67,8 @@ def _fit(lower: Callable[[float], Schedule], measure: _Measure, limit: int | Non
         variant = _Variant(lower(room), measure)
     if fitting:
         return min(fitting, key=lambda option: option.microseconds).schedule
-    smallest = min(variant.smallest(), _Option(schedule, measure(schedule), 0), key=_size)
+    smallest = min((each.smallest() for each in dict.fromkeys([fastest, variant])), key=_size)
+    smallest = min(smallest, _Option(schedule, measure(schedule), 0), key=_size)
     if smallest.pool_bytes > limit:
         raise LimitTooSmall(limit, smallest.pool_bytes)
     return smallest.schedule
