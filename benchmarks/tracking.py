@@ -2,6 +2,8 @@
 
 import multiprocessing
 from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -33,6 +35,10 @@ def run(bench: Bench) -> None:
 
     cv2.setNumThreads(bench.threads)
     for device in bench.devices:
+        if device.backend == "opencl":  # before a HOGDescriptor makes OpenCV choose a device
+            with suppress(NotMeasured):
+                require_opencl(device.name)
+    for device in bench.devices:
         title = "Detection and tracking"
         tables = {mode: bench.table(f"{title}, {mode}", device) for mode in ("eager", "compiled")}
         for label, size in SIZES.items():
@@ -42,7 +48,7 @@ def run(bench: Bench) -> None:
                 peers = {"OpenCV": lambda case=case: partial(case.theirs, *case.inputs)}
                 if device.backend == "opencl":
                     peers = {"OpenCV UMat": partial(_umat, device.name, name, size)}
-                check = partial(case.compare, case.theirs(*case.inputs))
+                check = partial(case.compare, deepcopy(case.theirs(*case.inputs)))
                 for mode, table in tables.items():
                     ours = partial(_devmem, case, device, mode)
                     table.compare(f"{name} {label}", ours=ours, peers=peers, check=check)
@@ -63,9 +69,14 @@ def _cases(size: tuple[int, int]) -> dict[str, Case]:
     people.setSVMDetector(detector)
     whole = cv2.HOGDescriptor(size[::-1], (16, 16), (8, 8), (8, 8), 9, 1, -1, 0, 0.2, True)
 
+    outputs: dict[type, list[Any]] = {}
+
     def gradient(x: Any) -> Any:
-        derivatives = (cv2.Sobel(x, cv2.CV_32F, 1 - k, k, ksize=1) for k in range(2))
-        return cv2.cartToPolar(*derivatives)
+        """It writes over its last results, which saves OpenCV from touching fresh memory."""
+        out = outputs.setdefault(type(x), [None] * 4)
+        out[:2] = (cv2.Sobel(x, cv2.CV_32F, 1 - k, k, out[k], ksize=1) for k in range(2))
+        out[2:] = cv2.cartToPolar(*out)
+        return out[2:]
 
     def detection(image: NDArray[np.uint8], step: float | None) -> Case:
         # Only detectMultiScale has an OpenCL path. With a step of 1 it searches one scale.
@@ -158,6 +169,9 @@ def _on_host(result: Any) -> NDArray[Any]:
 def _compare_hits(expected: Any, result: Any) -> None:
     if isinstance(result, np.ndarray):
         result = [hit[:4] for hit in result.tolist()], result["score"]
+    elif len(result[0]) != len(result[1]):  # OpenCV's OpenCL path gives no scores
+        close_to(len(expected[0]), 0.1 * len(expected[0]))(len(result[0]))
+        return
     wanted, got = (
         dict(zip(map(tuple, boxes), np.ravel(scores), strict=True))
         for boxes, scores in (expected, result)
