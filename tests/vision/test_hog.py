@@ -91,9 +91,10 @@ def test_descriptors_of_other_geometries(cpu, geometry, stride):
 
 
 @pytest.mark.parametrize(("window", "stride"), [((1080, 1920), None), ((128, 64), (56, 32))])
-def test_descriptors_at_1080p(cpu, window, stride):
+@pytest.mark.long
+def test_descriptors_at_1080p(device, window, stride):
     image = cv2.resize(data.coffee(), (1921, 1080), interpolation=cv2.INTER_CUBIC)[..., 1].copy()
-    assert_descriptors_match(cpu, image, HogGeometry(window), stride)
+    assert_descriptors_match(device, image, HogGeometry(window), stride)
 
 
 @pytest.mark.parametrize(
@@ -130,9 +131,10 @@ def test_levels_limit_the_scales(cpu):
     assert set(hits["width"][hits["x"] == 0]) == {64, 80, 100}
 
 
-def test_people_at_8k(cpu):
+@pytest.mark.long
+def test_people_at_8k(device):
     image = np.tile(data.camera(), (9, 15))[:4320, :7679].copy()
-    hits = ops.hog_detect(cpu.tensor(image), PEOPLE, -2).numpy()
+    hits = ops.hog_detect(device.tensor(image), PEOPLE, -2).numpy()
     top, left = 4320 - 400, 7168  # OpenCV takes seconds for the whole frame
     corners, scores = opencv(PEOPLE.geometry).detect(image[top:, left:], -2, (8, 8), (0, 0))
     inner = (corners > 0).all(axis=1)

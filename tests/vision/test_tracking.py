@@ -47,8 +47,9 @@ def test_tracks_on_every_backend(device, name):
     assert_tracks_match(device, *scene(name))
 
 
-def test_colour_tracks(cpu):
-    assert_tracks_match(cpu, *scene("colour"))
+@pytest.mark.long
+def test_colour_tracks(device):
+    assert_tracks_match(device, *scene("colour"))
 
 
 @pytest.mark.parametrize(
@@ -75,10 +76,11 @@ def test_initial_estimates(cpu):
     assert_tracks_match(cpu, old, new, points[inside], ours, **theirs)
 
 
-def test_tracks_at_8k(cpu):
+@pytest.mark.long
+def test_tracks_at_8k(device):
     old, new, points = scene("grey")
     old, new = (np.pad(x, [(4320 - 512, 0), (7679 - 501, 0)]) for x in (old, new))
-    assert_tracks_match(cpu, old, new, points + np.float32([7679 - 501, 4320 - 512]))
+    assert_tracks_match(device, old, new, points + np.float32([7679 - 501, 4320 - 512]))
 
 
 def test_a_stereo_pair(cpu):
