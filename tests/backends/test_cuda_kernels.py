@@ -35,6 +35,9 @@ class CollectingDriver(CpuDriver):
         block.memory[: 1 << 24] = 0  # so that counts which no kernel wrote are harmless
         return block
 
+    def read(self, queue, block, offset, out):
+        out[:] = 0  # also where a block is used again
+
     def build(self, modules):
         self._sources.update(dict.fromkeys(map(Cuda().render, modules)))
         return list(modules)

@@ -110,8 +110,9 @@ def no_hit_is_lost_to_the_loop_budget(device: Device, rng: Generator) -> None:
     (model,) = _models(rng, _SMALL)
     flat = device.tensor(np.zeros((611, 487), np.uint8))
     hits = ops.hog_detect(flat, model, -np.inf, nms=True, min_distance=2).numpy()
-    y, x = np.mgrid[:600:2, :480:2].reshape(2, -1)
-    check.exact(np.array([hits["y"], hits["x"]]), np.array([y, x], np.int32), "the corners")
+    check.equal(len(hits), 300 * 240, "the number of hits")
+    y, x = np.divmod(np.arange(len(hits), dtype=np.int32), 240)
+    check.exact([hits["y"], hits["x"]], [2 * y, 2 * x], "the corners")
 
 
 @case()
