@@ -23,6 +23,7 @@ from devmem.ops.layout import (
 from devmem.spec import Dtype, Shape, checked_dtype
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.elementwise import Sweep, elementwise, elementwise_in_tiles
+from devmem_shaders.sizes import ceil_divide
 
 Operand: TypeAlias = TensorLike | float
 _SERIAL_SPAN = 4096
@@ -104,7 +105,7 @@ def sweep_of(views: Sequence[Tensor], *, long_loops: bool = False) -> tuple[Shap
     machine = target()
     most = _SERIAL_SPAN if machine.serial else _EMULATED_SPAN if machine.emulated else lanes
     span = min(most, bindable) if width > lanes and (machine.serial or not long_loops) else lanes
-    grid = outer if outer and 0 < width <= span else [*outer, -(-width // span)]
+    grid = outer if outer and 0 < width <= span else [*outer, ceil_divide(width, span)]
     return tuple(grid), Sweep(lanes, span)
 
 
@@ -122,7 +123,7 @@ def _assign_in_tiles(views: Sequence[Tensor], expression: Expression, axis: int)
     # Each row repeats the formula's code. Eight rows of f32 fill a sector of a GPU's cache.
     most = 4 if expression.terms > 8 else max(_most_lanes(views), 8)
     rows = vector_lanes(height, min(most, bindable_lanes(views, -2)))
-    grid = (*others, -(-height // rows), -(-width // lanes))
+    grid = (*others, ceil_divide(height, rows), ceil_divide(width, lanes))
     wrap = passing(views, len(grid), 2 + expression.numbers)
     crossing = {id(x): x for x in sources if x.strides[-2] == 1 and x.strides[-1] not in (0, 1)}
     turned = tuple(wrap(swapped(x)) for x in crossing.values())

@@ -13,6 +13,7 @@ from devmem.tensor import Tensor
 from devmem_shaders.kernels.product import pack_filters
 from devmem_shaders.kernels.slide import Filters, Patch
 from devmem_shaders.kernels.window import Window
+from devmem_shaders.sizes import ceil_divide
 
 _SMALL = (1, 2, 4, 8)
 
@@ -54,7 +55,8 @@ def correlate_groups(
     def pack(patch: Patch) -> Filters:
         total, lanes = groups * count, patch.channels
         side_by_side = reshape(permuted(filters, (1, 2, 3, 0, 4)), (1, height, width, depth, total))
-        packed = empty((1, -(-total // lanes), 1 + window.taps * depth, lanes), filters.dtype)
+        patches, terms = ceil_divide(total, lanes), 1 + window.taps * depth
+        packed = empty((1, patches, terms, lanes), filters.dtype)
         biases = None if bias is None else expanded(bias, [0])
         launch(pack_filters, (*packed.shape[:3], 1), packed, side_by_side, biases, lanes)
         return Filters(kl.fixed(packed), depth, count)

@@ -25,6 +25,7 @@ from devmem_shaders.kernels.formula import Apply
 from devmem_shaders.kernels.product import Tile
 from devmem_shaders.kernels.rounding import saturating_sum
 from devmem_shaders.kernels.window import Slide, Window
+from devmem_shaders.sizes import ceil_divide, covering_power_of_two, even_share, round_up
 from devmem_shaders.types import ELEMENT_TYPES
 
 MOST_TERMS = 33_025
@@ -134,14 +135,14 @@ def _staged(x: Tensor, zero: Tensor, window: Window, dtype: Dtype, *, depthwise:
         batch,
         height + window.y.before + window.y.after,
         width + window.x.before + window.x.after,
-        depth if depthwise else -(-depth // 4) * 4,
+        depth if depthwise else round_up(depth, 4),
     )
     if (shape, dtype) != (x.shape, x.dtype) or x.strides[-1] > 1:
         source, x = x, empty(shape, dtype)
-        lanes = min(target().lanes(dtype.itemsize), max(4, 1 << (depth - 1).bit_length()))
+        lanes = min(target().lanes(dtype.itemsize), max(4, covering_power_of_two(depth)))
         lanes = lanes if source.strides[-1] <= 1 else min(lanes, 16)
         span = shape[3] if target().serial else 1
-        grid = (*shape[:3], -(-shape[3] // span), -(-shape[4] // lanes))
+        grid = (*shape[:3], ceil_divide(shape[3], span), ceil_divide(shape[4], lanes))
         operands = kl.fixed(x), kl.fixed(source), view(zero, [1], [0])
         launch(kernels.stage_input, grid, *operands, window, lanes, span)
     return permuted(x, _SWAP_GROUPS_AND_FILTERS) if depthwise else x
@@ -158,8 +159,9 @@ def _largest_tile() -> Tile:
 def _pack(filters: Tensor) -> Tensor:
     groups, height, width, depth, count = filters.shape
     _, vectors, lanes = _largest_tile()
-    vectors = min(vectors, -(-count // lanes))
-    shape = (-(-count // (vectors * lanes)), height * width, -(-depth // 4), vectors * lanes)
+    vectors = min(vectors, ceil_divide(count, lanes))
+    panel_width = vectors * lanes
+    shape = (ceil_divide(count, panel_width), height * width, ceil_divide(depth, 4), panel_width)
     packed = empty((groups if filters.strides[0] else 1, *shape), _I32)
     launch(kernels.pack_bytes, (*packed.shape[:4], vectors), packed, filters, lanes)
     return broadcast(packed, (groups, *shape))
@@ -170,8 +172,8 @@ def _sum_bytes(
 ) -> None:
     groups, panels, *_, panel_width = packed.shape
     pixels, (most_pixels, _, lanes) = prod(out.shape[1:4]), _largest_tile()
-    tiles = -(-pixels // most_pixels)
-    tile = Tile(-(-pixels // tiles), panel_width // lanes, lanes)
+    tiles = ceil_divide(pixels, most_pixels)
+    tile = Tile(even_share(pixels, most_pixels), panel_width // lanes, lanes)
     # Whichever of the weights and the input stays in the cache is the one read repeatedly.
     panels_first = not target().serial or packed.nbytes // groups > _CACHED_WEIGHT_BYTES
     grid = (groups, panels, tiles) if panels_first else (groups, tiles, panels)
@@ -202,6 +204,6 @@ def _sum_terms(
     pixels = prod(out.shape[1:4])
     in_a_row = (n for n in (8, 7) if target().serial and out.shape[3] % n == 0)
     tile = Tile(next(in_a_row, min(4, pixels)), 1, target().lanes())
-    grid = groups, -(-pixels // tile.pixels), -(-count // tile.lanes)
+    grid = groups, ceil_divide(pixels, tile.pixels), ceil_divide(count, tile.lanes)
     operands = epilogue.output(views, kl.fixed), kl.fixed(x), kl.fixed(filters)
     launch(kernels.product_of_terms, grid, *operands, window, tile, shift, accumulator)

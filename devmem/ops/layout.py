@@ -7,6 +7,7 @@ import numpy as np
 from devmem.errors import ShapeError
 from devmem.spec import Shape
 from devmem.tensor import Tensor
+from devmem_shaders.sizes import covering_power_of_two
 
 CHANNELS_LAST = (0, 2, 3, 1)
 CHANNELS_FIRST = (0, 3, 1, 2)
@@ -130,14 +131,9 @@ def resized(shape: Shape, axis: int, extent: int) -> Shape:
     return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
-def even_share(total: int, most: int) -> int:
-    """The size of the fewest equal parts that are no larger than `most`."""
-    return -(-total // -(-total // most))
-
-
 def vector_lanes(extent: int, most: int) -> int:
     """The smallest power of two that covers `extent`, or `most`."""
-    return min(most, 1 << max(extent - 1, 0).bit_length())
+    return min(most, covering_power_of_two(extent))
 
 
 def bindable_extent(x: Tensor, axis: int, share: float = 3 / 4) -> int:
@@ -148,4 +144,5 @@ def bindable_extent(x: Tensor, axis: int, share: float = 3 / 4) -> int:
 
 def bindable_lanes(tensors: Sequence[Tensor], axis: int) -> int:
     """A power of two: so many indices of this axis, and of one other, fit a binding together."""
-    return 1 << min(bindable_extent(x, axis, 1 / 3) for x in tensors).bit_length() - 1
+    extent = min(bindable_extent(x, axis, 1 / 3) for x in tensors)
+    return 1 << (extent.bit_length() - 1)

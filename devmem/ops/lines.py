@@ -31,6 +31,7 @@ from devmem_shaders.kernels.lines import (
     reduce_lines,
     scan_lines,
 )
+from devmem_shaders.sizes import ceil_divide
 
 _MOST_STEPS = 512
 """Terms that one lane sums in turn. More would lose accuracy, and outrun a loop budget."""
@@ -66,7 +67,7 @@ class Lines:
     @property
     def blocks(self) -> int:
         """The extent of the grid's last axis."""
-        return -(-self.count // (self.crew.lines * self.crew.crews))
+        return ceil_divide(self.count, self.crew.lines * self.crew.crews)
 
     @property
     def longest(self) -> int:
@@ -80,7 +81,7 @@ class Lines:
         if target().serial or target().emulated:  # few cores, and launches are dear
             return self.longest
         invocations = prod(self.outer) * self.blocks * (crew.group or 1)
-        steps = -(-self.length // crew.stride)
+        steps = ceil_divide(self.length, crew.stride)
         wanted = steps * invocations // _enough_invocations()
         return min(crew.stride * max(wanted & -4, _FEWEST_STEPS), self.longest)
 
@@ -100,9 +101,9 @@ def _crew(lines: Lines, along: bool, shared: bool, most_lanes: int) -> Crew:
     if machine.serial or machine.emulated or not shared:
         return alone
     size = min(_GROUP_SIZE, machine.group_size) if machine.group_size > 1 else _GROUP_SIZE
-    members = vector_lanes(-(-lines.length // alone.stride) // 4, size)
+    members = vector_lanes(ceil_divide(lines.length, alone.stride) // 4, size)
     if not along:
-        blocks = -(-lines.count // lanes)
+        blocks = ceil_divide(lines.count, lanes)
         crowded = prod(lines.outer) * blocks >= _enough_invocations()
         members = 1 if crowded else min(members, size // vector_lanes(blocks, 8))
     return alone._replace(members=members, crews=size // members) if members > 1 else alone
@@ -175,7 +176,7 @@ def reduce_parts(
 ) -> Tensor:
     """Reduce each `span` elements of a run of axes. The results lie along its last axis."""
     sources = [broadcast(tensor, shape) for tensor in x.tensors]
-    parts = max(1, -(-prod(shape[k] for k in run) // span))
+    parts = max(1, ceil_divide(prod(shape[k] for k in run), span))
     partial_shape = resized(without(shape, run, keepdims=True), run[-1], parts) if run else shape
     partial = empty(partial_shape, sum_dtype(x.dtype), memory_order(sources[0]))
     lines = Lines([*sources, _stretched(partial, shape, run)], run)
@@ -199,7 +200,7 @@ def _launch_reduction(
     reduction: Reduction,
     span: int,
 ) -> None:
-    parts = max(1, -(-lines.length // span))
+    parts = max(1, ceil_divide(lines.length, span))
     views = [lines.shortened(each, parts) for each in views]
     grid = (*lines.outer, parts, lines.blocks)
     wrap = passing(lines.views, len(grid), 3 + x.numbers + epilogue.numbers)
@@ -220,7 +221,7 @@ def scan_into(out: Tensor, x: Tensor, axis: int) -> None:
         return
     lines, totals = Lines([x, out], [axis], shared=False), None
     span = lines.span
-    parts = -(-lines.length // span)
+    parts = ceil_divide(lines.length, span)
     if parts > 1:
         sums = reduce_parts(Expression.of(x), x.shape, [axis], SUM, span)
         running = empty(sums.shape, sums.dtype, memory_order(sums))

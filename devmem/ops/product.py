@@ -7,13 +7,14 @@ from typing import NamedTuple
 import devmem_shaders as kl
 from devmem.graph.operator import affords, choose, empty, is_constant, launch, target
 from devmem.ops.expression import Expression
-from devmem.ops.layout import broadcast, even_share, reshaped
+from devmem.ops.layout import broadcast, reshaped
 from devmem.tensor import Tensor
 from devmem_shaders.kernels import product as kernels
 from devmem_shaders.kernels.formula import Output
 from devmem_shaders.kernels.product import Tile
 from devmem_shaders.kernels.product_shared import ACROSS, product_in_groups
 from devmem_shaders.kernels.window import Window
+from devmem_shaders.sizes import even_share
 
 _LONGEST_SUM = 1 << 15
 """Longer sums are split: they would lose accuracy, and outrun a loop budget."""

@@ -6,7 +6,7 @@ import devmem_shaders as kl
 from devmem.errors import LimitExceeded
 from devmem.graph.operator import launch, target
 from devmem.ops.expression import Expression
-from devmem.ops.layout import CHANNELS_FIRST, even_share, permuted, vector_lanes
+from devmem.ops.layout import CHANNELS_FIRST, permuted, vector_lanes
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.slide import (
     Filters,
@@ -17,6 +17,7 @@ from devmem_shaders.kernels.slide import (
     slide_unrolled,
 )
 from devmem_shaders.kernels.window import Window
+from devmem_shaders.sizes import ceil_divide, even_share
 
 MOST_TAPS = 1 << 14
 """The same on every device, and within the smallest loop budget."""
@@ -61,7 +62,7 @@ def slide(
     else:
         most = machine.registers // 4 if machine.serial else 8 if machine.emulated else 2
         patch = Patch(even_share(width, most), vector_lanes(channels, machine.lanes()))
-    grid = [batch, height, -(-width // patch.pixels), -(-channels // patch.channels)]
+    grid = [batch, height, ceil_divide(width, patch.pixels), ceil_divide(channels, patch.channels)]
     if planar:
         grid = [grid[axis] for axis in CHANNELS_FIRST]
         x, *views = (permuted(tensor, CHANNELS_FIRST) for tensor in (x, *views))

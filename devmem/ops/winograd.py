@@ -20,6 +20,7 @@ from devmem.ops.layout import narrowed, permuted, split, view
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.window import Window
 from devmem_shaders.kernels.winograd import winograd_filters, winograd_input, winograd_output
+from devmem_shaders.sizes import ceil_divide
 
 _FEWEST_CHANNELS = 32
 """With fewer, the transforms cost more than they save."""
@@ -34,7 +35,7 @@ def tile_size(x: Tensor, weights: Tensor, out: Tensor, window: Window) -> int | 
         return None
     # Transformed weights are larger, so enough tiles must share each read of them.
     fewest_tiles = 32 if machine.serial else 12 if machine.emulated else 1024
-    tiles = {n: batch * -(-height // n) * -(-width // n) for n in (4, 2)}
+    tiles = {n: batch * ceil_divide(height, n) * ceil_divide(width, n) for n in (4, 2)}
     scratch = {n: tiles[n] * (n + 2) ** 2 * (x.shape[3] + filters) * 4 for n in tiles}
     sizes = (n for n in tiles if tiles[n] >= fewest_tiles and affords(scratch[n]))
     return as_before(weights.shape, choose("Winograd tile", next(sizes, None), (4, 2, None)))
@@ -51,19 +52,19 @@ def convolve(
 ) -> None:
     batch, height, width, filters = views[0].shape
     depth, points, lanes = x.shape[3], (size + 2) ** 2, target().lanes()
-    tiles = batch * -(-height // size), -(-width // size)
+    tiles = batch * ceil_divide(height, size), ceil_divide(width, size)
     transformed = empty((points, depth, filters), "float32")
     launch(winograd_filters, (depth, filters), transformed, weights, size)
     inputs, products = _tiles(tiles, points, depth), _tiles(tiles, points, filters)
     operands = kl.fixed(inputs), kl.fixed(x), window
-    launch(winograd_input, (*tiles, -(-depth // lanes)), *operands, size, lanes)
+    launch(winograd_input, (*tiles, ceil_divide(depth, lanes)), *operands, size, lanes)
     product.multiply(
         [_by_point(products)],
         Expression.result(x.dtype),
         _by_point(inputs),
         view(transformed, (points, 1, 1, depth, filters), (depth * filters, 0, 0, filters, 1)),
     )
-    output, grid = epilogue.output(views, kl.fixed), (*tiles, -(-filters // lanes))
+    output, grid = epilogue.output(views, kl.fixed), (*tiles, ceil_divide(filters, lanes))
     launch(winograd_output, grid, output, kl.fixed(products), bias, size, lanes)
 
 

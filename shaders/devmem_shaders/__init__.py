@@ -6,7 +6,6 @@ from devmem_shaders.dot import dot
 from devmem_shaders.kernel import Float, Int, Kernel, fixed, general, runtime
 from devmem_shaders.math import (
     ceil,
-    ceil_divide,
     clamp,
     copysign,
     floor,
@@ -23,6 +22,7 @@ from devmem_shaders.math import (
     signbit,
     sqrt,
 )
+from devmem_shaders.sizes import ceil_divide
 from devmem_shaders.targets import Target
 from devmem_shaders.transcendental import (
     acos,
@@ -68,9 +68,8 @@ __all__ = [
     "ceil", "ceil_divide", "clamp", "constant", "convert", "copysign", "cos", "cosh", "dot", "erf",
     "exp", "exp_of_negative", "expm1", "f16", "f32", "fixed", "floor", "fma", "fold_lanes",
     "general", "group_array", "i8", "i16", "i32", "i64", "index", "isnan", "join", "lane_numbers",
-    "log", "log1p", "loop", "maximum", "member", "minimum", "permute",
-    "polynomial", "position", "power",
-    "power_of_two", "private_array", "round", "runtime", "saturate", "select", "shuffle", "sigmoid",
-    "signbit", "sin", "sinh", "sqrt", "tan", "tanh", "target", "u8", "u16", "u32", "u64",
+    "log", "log1p", "loop", "maximum", "member", "minimum", "permute", "polynomial", "position",
+    "power", "power_of_two", "private_array", "round", "runtime", "saturate", "select", "shuffle",
+    "sigmoid", "signbit", "sin", "sinh", "sqrt", "tan", "tanh", "target", "u8", "u16", "u32", "u64",
     "variable", "when",
 ]  # fmt: skip

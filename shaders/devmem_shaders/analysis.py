@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from devmem_shaders.ir import ACCESSES, Function, Memory, Node, breaks_out
+from devmem_shaders.sizes import ceil_divide
 from devmem_shaders.types import Type, i32
 
 Interval = tuple[Any, Any]
@@ -78,16 +79,15 @@ class Analysis:
     ) -> Iterator[tuple[Memory, int]]:
         """Elements that the invocation at this position is sure to touch."""
         unguarded = [
-            node
-            for node in self._function.body
-            if node.op in ACCESSES and node.attr.space == "buffer" and not _has_count(node)
+            node for node in self._function.body if node.touches_tensor and not node.has_count
         ]
         inputs = self._inputs_of([node.args[0] for node in unguarded])
         known = self._evaluate(inputs, [(k, k) for k in position], words)
         for node in unguarded:
             low, high = known[node.args[0]]
             if low == high:
-                yield from ((node.attr, int(low) + lane) for lane in (0, _lanes(node) - 1))
+                yield node.attr, int(low)
+                yield node.attr, int(low) + node.data_type.lanes - 1
 
     @cached_property
     def _accesses(self) -> dict[_Access, tuple[int, int]]:
@@ -98,11 +98,12 @@ class Analysis:
             for node in block:
                 if node.body:
                     visit(node.body, (*conditions, *node.args) if node.op == "if" else conditions)
-                elif node.op in ACCESSES and node.attr.space == "buffer":
+                elif node.touches_tensor:
                     base, first = node.args[0], 0
-                    if base.op == "add" and base.args[1].op == "constant":
+                    if base.adds_constant:
                         base, first = base.args[0], base.args[1].attr
-                    access, last = _Access(node.attr, base, conditions), first + _lanes(node) - 1
+                    access = _Access(node.attr, base, conditions)
+                    last = first + node.data_type.lanes - 1
                     low, high = offsets.get(access, (first, last))
                     offsets[access] = min(low, first), max(high, last)
 
@@ -177,7 +178,7 @@ class _Distances:
 def _trips(node: Node, known: dict[Node, Interval]) -> int:
     if node.op == "if":
         return int(known[node.args[0]][1])
-    return max(-(-int(_Distances(known)(*node.args)) // int(node.attr)), 1)
+    return max(ceil_divide(int(_Distances(known)(*node.args)), int(node.attr)), 1)
 
 
 def _iterations(block: list[Node], known: dict[Node, Interval]) -> int:
@@ -217,14 +218,6 @@ def _statements(node: Node) -> int:
 def _operations(node: Node) -> int:
     counted = node.type.kind == "f" or node.op == "dot"
     return _OPERATIONS.get(node.op, 0) * node.type.lanes if counted else 0
-
-
-def _lanes(access: Node) -> int:
-    return (access.args[1] if access.op == "store" else access).type.lanes
-
-
-def _has_count(access: Node) -> bool:
-    return (access.op, len(access.args)) in (("load", 2), ("store", 3))
 
 
 def _is_exact(node: Node) -> bool:

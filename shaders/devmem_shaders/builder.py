@@ -20,6 +20,7 @@ from devmem_shaders.types import Type
 _current: ContextVar[Builder] = ContextVar("kernel builder")
 _NOT_REUSABLE = EFFECTS | ACCESSES | {"variable", "get", "loop", "if"}
 _ANY_MULTIPLE = 1 << 16
+_LEFT_A_LOOP = "`break` and `return` cannot leave a traced loop. Use `break_if`."
 _KEEP_MULTIPLES = frozenset({"add", "sub", "min", "max", "select", "mul", "and", "loop"})
 _FOLDS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
@@ -48,7 +49,7 @@ def building(function: Function, target: Target) -> Iterator[Builder]:
     finally:
         _current.reset(token)
     if builder.open:
-        raise KernelError("`break` and `return` cannot leave a traced loop. Use `break_if`.")
+        raise KernelError(_LEFT_A_LOOP)
     function.body = prune(function.body, set())
 
 
@@ -118,7 +119,7 @@ class Builder:
 
     def leave(self, node: Node) -> None:
         if self.open.pop() is not node:
-            raise KernelError("`break` and `return` cannot leave a traced loop. Use `break_if`.")
+            raise KernelError(_LEFT_A_LOOP)
         self._visible.difference_update(self._block, [node])
         self._block = self._blocks.pop()
 
@@ -135,19 +136,15 @@ class Builder:
                 return right
         if type.lanes > 1 or op not in ("add", "mul"):
             return None
-        if _is_offset(left):
+        if left.adds_constant:
             base, offset = left.args
             if right.op == "constant" and op == "add":
                 return self.emit("add", type, (base, self.emit("add", type, (offset, right))))
             moved = offset if op == "add" else self.emit("mul", type, (offset, right))
             return self.emit("add", type, (self.emit(op, type, (base, right)), moved))
-        if _is_offset(right):
+        if right.adds_constant:
             return self.emit(op, type, (right, left))
         return None
-
-
-def _is_offset(node: Node) -> bool:
-    return node.op == "add" and node.args[1].op == "constant"
 
 
 def _multiple(op: str, args: tuple[Node, ...], attr: Any) -> int:

@@ -51,6 +51,25 @@ class Node:
     multiple: int = 1
     """A power of two known to divide this integer."""
 
+    @property
+    def adds_constant(self) -> bool:
+        """Whether it is `base + constant`. The builder always puts the constant last."""
+        return self.op == "add" and self.args[1].op == "constant"
+
+    @property
+    def touches_tensor(self) -> bool:
+        return self.op in ACCESSES and self.attr.space == "buffer"
+
+    @property
+    def has_count(self) -> bool:
+        """Whether it is a load or a store of only its first lanes."""
+        return (self.op, len(self.args)) in (("load", 2), ("store", 3))
+
+    @property
+    def data_type(self) -> Type:
+        """The type of what a store writes, or else of its result."""
+        return self.args[1].type if self.op == "store" else self.type
+
 
 @dataclass(eq=False, slots=True)
 class Memory:

@@ -34,6 +34,7 @@ _INTRINSICS = {
 }
 _SDOT = "aarch64.neon.sdot.v4i32.v16i8"
 _PMADDWD = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
+_SCALARS = {"bool": "i1", "f16": "half", "f32": "float"}
 _COLUMN = {"i": 0, "u": 1, "b": 1, "f": 2}
 
 
@@ -43,14 +44,13 @@ def render_llvm(function: Function) -> str:
 
 @cache
 def _type(type: Type) -> str:
-    scalar = {"b": "i1", "f": "float" if type.bits == 32 else "half"}.get(
-        type.kind, f"i{type.bits}"
-    )
+    scalar = _SCALARS.get(str(type.scalar), f"i{type.bits}")
     return scalar if type.lanes == 1 else f"<{type.lanes} x {scalar}>"
 
 
 def _suffix(type: Type) -> str:
-    return f"{f'v{type.lanes}' * (type.lanes > 1)}{'f' if type.kind == 'f' else 'i'}{type.bits}"
+    scalar = f"{'f' if type.kind == 'f' else 'i'}{type.bits}"
+    return scalar if type.lanes == 1 else f"v{type.lanes}{scalar}"
 
 
 def _literal(number: float, type: Type) -> str:
@@ -244,8 +244,7 @@ class _Renderer:
     def _address(self, access: Node) -> str:
         """Add a constant offset last, where it becomes part of the instruction."""
         index, address = access.args[0], self._names[access.attr]
-        has_offset = index.op == "add" and index.args[1].op == "constant"
-        for part in index.args if has_offset else [index]:
+        for part in index.args if index.adds_constant else [index]:
             element = _type(access.attr.element)
             address = self._let(f"getelementptr {element}, ptr {address}, {self._typed(part)}")
         return address

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import overload
 
 from devmem_shaders.types import Type, f32, i32
-from devmem_shaders.values import Index, Number, Value, apply, constant, join
+from devmem_shaders.values import Number, Value, apply, constant, join
 
 
 @overload
@@ -39,10 +39,6 @@ def saturate(x: Value, element: Type) -> Value:
         return round(x).cast(element)
     low, high = max(element.lowest, x.type.lowest), min(element.highest, x.type.highest)
     return clamp(x, low, high).cast(element)
-
-
-def ceil_divide(a: Index, b: Index) -> Index:
-    return (a + b - 1) // b
 
 
 def fma(a: Number, b: Number, c: Number) -> Value:

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from devmem_shaders.analysis import Analysis
 from devmem_shaders.errors import KernelError
-from devmem_shaders.ir import ATOMICS, WRITES, Function, ancestors, breaks_out
+from devmem_shaders.ir import WRITES, Function, ancestors, breaks_out
 from devmem_shaders.lowering.edge_cases import DefineEdgeCases
 from devmem_shaders.lowering.grid import GridMapping, MapGrid
 from devmem_shaders.lowering.workgroups import SerialiseWorkgroup, has_barrier
@@ -31,9 +31,8 @@ class Module:
         self.grid = GridMapping(self._placed, target)
         self.analysis = Analysis(traced)
         self.buffers = [traced.buffers[k] for k in self.grid.operands]
-        written, read = traced.accessed(WRITES), traced.accessed(ATOMICS | {"load"})
+        written = traced.accessed(WRITES)
         self.writes = tuple(buffer in written for buffer in self.buffers)
-        self.reads = tuple(buffer in read for buffer in self.buffers)
         words = len(self.grid.arguments) + len(self.buffers) + 2 * traced.rank + self.grid.serial
         self._require(words, MAX_WORDS, "words of run-time arguments")
         self._require(len(self.buffers), target.bindings, "tensors")

@@ -158,5 +158,7 @@ class Dialect(ABC):
             return self.template("bitcast", type).format(bits, type=self.type(type))
         if number == type.lowest < 0:  # its magnitude alone would not fit
             return f"({self.literal(number + 1, type)} - 1)"
-        text = f"{number}{'u' * (type.kind == 'u')}{self.long_suffix * (type.bits > i32.bits)}"
+        unsigned = "u" if type.kind == "u" else ""
+        long = self.long_suffix if type.bits > i32.bits else ""
+        text = f"{number}{unsigned}{long}"
         return f"({text})" if number < 0 else text

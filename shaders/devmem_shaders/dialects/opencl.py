@@ -6,6 +6,7 @@ from devmem_shaders.dialects.base import Dialect
 from devmem_shaders.dialects.renderer import Source
 from devmem_shaders.ir import Memory
 from devmem_shaders.module import Module
+from devmem_shaders.sizes import round_up
 from devmem_shaders.types import Type
 
 
@@ -83,4 +84,4 @@ class OpenCl(Dialect):
 
 def _padded(words: int) -> int:
     """An array cannot be empty, and an even length leaves the struct without padding."""
-    return words + 2 & -2
+    return round_up(words + 1, 2)

@@ -58,7 +58,7 @@ class Renderer:
                 self._lines.append(indent + "}")
 
     def _key(self, node: Node) -> str:
-        if (node.op, len(node.args)) in (("load", 2), ("store", 3)):
+        if node.has_count:
             return f"{node.op}.count"
         wrapping = f"{node.op}.wrap"
         may_wrap = node.type.kind == "i" and node not in self._no_overflow
@@ -70,8 +70,7 @@ class Renderer:
         return self._names[node]
 
     def _fill(self, key: str, node: Node, *args: str) -> str:
-        dialect = self._dialect
-        type = node.args[1].type if node.op == "store" else node.type
+        dialect, type = self._dialect, node.data_type
         memory = node.attr if isinstance(node.attr, Memory) and key != "let" else None
         template = dialect.template(key, type, memory, self._source)
         return template.format(

@@ -15,6 +15,7 @@ from devmem_shaders.kernels.formula import Output
 from devmem_shaders.kernels.lines import MAXIMUM, SUM, Reduction
 from devmem_shaders.kernels.product import extents, remaining
 from devmem_shaders.kernels.window import Slide, Window, runs
+from devmem_shaders.sizes import covering_power_of_two
 
 
 class Patch(NamedTuple):
@@ -103,7 +104,7 @@ Step = Callable[[kl.Value, kl.Value], kl.Value]
 def _taps_inside(position: kl.Value, slide: Slide, extent: int) -> tuple[kl.Value, kl.Value]:
     """The range of taps that an output reads from the input, not from its padding."""
     start = position * slide.stride - slide.before
-    last = (extent - start + slide.dilation - 1) // slide.dilation
+    last = kl.ceil_divide(extent - start, slide.dilation)
     return kl.maximum(-(start // slide.dilation), 0), kl.minimum(last, slide.size)
 
 
@@ -204,7 +205,7 @@ def slide_planes(
     """For scalar control flow. Wide vectors are folded downward, and then across by shuffles."""
     tile, slide = _Tile(out, x, fold, window, patch), window.x
     for pixels, inside in tile.outlines():
-        lanes = 1 << max(len(inside) - 1, 1).bit_length()  # other widths shuffle lane by lane
+        lanes = max(covering_power_of_two(len(inside)), 2)  # other widths shuffle lane by lane
         neutral = fold.reduction.start(tile.type.with_lanes(lanes))
         # Without weights, every column of the window gives the same result.
         columns = [

@@ -12,6 +12,7 @@ from devmem_shaders.control import loop, when
 from devmem_shaders.ir import ACCESSES, Function, Node
 from devmem_shaders.lowering.rewriter import Rewriter
 from devmem_shaders.math import maximum, minimum
+from devmem_shaders.sizes import ceil_divide
 from devmem_shaders.targets import Target
 from devmem_shaders.types import i32, u32
 from devmem_shaders.values import Value, constant, emit, select, variable
@@ -41,14 +42,15 @@ class GridMapping:
         """How many workgroups cover the box, when a position takes so many statements."""
         positions = prod(map(len, box))
         if not self.serial:
-            return positions if self.explicit else -(-positions // self.group_size)
+            return positions if self.explicit else ceil_divide(positions, self.group_size)
         worthwhile = positions * statements // _STATEMENTS_WORTH_A_GROUP
         wanted = max(1, min(worthwhile, self._target.units * _GROUPS_PER_CORE))
-        return -(-positions // -(-positions // wanted))
+        share = ceil_divide(positions, wanted)
+        return ceil_divide(positions, share)
 
     def box_words(self, box: Sequence[range], groups: int) -> list[int]:
         words = [axis.start for axis in box] + [len(axis) for axis in box]
-        return [*words, -(-prod(map(len, box)) // groups)] if self.serial else words
+        return [*words, ceil_divide(prod(map(len, box)), groups)] if self.serial else words
 
 
 class MapGrid(Rewriter):

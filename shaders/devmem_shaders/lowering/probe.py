@@ -21,6 +21,7 @@ from devmem_shaders.control import when
 from devmem_shaders.ir import ACCESSES, WRITES, Function, Memory, Node, ancestors
 from devmem_shaders.lowering.rewriter import Rewriter
 from devmem_shaders.math import maximum, minimum
+from devmem_shaders.sizes import ceil_divide
 from devmem_shaders.types import i32, u32
 from devmem_shaders.values import Value, constant, select, variable
 
@@ -66,7 +67,7 @@ class Probe(Rewriter):
             if node in self._masked:
                 load, condition = self._masked[node], self.argument(node.args[0])
                 self._check_written(load, condition if load is node.args[1] else ~condition)
-            if _touches_tensor(node):
+            if node.touches_tensor:
                 inside = self._check_bounds(node)
                 if node not in self._masked.values():
                     self._check_written(node)
@@ -88,7 +89,7 @@ class Probe(Rewriter):
     def _extent(self, node: Node) -> tuple[Value, Value, Value]:
         """An access's index, its number of elements, and whether they are all valid."""
         index, *counts = (self.argument(arg) for arg in _place(node))
-        lanes = _lanes(node)
+        lanes = node.data_type.lanes
         count = maximum(minimum(counts[0], lanes), 0) if counts else constant(lanes, i32)
         low, high, _ = self._bounds[node.attr]
         return index, count, (low <= index) & (index <= high - count)
@@ -106,7 +107,7 @@ class Probe(Rewriter):
         (index, count, inside), (low, _, first_word) = self._extent(node), self._bounds[node.attr]
         bit, count = select(inside, index - low, 0), select(inside, count, 0)
         start, stop = bit & 31, (bit & 31) + count
-        for k in range((_lanes(node) + 62) // 32):
+        for k in range(ceil_divide(31 + node.data_type.lanes, 32)):
             mask = _ones(stop - 32 * k) & ~_ones(start - 32 * k)
             if kept is not None:
                 mask &= _lane_bits(kept, start, k)
@@ -151,23 +152,14 @@ def _masked_loads(function: Function) -> dict[Node, Node]:
         for node in function.nodes()
         if node.op == "select" and node.type.lanes <= 32
         for load in node.args[1:]
-        if load.op == "load" and _touches_tensor(load) and uses[load] == 1
+        if load.op == "load" and load.touches_tensor and uses[load] == 1
         if not any(x.op in ACCESSES or x.op == "get" for x in ancestors([node.args[0]]))
     }
 
 
-def _lanes(node: Node) -> int:
-    return (node.args[1] if node.op == "store" else node).type.lanes
-
-
-def _touches_tensor(node: Node) -> bool:
-    return node.op in ACCESSES and node.attr.space == "buffer"
-
-
 def _place(node: Node) -> tuple[Node, ...]:
     """An access's index, and its count if it has one."""
-    first_count = {"load": 1, "store": 2}.get(node.op, len(node.args))
-    return node.args[0], *node.args[first_count:]
+    return (node.args[0], node.args[-1]) if node.has_count else node.args[:1]
 
 
 class _Slice:
@@ -182,7 +174,7 @@ class _Slice:
         pending = list(also)
         for node in function.nodes():
             self._around |= dict.fromkeys(node.body or [], node)
-            if _touches_tensor(node):
+            if node.touches_tensor:
                 pending += [*_place(node), *self._holder(node)]
             if node.op == "barrier":
                 pending.append(node)

@@ -11,6 +11,7 @@ from dataclasses import replace
 from devmem_shaders.control import when
 from devmem_shaders.ir import ACCESSES, VOID, Function, Memory, Node
 from devmem_shaders.lowering.rewriter import Rewriter
+from devmem_shaders.sizes import ceil_divide
 from devmem_shaders.types import Type, u32
 from devmem_shaders.values import Value, constant, emit, join
 
@@ -31,7 +32,9 @@ class ChooseStorage(Rewriter):
                     self.memories[memory] = replace(memory, element=u32)
             elif per_word == 1 and all(_whole(node, 4) for node in nodes):
                 fours = memory.element.with_lanes(4)
-                self.memories[memory] = replace(memory, element=fours, size=-(-memory.size // 4))
+                self.memories[memory] = replace(
+                    memory, element=fours, size=ceil_divide(memory.size, 4)
+                )
 
     def on_load(self, node: Node, index: Value) -> Value:
         memory, type = self.attribute(node), node.type
@@ -55,14 +58,13 @@ class ChooseStorage(Rewriter):
 
 def _whole(access: Node, lanes: int) -> bool:
     """Whether an access covers only whole, aligned runs of so many elements."""
-    type = access.args[1].type if access.op == "store" else access.type
-    return type.lanes % lanes == 0 and access.args[0].multiple % lanes == 0
+    return access.data_type.lanes % lanes == 0 and access.args[0].multiple % lanes == 0
 
 
 def _divide(index: Value, power_of_two: int) -> Value:
     """Keep a constant offset apart where possible: compilers fold it into the instruction."""
     shift, node = power_of_two.bit_length() - 1, index.node
-    if node.op == "add" and node.args[1].op == "constant":
+    if node.adds_constant:
         base, offset = node.args
         if base.multiple % power_of_two == 0:
             return _divide(Value(base), power_of_two) + (int(offset.attr) >> shift)
@@ -74,7 +76,7 @@ def _bit_offset(index: Value, type: Type) -> Value:
     per_word, node = 32 // type.bits, index.node
     if node.multiple % per_word == 0:
         return constant(0, u32)
-    if node.op == "add" and node.args[1].op == "constant" and node.args[0].multiple % per_word == 0:
+    if node.adds_constant and node.args[0].multiple % per_word == 0:
         return constant(node.args[1].attr % per_word * type.bits, u32)
     return (index & per_word - 1).cast(u32) * type.bits
 
@@ -87,7 +89,9 @@ def _load_words(memory: Memory, index: Value, type: Type) -> list[Value]:
     """Words that hold the elements from bit 0 on. No word beyond the last element is read."""
     per_word = 32 // type.bits
     first, shift = _divide(index, per_word), _bit_offset(index, type)
-    words = [emit("load", u32, first + k, attr=memory) for k in range(-(-type.lanes // per_word))]
+    words = [
+        emit("load", u32, first + k, attr=memory) for k in range(ceil_divide(type.lanes, per_word))
+    ]
     if _is_zero(shift):
         return words
     if type.lanes == 1:
@@ -104,7 +108,7 @@ def _unpack(words: list[Value], type: Type) -> Value:
 
 def _store_words(memory: Memory, index: Value, value: Value) -> None:
     type = value.type
-    count = -(-type.nbytes // 4)
+    count = ceil_divide(type.nbytes, 4)
     words, masks = [constant(0, u32)] * count, [constant(0, u32)] * count
     for number, lane in enumerate(value):
         word, bit = divmod(number * type.bits, 32)
