@@ -13,7 +13,7 @@ JOBS ?= 4
 NVIDIA := $(if $(shell command -v nvidia-smi),cuda)
 GPU_BACKENDS := import devmem; print(*{f"--backend={d.backend}": 0 for d in devmem.devices() if d.kind == "gpu"})
 
-.PHONY: demo test test-onnx lint bench gpu
+.PHONY: demo test test-onnx test-packaging oclgrind lint bench gpu
 .NOTPARALLEL:
 
 demo: $(call environment,all $(NVIDIA))
@@ -25,6 +25,16 @@ test: $(call environment,test)
 # Every node test and model, on every backend or on ARGS="--backend NAME". It takes long.
 test-onnx: $(call environment,test $(NVIDIA))
 	$(PYTHON) -m pytest -ra --full tests/onnx tests/test_networks.py $(ARGS)
+
+# Installs the last commit from a wheel and from a git URL, plain and with each extra.
+test-packaging: $(call environment,test)
+	.ci/packaging $(PYTHON)
+
+# Looks for races and stray accesses in the kernels (Debian: oclgrind). It takes long. Oclgrind
+# cannot interpret all that its optimiser emits, so that is turned off.
+oclgrind: $(call environment,opencl)
+	oclgrind --data-races --build-options -cl-opt-disable --global-mem-size 1073741824 \
+		$(PYTHON) tests/oclgrind.py $(ARGS)
 
 lint: $(call environment,test lint)
 	$(PYTHON) -m ruff check .

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Container, Hashable, Iterator, MutableMapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from numpy.typing import NDArray
 
@@ -85,19 +87,20 @@ def _keys(schedule: Schedule) -> dict[Slot, Hashable]:
     for launch in schedule.preparation:
         pairs = zip(launch.slots, launch.operands, strict=True)
         sources = tuple((keys.get(slot), slot.nbytes, tensor.offset) for slot, tensor in pairs)
-        recipe = _Recipe((launch.build, tuple(launch.words), tuple(launch.box), sources))
+        parts = launch.build, tuple(launch.words), tuple(launch.box), sources
+        recipe = _recipes.setdefault(parts, _Recipe(parts))
         keys |= {slot: (recipe, k) for k, slot in enumerate(launch.written)}
     return keys
 
 
-class _Recipe(tuple[Hashable, ...]):
-    """Remembers its hash, since recipes nest."""
+@dataclass(frozen=True, eq=False)
+class _Recipe:
+    """Equal recipes are one object, so that comparing them never descends into their sources."""
 
-    def __init__(self, _: tuple[Hashable, ...]) -> None:
-        self._hash = tuple.__hash__(self)
+    parts: Hashable
 
-    def __hash__(self) -> int:
-        return self._hash
+
+_recipes: WeakValueDictionary[Hashable, _Recipe] = WeakValueDictionary()
 
 
 def _computing(slots: list[Slot], preparation: list[Launch]) -> list[Launch]:

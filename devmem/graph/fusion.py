@@ -25,6 +25,7 @@ def _fold_channel_scales(graph: Graph) -> None:
     """conv(x, w, b) * scale + shift is conv(x, w * scale, b * scale + shift)."""
     uses, nodes, graph.nodes = graph.uses(), graph.nodes, []
     convolutions: dict[Slot, Node] = {}
+    replaced: set[Node] = set()
     for node in nodes:
         if node.operator is launch_in_place:
             convolutions.clear()
@@ -46,10 +47,11 @@ def _fold_channel_scales(graph: Graph) -> None:
                     "bias": cast(shift, x.dtype) if bias is None else rescale(bias, scale, shift),
                 }
                 correlate(**(producer.arguments | folded))
-                graph.nodes.remove(producer)
+                replaced.add(producer)
             else:
                 scale_channels.lower(x, scale, shift)  # as elementwise nodes, which fuse
         graph.nodes[-1].results = node.results
+    graph.nodes = [node for node in graph.nodes if node not in replaced]
 
 
 class _Fuser:

@@ -1,0 +1,64 @@
+"""Runs conformance cases on a GPU's schedules under Oclgrind: `make oclgrind`.
+
+Oclgrind interprets OpenCL kernels, and reports races, stray accesses and divergent barriers that
+real drivers pass over. It is slow, so a case that runs out of time is counted as unfinished.
+"""
+
+import argparse
+import sys
+from collections import Counter
+
+import devmem
+from devmem_conformance import MissingCapability
+from devmem_conformance.catalogue import all_cases
+from devmem_conformance.results import Status
+from devmem_conformance.worker import Worker, WorkerEnded
+
+
+def run(case_id):
+    (case,) = (case for case in all_cases() if case.id == case_id)
+    found = devmem.device("opencl")
+    if "Oclgrind" not in found.name:
+        raise SystemExit("Start this under `oclgrind --data-races`.")
+    try:
+        with found.reopen(lockstep=32, emulated=False, units=16) as device:
+            case.run(device)
+    except MissingCapability:
+        return "unsupported"
+    except Exception as error:
+        print(f"{type(error).__name__}: {error}", flush=True)
+    return "clean"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["kernels", "operators", "programs"])
+    parser.add_argument("--timeout", type=float, default=60, help="seconds for each case")
+    parser.add_argument("--first", action="store_true", help="only each function's first values")
+    options = parser.parse_args()
+    cases = [case for case in all_cases() if any(map(case.matches, options.patterns))]
+    if options.first:
+        cases = [*{case.function: case for case in reversed(cases)}.values()][::-1]
+    counts, worker = Counter(), None
+    try:
+        for case in cases:
+            worker = worker or Worker(options.timeout)
+            try:
+                outcome, report = worker.call(run, case.id), worker.output()
+            except WorkerEnded as end:
+                report, outcome = f"{worker.output()}{end}", "reported"
+                if end.status is Status.TIMED_OUT:
+                    report, outcome = report.partition("Timeout (")[0], "unfinished"
+                worker = worker.close()
+            outcome = "reported" if report else outcome
+            counts[outcome] += 1
+            print(f"{outcome:12}{case.id}\n{report}", end="", flush=True)
+    finally:
+        if worker:
+            worker.close()
+    print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
+    return bool(counts["reported"] or not counts["clean"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
