@@ -105,6 +105,8 @@ def checked_precision(precision: DTypeLike) -> Dtype:
 def host_array(data: ArrayLike, dtype: DTypeLike | None = None) -> NDArray[Any]:
     """A dense array of a supported dtype. Python's floats become f32; an array keeps its dtype."""
     if type(data) is np.ndarray and dtype is None and data.dtype in ELEMENT_TYPES:
+        if not data.flags.c_contiguous:
+            checked_shape(data.shape)  # before a copy that may be of any size
         return np.asarray(data, order="C")
     try:
         array = np.asarray(data, dtype)
@@ -112,6 +114,7 @@ def host_array(data: ArrayLike, dtype: DTypeLike | None = None) -> NDArray[Any]:
         hint = " Try `device.from_dlpack`." if hasattr(data, "__dlpack__") else ""
         message = f"Cannot make a tensor of this {type(data).__name__}: {error}{hint}"
         raise DtypeError(message) from error
+    checked_shape(array.shape)
     if dtype is None and array.dtype == np.float64 and not hasattr(data, "dtype"):
         array = array.astype(np.float32)
     native = checked_dtype(array.dtype)

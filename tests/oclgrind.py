@@ -9,19 +9,27 @@ import sys
 from collections import Counter
 
 import devmem
+import devmem_shaders as kl
 from devmem_conformance import MissingCapability
 from devmem_conformance.catalogue import all_cases
 from devmem_conformance.results import Status
 from devmem_conformance.worker import Worker, WorkerEnded
 
 
+@devmem.kernel
+def racy(out: kl.Buffer):
+    out[kl.index() // 2] = kl.index()
+
+
+def race():
+    racy(out := devmem.device("opencl").empty(4, "int32"), grid=8)
+    out.numpy()
+
+
 def run(case_id):
     (case,) = (case for case in all_cases() if case.id == case_id)
-    found = devmem.device("opencl")
-    if "Oclgrind" not in found.name:
-        raise SystemExit("Start this under `oclgrind --data-races`.")
     try:
-        with found.reopen(lockstep=32, emulated=False, units=16) as device:
+        with devmem.device("opencl").reopen(lockstep=32, emulated=False, units=16) as device:
             case.run(device)
     except MissingCapability:
         return "unsupported"
@@ -39,8 +47,11 @@ def main():
     cases = [case for case in all_cases() if any(map(case.matches, options.patterns))]
     if options.first:
         cases = [*{case.function: case for case in reversed(cases)}.values()][::-1]
-    counts, worker = Counter(), None
+    counts, worker = Counter(), Worker(options.timeout)
     try:
+        worker.call(race)
+        if "data race" not in worker.output():
+            return "A deliberate race went unreported. Start this under `oclgrind --data-races`."
         for case in cases:
             worker = worker or Worker(options.timeout)
             try:

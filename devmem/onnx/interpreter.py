@@ -101,6 +101,7 @@ class Interpreter:
             return self._body(_branch(node, inputs), scope)
         if (node.name, node.proto.overload) in self._model.functions:
             return self._call(node, inputs, opsets)
+        _require_inputs(node, inputs)
         # A function passes on the optional inputs that its caller left out.
         node = _without_missing(node, inputs)
         given = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
@@ -163,6 +164,15 @@ def _branch(node: Node, inputs: Sequence[Any]) -> Body:
     if not isinstance(body, Body):
         raise InvalidModel("It needs a then_branch and an else_branch.")
     return body
+
+
+def _require_inputs(node: Node, inputs: list[Any]) -> None:
+    """onnx's own check lets an empty name through where the input is not optional."""
+    formals = node.schema.inputs if node.schema else []
+    for number, value in enumerate(inputs if formals else ()):
+        formal = formals[min(number, len(formals) - 1)]
+        if value is None and formal.option.name != "Optional":
+            raise InvalidModel(f"Its input {number} ({formal.name}) is required, but left out.")
 
 
 def _without_missing(node: Node, inputs: Sequence[Any]) -> Node:

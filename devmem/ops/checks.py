@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence, Sized
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
@@ -74,6 +74,11 @@ def integers(what: str, value: Any, count: int, *, least: int) -> tuple[int, ...
         amount = "an integer" if count == 1 else f"one or {count} integers"
         raise InvalidArgument(f"{what} must be {amount} from {least} to 2**30, not {value!r}.")
     return numbers
+
+
+def count_of(value: Any) -> int:
+    """How many items an option has. A single number is one."""
+    return len(value) if isinstance(value, Sized) else 1
 
 
 def slides_of(

@@ -13,6 +13,7 @@ from devmem.ops.checks import (
     TensorLike,
     axis_of,
     check_tensor,
+    count_of,
     integers,
     one_of,
     with_host_options,
@@ -86,7 +87,7 @@ def _check_alike(name: str, tensors: Sequence[Tensor]) -> None:
 def tile(x: Tensor, repeats: int | Sequence[int]) -> Tensor:
     """Repeat the whole tensor so many times along each of its last axes."""
     check_tensor("tile: x", x)
-    counts = integers("tile: repeats", repeats, np.size(repeats), least=0)
+    counts = integers("tile: repeats", repeats, count_of(repeats), least=0)
     x = expanded(x, range(len(counts) - x.ndim))
     counts = (1,) * (x.ndim - len(counts)) + counts
     out = empty([count * n for count, n in zip(counts, x.shape, strict=True)], x.dtype)

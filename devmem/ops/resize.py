@@ -14,6 +14,7 @@ from devmem.ops.checks import (
     FLOATS,
     axes_of,
     check_tensor,
+    count_of,
     integers,
     one_of,
     real,
@@ -92,7 +93,7 @@ def resize(
     check_tensor("resize: x", x, dtypes=() if mode == "nearest" else FLOATS)
     if sizes is None and scales is None:
         raise InvalidArgument("resize needs `sizes` or `scales`.")
-    count = np.size(scales if sizes is None else sizes)  # type: ignore[arg-type]
+    count = count_of(scales if sizes is None else sizes)
     axes = axes_of("resize", range(-count, 0) if axes is None else axes, x.ndim)
     extents, count = [x.shape[axis] for axis in axes], len(axes)
     if scales is not None:

@@ -23,8 +23,8 @@ Part: TypeAlias = int | range | None
 def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     """Permute the axes, or reverse them."""
     check_tensor("transpose: x", x)
-    order = range(x.ndim)[::-1] if axes is None else [axis_of("transpose", k, x.ndim) for k in axes]
-    if sorted(order) != list(range(x.ndim)):
+    order = range(x.ndim)[::-1] if axes is None else axes_of("transpose", axes, x.ndim)
+    if len(order) != x.ndim:
         raise InvalidArgument(f"transpose: {axes} is not a permutation of {x.ndim} axes.")
     return permuted(x, order)
 

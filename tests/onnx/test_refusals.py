@@ -15,6 +15,7 @@ BODIES = {
     "a name defined twice": ("y = Neg(x) y = Exp(x)", InvalidModel, "'y' twice"),
     "no output": ("z = Neg(x)", InvalidModel, "'y', defined nowhere"),
     "a missing input": ("y = Add(x)", InvalidModel, "Add node 'y'.*input size 1"),
+    "a required input left out": ('y = Sum(x, "")', InvalidModel, "Sum node 'y'.*input 1"),
     "a mistyped attribute": ('y = Softmax<axis="last">(x)', InvalidModel, "axis"),
     "a missing attribute": ("y = MaxPool(x)", InvalidModel, "kernel_shape"),
     "a stride of 0": ("y = Conv<strides=[0, 0]>(x, w)", InvalidArgument, "strides"),

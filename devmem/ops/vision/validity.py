@@ -24,7 +24,7 @@ def valid_rectangle(
 
     `shape` is the image's. For `gaussian_pyramid`, they are those of the last level.
     """
-    if function not in _RULES:
+    if not callable(function) or function not in _RULES:
         names = ", ".join(known.__name__ for known in _RULES)
         raise InvalidArgument(f"valid_rectangle: the function must be one of {names}.")
     try:

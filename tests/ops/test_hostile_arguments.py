@@ -1,0 +1,89 @@
+"""Each parameter of each operator gets each hostile value. The outcome is a result or an Error."""
+
+import inspect
+import itertools
+import traceback
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+import devmem
+from devmem import Spec, ops
+from devmem.graph.tracing import Graph
+
+HOSTILE = [
+    *(None, "x", -1, 0, 2**31, -(2**70), 1.5, np.nan, np.inf, 1j, object(), ..., {}),
+    *((), (0, 0), (-1, 2**40), (1.5, None), ((1,), "x"), [[1, 2], [3]]),
+    *(
+        Spec(()),
+        Spec((0, 0), "uint8"),
+        Spec((2, 0, 2, 2)),
+        Spec((2,) * 8, "int64"),
+        Spec(3, "bool"),
+    ),
+]
+PLAUSIBLE = [
+    *(
+        Spec((2, 2, 2, 2)),
+        Spec((8, 8), "uint8"),
+        Spec(2),
+        Spec((2, 2)),
+        Spec((2, 2, 2, 2), "int32"),
+    ),
+    *(Spec((8, 8, 3), "uint8"), Spec((2, 2, 2, 2), "uint8"), Spec((2, 2), "bool")),
+    *(Spec((8, 8), "int16"), 2, 1, (2, 2), (1, 0), "float32"),
+]
+GREY, BATCH = Spec((8, 8), "uint8"), Spec((2, 2, 2, 2))
+VALID = {
+    "batch_norm": {"x": BATCH} | dict.fromkeys(["scale", "bias", "mean", "variance"], Spec(2)),
+    "canny": {"x": GREY, "low": 1, "high": 2},
+    "concat": {"tensors": [np.ones(2, np.float32)] * 2},
+    "convolve": {"x": GREY, "kernel": [[1, 2, 1]] * 3},
+    "resize": {"x": BATCH, "sizes": (3, 3)},
+    "stack": {"tensors": [np.ones(2, np.float32)] * 2},
+    "where": {"condition": Spec(2, "bool"), "a": Spec(2), "b": Spec(2)},
+}
+OPERATORS = [
+    name for name in ops.__all__ if callable(x := getattr(ops, name)) and not inspect.isclass(x)
+]
+
+
+def trace(cpu, function, arguments):
+    specs = {name: value for name, value in arguments.items() if isinstance(value, Spec)}
+
+    def call(*tensors):
+        return function(**arguments | dict(zip(specs, tensors, strict=True)))
+
+    graph = Graph(cpu, [(x.shape, x.dtype, True) for x in specs.values()])
+    graph.trace(call)
+
+
+def valid_arguments(cpu, function, names):
+    """The first combination that works, if one is found soon. Otherwise, tensors throughout."""
+    if function.__name__ in VALID:
+        trace(cpu, function, VALID[function.__name__])
+        return VALID[function.__name__]
+    for values in itertools.islice(itertools.product(PLAUSIBLE, repeat=len(names)), 200):
+        arguments = dict(zip(names, values, strict=True))
+        with suppress(devmem.Error):
+            trace(cpu, function, arguments)
+            return arguments
+    return dict.fromkeys(names, PLAUSIBLE[0])
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_hostile_arguments_raise_nothing_but_errors(cpu, name):
+    function = getattr(ops, name)
+    parameters = inspect.signature(function).parameters
+    required = [x.name for x in parameters.values() if x.default is x.empty]
+    valid, escaped = valid_arguments(cpu, function, required), {}
+    for parameter, value in itertools.product(parameters, HOSTILE):
+        try:
+            trace(cpu, function, valid | {parameter: value})
+        except devmem.Error:
+            pass
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            escaped[parameter, frame.filename, frame.lineno] = f"{parameter}={value!r}: {error!r}"
+    assert not escaped, "\n".join(escaped.values())
