@@ -5,7 +5,9 @@ real drivers pass over. It is slow, so a case that runs out of time is counted a
 """
 
 import argparse
+import os
 import sys
+import tempfile
 from collections import Counter
 
 import devmem
@@ -14,6 +16,9 @@ from devmem_conformance import MissingCapability
 from devmem_conformance.catalogue import all_cases
 from devmem_conformance.results import Status
 from devmem_conformance.worker import Worker, WorkerEnded
+
+LEFT_OUT = "kernels/integers/casts_to_float_round_to_even"
+"""Oclgrind's results for it are those of rounding an int64 twice, through a double."""
 
 
 @devmem.kernel
@@ -45,6 +50,7 @@ def main():
     parser.add_argument("--first", action="store_true", help="only each function's first values")
     options = parser.parse_args()
     cases = [case for case in all_cases() if any(map(case.matches, options.patterns))]
+    cases = [case for case in cases if case.id != LEFT_OUT]
     if options.first:
         cases = [*{case.function: case for case in reversed(cases)}.values()][::-1]
     counts, worker = Counter(), Worker(options.timeout)
@@ -72,4 +78,6 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["DEVMEM_CACHE"] = folder  # its keys cannot see Oclgrind's build options
+        sys.exit(main())

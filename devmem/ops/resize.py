@@ -131,7 +131,7 @@ def resize(
 
 
 def _reals(what: str, values: Any, count: int) -> list[float]:
-    numbers = [real(f"resize: {what}", value) for value in np.ravel(values)]
+    numbers = [real(f"resize: {what}", value) for value in np.array(values, object).flat]
     if len(numbers) != count or not all(abs(number) < 2**30 for number in numbers):
         raise InvalidArgument(f"resize: {what} must be {count} numbers below 2**30, not {values}.")
     return numbers
