@@ -2,6 +2,7 @@
 
 import ctypes
 from contextlib import closing
+from typing import NamedTuple
 
 import psutil
 from OpenGL import GLES3 as gl
@@ -16,13 +17,29 @@ from devmem.vendor import (
 )
 from devmem_gles.commands import STAGING_BYTES
 from devmem_gles.egl import SURFACELESS, Display, device_displays
-from devmem_gles.worker import Worker
+from devmem_gles.worker import Worker, checked
 
 _SOFTWARE_RENDERERS = ("llvmpipe", "softpipe", "SwiftShader")
 _MOST_BINDINGS = 16
 _LARGEST_BUFFER = (1 << 31) - 4096  # GL states no limit, and drivers keep sizes in 32 bits
-_NVX_VIDEO_MEMORY_KIB = 0x9047
+_NVX_TOTAL_MEMORY_KIB = 0x9048  # not the dedicated part alone, which is tiny on an integrated GPU
 _NV_WARP_SIZE, _NV_SM_COUNT = 0x9339, 0x933B
+_BINDING_LIMITS = (
+    gl.GL_MAX_COMPUTE_SHADER_STORAGE_BLOCKS,
+    gl.GL_MAX_COMBINED_SHADER_STORAGE_BLOCKS,
+    gl.GL_MAX_COMBINED_SHADER_OUTPUT_RESOURCES,
+    gl.GL_MAX_SHADER_STORAGE_BUFFER_BINDINGS,
+)
+_UNITS_OF_A_LARGE_GPU = 96
+"""Guessing high costs a few split sums, whereas guessing low leaves most of the GPU idle."""
+
+
+class _Hardware(NamedTuple):
+    """What only extensions of desktop OpenGL tell, or 0."""
+
+    memory: int = 0
+    lockstep: int = 0
+    units: int = 0
 
 
 def list_adapters() -> list[Adapter]:
@@ -48,23 +65,46 @@ def _probe(displays: list[Display], failures: list[str]) -> list[Adapter]:
 
 
 def _describe(display: Display) -> Adapter:
-    name, extensions = _text(gl.GL_RENDERER), _text(gl.GL_EXTENSIONS).split()
+    name = _text(gl.GL_RENDERER)
     is_software = any(renderer in name for renderer in _SOFTWARE_RENDERERS)
-    target = _target(extensions)
+    hardware = _Hardware() if is_software else _ask_desktop(display)
+    target = _target(hardware)
     return Adapter(
         name=name,
         kind="cpu" if is_software else "gpu",
         driver=_text(gl.GL_VERSION),
-        limits=_limits(extensions),
+        limits=_limits(hardware),
         target=mesa_software_target(target) if is_software else target,
         handle=display,
     )
 
 
-def _limits(extensions: list[str]) -> Limits:
-    memory = psutil.virtual_memory().total  # most GLES devices share the host's
+def _ask_desktop(display: Display) -> _Hardware:
+    try:
+        with closing(Worker(display, desktop=True)) as worker:
+            return worker.call(_hardware)
+    except DriverError:  # the driver has OpenGL ES alone
+        return _Hardware()
+
+
+def _hardware() -> _Hardware:
+    extensions, found = _text(gl.GL_EXTENSIONS).split(), _Hardware()
     if "GL_NVX_gpu_memory_info" in extensions:
-        memory = _number(_NVX_VIDEO_MEMORY_KIB) << 10 or memory
+        found = found._replace(memory=_number(_NVX_TOTAL_MEMORY_KIB) << 10)
+    if "GL_NV_shader_thread_group" in extensions:
+        found = found._replace(lockstep=_number(_NV_WARP_SIZE), units=_number(_NV_SM_COUNT))
+    return found
+
+
+def _guess_units() -> int:
+    """Large cards reach both of these limits, and phones do not."""
+    many_groups = _along_x(gl.GL_MAX_COMPUTE_WORK_GROUP_COUNT) > 1 << 30
+    much_memory = _number(gl.GL_MAX_COMPUTE_SHARED_MEMORY_SIZE) >= 48 << 10
+    return _UNITS_OF_A_LARGE_GPU if many_groups and much_memory else Target.units
+
+
+def _limits(hardware: _Hardware) -> Limits:
+    memory = hardware.memory or psutil.virtual_memory().total  # most GLES devices share the host's
     return Limits(
         memory=memory,
         max_allocation=min(memory, _LARGEST_BUFFER),
@@ -77,26 +117,21 @@ def _limits(extensions: list[str]) -> Limits:
     )
 
 
-def _target(extensions: list[str]) -> Target:
-    tells_shape = "GL_NV_shader_thread_group" in extensions
+def _target(hardware: _Hardware) -> Target:
     return Target(
-        lockstep=_number(_NV_WARP_SIZE) if tells_shape else Target.lockstep,
-        units=_number(_NV_SM_COUNT) if tells_shape else Target.units,
+        lockstep=hardware.lockstep or Target.lockstep,
+        units=hardware.units or _guess_units(),
         group_size=min(
             _number(gl.GL_MAX_COMPUTE_WORK_GROUP_INVOCATIONS),
             _along_x(gl.GL_MAX_COMPUTE_WORK_GROUP_SIZE),
         ),
         group_memory=_number(gl.GL_MAX_COMPUTE_SHARED_MEMORY_SIZE),
-        bindings=min(
-            _number(gl.GL_MAX_COMPUTE_SHADER_STORAGE_BLOCKS),
-            _number(gl.GL_MAX_SHADER_STORAGE_BUFFER_BINDINGS),
-            _MOST_BINDINGS,
-        ),
+        bindings=min(*map(_number, _BINDING_LIMITS), _MOST_BINDINGS),
     )
 
 
 def _text(name: int) -> str:
-    return ctypes.string_at(gl.glGetString(name)).decode(errors="replace")
+    return ctypes.string_at(checked(gl.glGetString, name)).decode(errors="replace")
 
 
 def _number(name: int) -> int:

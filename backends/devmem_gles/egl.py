@@ -35,22 +35,23 @@ def device_displays() -> list[Display]:
 class Context:
     """An ES 3.1 context, current on the thread that creates it until it is closed.
 
-    Its display is never terminated: the whole process shares it, the application included.
+    A `desktop` one is of OpenGL instead. Its display is never terminated: the whole process shares
+    it, the application included.
     """
 
-    def __init__(self, display: Display) -> None:
+    def __init__(self, display: Display, *, desktop: bool = False) -> None:
         find = _function(
             "eglGetPlatformDisplayEXT", EGL.EGLDisplay, ctypes.c_uint, *[ctypes.c_void_p] * 2
         )
         self._display = find(*display, None)
         _call("eglInitialize", self._display, None, None)
-        _call("eglBindAPI", EGL.EGL_OPENGL_ES_API)
+        _call("eglBindAPI", EGL.EGL_OPENGL_API if desktop else EGL.EGL_OPENGL_ES_API)
+        config = self._config(EGL.EGL_OPENGL_BIT if desktop else EGL.EGL_OPENGL_ES3_BIT)
         wanted = {EGL.EGL_CONTEXT_MAJOR_VERSION: 3, EGL.EGL_CONTEXT_MINOR_VERSION: 1}
         if "EGL_EXT_create_context_robustness" in _extensions(self._display):
             wanted[_RESET_STRATEGY] = _LOSE_CONTEXT_ON_RESET  # otherwise a reset goes unreported
-        self._context = _call(
-            "eglCreateContext", self._display, self._config(), None, _attributes(wanted)
-        )
+        attributes = _attributes({} if desktop else wanted)
+        self._context = _call("eglCreateContext", self._display, config, None, attributes)
         try:
             _call("eglMakeCurrent", self._display, None, None, self._context)
         except DriverError:
@@ -61,8 +62,8 @@ class Context:
         _call("eglReleaseThread")
         _call("eglDestroyContext", self._display, self._context)
 
-    def _config(self) -> Any:
-        wanted = {EGL.EGL_RENDERABLE_TYPE: EGL.EGL_OPENGL_ES3_BIT, EGL.EGL_SURFACE_TYPE: 0}
+    def _config(self, api: int) -> Any:
+        wanted = {EGL.EGL_RENDERABLE_TYPE: api, EGL.EGL_SURFACE_TYPE: 0}
         configs, count = (EGL.EGLConfig * 1)(), (EGL.EGLint * 1)()
         _call("eglChooseConfig", self._display, _attributes(wanted), configs, 1, count)
         if not count[0]:

@@ -24,13 +24,13 @@ _ERRORS = {gl.GL_OUT_OF_MEMORY: OutOfDeviceMemory, CONTEXT_LOST: DeviceLost}
 
 
 class Worker:
-    def __init__(self, display: Display) -> None:
+    def __init__(self, display: Display, *, desktop: bool = False) -> None:
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         # A daemon, unlike an executor's thread, still serves while the interpreter exits.
         self._thread = threading.Thread(target=self._serve, name="devmem-gles", daemon=True)
         self._thread.start()
         try:
-            self._context = self._run(partial(Context, display))
+            self._context = self._run(partial(Context, display, desktop=desktop))
         except BaseException:
             self._jobs.put(None)
             raise

@@ -200,3 +200,45 @@ def test_a_build_failure_carries_the_compilers_log(gles, monkeypatch):
             with pytest.raises(BuildFailed, match="undeclared_name"):
                 works(device)
         assert works(device)
+
+
+def described_as_hardware(mesa, monkeypatch, numbers, desktop_extensions=""):
+    """The adapter of a GPU that reports these numbers, and otherwise is like llvmpipe."""
+    from devmem_gles import adapters
+
+    text, number, along_x = adapters._text, adapters._number, adapters._along_x
+
+    def texts(name):
+        is_desktop = "OpenGL ES" not in text(adapters.gl.GL_VERSION)
+        extensions = desktop_extensions if is_desktop else ""
+        return extensions if name == adapters.gl.GL_EXTENSIONS else text(name)
+
+    monkeypatch.setattr(adapters, "_SOFTWARE_RENDERERS", ())
+    monkeypatch.setattr(adapters, "_text", texts)
+    monkeypatch.setattr(adapters, "_number", lambda name: numbers.get(name) or number(name))
+    monkeypatch.setattr(adapters, "_along_x", lambda name: numbers.get(name) or along_x(name))
+    return mesa.plugin.adapters()[-1]
+
+
+def test_desktop_opengl_tells_the_size_of_a_gpu(mesa, monkeypatch):
+    numbers = {0x9048: 80 << 20, 0x9339: 32, 0x933B: 132}
+    extensions = "GL_NVX_gpu_memory_info GL_NV_shader_thread_group"
+    adapter = described_as_hardware(mesa, monkeypatch, numbers, extensions)
+    assert (adapter.limits.memory, adapter.target.units) == (80 << 30, 132)
+    assert works(mesa)
+
+
+@pytest.mark.parametrize(("groups", "shared", "units"), [(2**31 - 1, 48, 96), (65535, 32, 16)])
+def test_without_desktop_opengl_limits_hint_at_it(mesa, gl, monkeypatch, groups, shared, units):
+    monkeypatch.setattr("OpenGL.EGL.EGL_OPENGL_API", 0)
+    numbers = {
+        gl.GL_MAX_COMPUTE_WORK_GROUP_COUNT: groups,
+        gl.GL_MAX_COMPUTE_SHARED_MEMORY_SIZE: shared << 10,
+    }
+    adapter = described_as_hardware(mesa, monkeypatch, numbers, "GL_NV_shader_thread_group")
+    assert adapter.target.units == units
+
+
+def test_buffers_count_against_a_programs_output_resources(mesa, gl, monkeypatch):
+    numbers = {gl.GL_MAX_COMBINED_SHADER_OUTPUT_RESOURCES: 4}
+    assert described_as_hardware(mesa, monkeypatch, numbers).target.bindings == 4
