@@ -22,7 +22,7 @@ _MOST_BINDINGS = 16
 
 def find_devices() -> list[Adapter]:
     try:
-        platforms = cl.get_platforms()
+        platforms = dict.fromkeys(cl.get_platforms())  # a driver may be registered twice
     except cl.Error as error:
         raise BackendUnavailable(f"There is no OpenCL driver ({error}). {_REMEDY}") from error
     adapters = []

@@ -10,10 +10,12 @@ import pyopencl as cl
 
 from devmem.vendor import (
     Adapter,
+    BuildFailed,
     Bytes,
     DeviceLost,
     Dispatch,
     Driver,
+    DriverError,
     Exchange,
     Image,
     Module,
@@ -28,6 +30,7 @@ from devmem_opencl.images import ImageBlock
 _PAGE = 4096
 _MOST_HELD = 64
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+_MOST_ITEMS = cl.kernel_work_group_info.WORK_GROUP_SIZE
 _COMPLETE = cl.command_execution_status.COMPLETE
 _POLLS = 64
 """Before a wait sleeps: waking this thread again takes longer than a small kernel."""
@@ -144,14 +147,17 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
 
     @translated
     def build(self, modules: Sequence[Module]) -> list[Kernel]:
-        return [
-            Kernel(
-                cl.Kernel(program, module.function.name),
-                OpenCl.arguments(module),
-                module.grid.group_size,
-            )
-            for module, program in zip(modules, self._compiler.build(modules), strict=True)
-        ]
+        programs = self._compiler.build(modules)
+        return [self._kernel(*built) for built in zip(modules, programs, strict=True)]
+
+    def _kernel(self, module: Module, program: cl.Program) -> Kernel:
+        name, size = module.function.name, module.grid.group_size
+        kernel = cl.Kernel(program, name)
+        # A kernel that needs many registers has a lower limit than its device.
+        most = cast(int, kernel.get_work_group_info(_MOST_ITEMS, self._upkeep.device))
+        if size > most:
+            raise BuildFailed(f"The device runs {name} in workgroups of {most}, not of {size}.")
+        return Kernel(kernel, OpenCl.arguments(module), size)
 
     def launch(self, queue: int, dispatches: Sequence[Dispatch]) -> None:
         self.replay(queue, self.record(dispatches))
@@ -169,28 +175,35 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
 
     def replay(self, queue: int, recording: list[Command]) -> None:
         held = self._held[queue]
-        held += recording
         _, _, _, items, group = recording[0]
         # Waking the driver's threads for one workgroup costs more than the work, so those gather.
         if len(recording) > 1 or items != group or len(held) >= _MOST_HELD or self._shared:
-            self._enqueue(queue)
+            self._ready(queue)
+            self._enqueue(queue, recording)
+        else:
+            held += recording
 
     def _ready(self, queue: int) -> cl.CommandQueue:
         """The queue, with all earlier commands in it."""
-        if self._held[queue]:
-            self._enqueue(queue)
+        if held := self._held[queue]:
+            self._held[queue] = []
+            try:
+                self._enqueue(queue, held)
+            except (DriverError, OutOfDeviceMemory) as error:
+                # Calls that have already returned would be dropped without a trace.
+                raise DeviceLost(str(error)) from error
         return self._queues[queue]
 
     @translated
-    def _enqueue(self, queue: int) -> None:
-        commands, held, self._held[queue] = self._queues[queue], self._held[queue], []
-        for kernel, buffers, last, items, group in held:
+    def _enqueue(self, queue: int, recording: list[Command]) -> None:
+        commands = self._queues[queue]
+        for kernel, buffers, last, items, group in recording:
             for number, buffer in enumerate(buffers):
                 kernel.set_arg(number, buffer)
             # pyopencl's own invokers use this: `set_arg` takes 60 times as long to recognise bytes.
             kernel._set_arg_buf(len(buffers), last)  # type: ignore[attr-defined]
             self._last[queue] = cl.enqueue_nd_range_kernel(commands, kernel, items, group)
-        if len(held) > 1:
+        if len(recording) > 1:
             commands.flush()
 
     @translated

@@ -45,7 +45,9 @@ class OpenClExchange(Exchange):
         pending = list(array.events)
         if array.queue is not None and array.queue != commands:
             pending.append(cl.enqueue_marker(array.queue))
-            array.queue.flush()
+        for event in pending:  # only what is flushed may be awaited from another queue
+            if event.command_queue is not None:
+                event.command_queue.flush()
         if pending:
             cl.enqueue_barrier(commands, wait_for=pending)
         memory: Any = array.base_data

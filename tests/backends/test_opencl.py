@@ -8,7 +8,7 @@ import pytest
 
 import devmem
 import devmem_shaders as kl
-from devmem.vendor import BackendUnavailable, BuildFailed, OpenClClang
+from devmem.vendor import BackendUnavailable, BuildFailed, DeviceLost, OpenClClang
 from devmem_conformance import MissingCapability
 from devmem_conformance.catalogue import all_cases
 from devmem_opencl import compiler
@@ -111,3 +111,33 @@ def test_a_forked_child_is_told_to_spawn(pocl):
     assert ours.poll(60)
     assert "'spawn'" in ours.recv()
     child.join()
+
+
+def test_a_driver_that_is_registered_twice_is_listed_once(pocl, monkeypatch):
+    once, platforms = len(pocl.plugin.adapters()), cl.get_platforms
+    monkeypatch.setattr(cl, "get_platforms", lambda: platforms() + platforms())
+    assert len(pocl.plugin.adapters()) == once
+
+
+@devmem.kernel
+def fill(out: kl.Buffer):
+    out[kl.member()] = 1
+
+
+def test_a_kernels_own_limit_on_workgroups_is_heeded(pocl, monkeypatch):
+    monkeypatch.setattr(cl.Kernel, "get_work_group_info", lambda *_: 2)
+    with pocl.reopen(lockstep=32) as device, pytest.raises(BuildFailed, match="of 2, not of 4"):
+        fill(device.empty(4, "int32"), grid=1, group=4)
+
+
+def test_a_launch_that_fails_after_its_call_returned_loses_the_device(pocl, monkeypatch):
+    with pocl.reopen(lockstep=32) as device:
+        out = device.tensor(np.zeros(4, np.int32))
+        fill(out, grid=1, group=4)
+        with monkeypatch.context() as patch:
+            enqueue = cl.enqueue_nd_range_kernel
+            patch.setattr(cl, "enqueue_nd_range_kernel", lambda *a: enqueue(*a[:2], (3,), (3,)))
+            with pytest.raises(DeviceLost):
+                out.numpy()
+        with pytest.raises(DeviceLost):  # rather than the zeros
+            out.numpy()
