@@ -6,7 +6,7 @@ import vulkan as vk
 from vulkan import ffi
 
 from devmem.vendor import Adapter, Limits, Target, mesa_software_target
-from devmem_vulkan.api import NULL, Handle, fetch, fetch_all, text
+from devmem_vulkan.api import Handle, extensions, fetch, fetch_all, text
 from devmem_vulkan.compiler import find_glslang
 from devmem_vulkan.instance import instance
 from devmem_vulkan.memory import MemoryType, storage_type
@@ -15,6 +15,8 @@ from devmem_vulkan.staging import HALF
 IMPORT_EXTENSION = "VK_EXT_external_memory_host"
 _OLDEST_VERSION = vk.VK_MAKE_VERSION(1, 1, 0)
 _MOST_BINDINGS = 16
+_NEEDS_A_FEATURE = 0x20 | 0x40
+"""Protected memory, and AMD's device-coherent memory. Drivers list them even where invalid."""
 
 # Each structure of properties, and the extension that a device needs in order to fill it.
 _PROPERTIES = {
@@ -117,14 +119,11 @@ def _compute_family(device: Handle) -> int | None:
 
 def _extended_properties(device: Handle) -> dict[str, Any]:
     api = instance()
-    listed = fetch_all(
-        api.EnumerateDeviceExtensionProperties, "VkExtensionProperties", device, NULL
-    )
-    extensions = {None, *(text(extension.extensionName) for extension in listed)}
+    offered = {None, *extensions(api.EnumerateDeviceExtensionProperties, device)}
     found = {
         key: getattr(vk, structure)()
         for key, (structure, extension) in _PROPERTIES.items()
-        if extension in extensions
+        if extension in offered
     }
     head = vk.VkPhysicalDeviceProperties2()
     for structure in found.values():
@@ -139,4 +138,5 @@ def _memory_types(device: Handle) -> tuple[MemoryType, ...]:
     return tuple(
         MemoryType(k, type.propertyFlags, type.heapIndex, memory.memoryHeaps[type.heapIndex].size)
         for k, type in enumerate(memory.memoryTypes[0 : memory.memoryTypeCount])
+        if not type.propertyFlags & _NEEDS_A_FEATURE
     )

@@ -70,6 +70,12 @@ def fetch_all(function: Callable[..., Any], kind: str, *args: Any) -> Any:
     return items
 
 
+def extensions(function: Callable[..., Any], *args: Any) -> set[str]:
+    """The names that a vkEnumerate...ExtensionProperties lists."""
+    listed = fetch_all(function, "VkExtensionProperties", *args, NULL)
+    return {text(extension.extensionName) for extension in listed}
+
+
 def text(characters: Any) -> str:
     return str(ffi.string(characters), errors="replace")
 

@@ -9,13 +9,15 @@ from vulkan import ffi
 
 from devmem.vendor import Adapter, Bytes, DeviceLost, Dispatch, Driver, Module
 from devmem_vulkan.adapters import IMPORT_EXTENSION, Hardware, physical_devices
-from devmem_vulkan.api import NULL, Api, fetch
+from devmem_vulkan.api import NULL, Api, extensions, fetch
 from devmem_vulkan.commands import Commands
 from devmem_vulkan.instance import instance
 from devmem_vulkan.memory import Block, Heaps
 from devmem_vulkan.pipelines import Kernel, Pipelines
 from devmem_vulkan.staging import Staging
 from devmem_vulkan.stream import Stream
+
+_REQUIRED_IF_OFFERED = {"VK_KHR_portability_subset"}
 
 
 class VulkanDriver(Driver[Block, Kernel, int]):
@@ -110,7 +112,8 @@ class VulkanDriver(Driver[Block, Kernel, int]):
 
 def _create_device(hardware: Hardware, importing: bool) -> Api:
     queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=hardware.queue_family, pQueuePriorities=[1])
-    extensions = [IMPORT_EXTENSION] if importing else None
-    info = vk.VkDeviceCreateInfo(pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions)
     physical = physical_devices()[hardware.number]
+    offered = extensions(instance().EnumerateDeviceExtensionProperties, physical)
+    wanted = [IMPORT_EXTENSION] * importing + list(offered & _REQUIRED_IF_OFFERED)
+    info = vk.VkDeviceCreateInfo(pQueueCreateInfos=[queue], ppEnabledExtensionNames=wanted or None)
     return Api(fetch(instance().CreateDevice, "VkDevice", physical, ffi.addressof(info), NULL))

@@ -8,10 +8,13 @@ import vulkan as vk
 from vulkan import ffi
 
 from devmem.vendor import BackendUnavailable, DriverError
-from devmem_vulkan.api import NULL, Api, fetch, text
+from devmem_vulkan.api import NULL, Api, extensions, fetch, text
 
 VALIDATION_LOG = "DEVMEM_VULKAN_VALIDATION"
 """The environment variable that turns validation on, and names the file for its messages."""
+_VALIDATION_EXTENSIONS = ("VK_EXT_debug_utils", "VK_EXT_validation_features")
+_ENUMERATE_PORTABLE, _ENUMERATE_PORTABLE_BIT = "VK_KHR_portability_enumeration", 1
+"""Without it the loader hides drivers that sit on another API, such as MoltenVK."""
 
 
 @cache
@@ -19,10 +22,15 @@ def instance() -> Api:
     """It is never destroyed, because that unloads drivers, which few survive often."""
     validated = bool(os.environ.get(VALIDATION_LOG))
     application = vk.VkApplicationInfo(pEngineName="devmem", apiVersion=vk.VK_MAKE_VERSION(1, 3, 0))
-    info = vk.VkInstanceCreateInfo(
-        pApplicationInfo=application, **_validation() if validated else {}
-    )
     try:
+        portable = _ENUMERATE_PORTABLE in extensions(Api().EnumerateInstanceExtensionProperties)
+        wanted = [*[_ENUMERATE_PORTABLE] * portable, *_VALIDATION_EXTENSIONS * validated]
+        info = vk.VkInstanceCreateInfo(
+            flags=_ENUMERATE_PORTABLE_BIT if portable else 0,
+            pApplicationInfo=application,
+            ppEnabledExtensionNames=wanted or None,
+            **_validation() if validated else {},
+        )
         api = Api(fetch(Api().CreateInstance, "VkInstance", ffi.addressof(info), NULL))
     except DriverError as error:
         remedy = (
@@ -50,7 +58,6 @@ def _validation() -> dict[str, Any]:
             enabledValidationFeatureCount=1, pEnabledValidationFeatures=[synchronization]
         ),
         "ppEnabledLayerNames": ["VK_LAYER_KHRONOS_validation"],
-        "ppEnabledExtensionNames": ["VK_EXT_debug_utils", "VK_EXT_validation_features"],
     }
 
 

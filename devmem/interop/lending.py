@@ -68,15 +68,17 @@ def export(
     wanted = own if dl_device is None else tuple(dl_device)
     if wanted not in (own, DLPACK_HOST):
         raise CopyNeeded(f"{x} can be exported to DLPack's device {own} or the host, not {wanted}.")
+    if wanted == DLPACK_HOST and stream not in (None, _UNORDERED):
+        raise InvalidArgument(f"The host has no streams, so DLPack's must be None, not {stream!r}.")
     dense = x.dense()
     shared = dense is x and (wanted != DLPACK_HOST or x.region.mapped)
     if copy is False and not shared:
         raise CopyNeeded(f"Exporting {x} takes a copy, since the consumer cannot reach its bytes.")
     if wanted == DLPACK_HOST:
-        host = dense.numpy(copy=bool(copy) or not shared)
+        host = dense.numpy(copy=not shared)
         # A write to a copy that nobody asked for would be lost. Old capsules cannot say so.
         host.flags.writeable = shared or bool(copy) or max_version is None or max_version[0] < 1
-        return host.__dlpack__(max_version=max_version)
+        return host.__dlpack__(max_version=max_version, copy=copy)  # it flags its own copies
     if copy and shared:
         dense = x[...]
     return _array(dense, stream).__dlpack__(stream=_UNORDERED, max_version=max_version)

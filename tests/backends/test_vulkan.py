@@ -287,3 +287,15 @@ def test_validation_reports_a_missing_barrier(fresh, calls, validation_messages)
     calls.fail("vkCmdPipelineBarrier", None)
     plus_two(x).numpy()
     assert "SYNC-HAZARD-READ-AFTER-WRITE" in validation_messages().replace("_", "-")
+
+
+def test_memory_that_needs_a_feature_is_never_chosen(vulkan, monkeypatch):
+    def listed(device, memory):
+        coherent = 0x40  # AMD's device-coherent memory
+        memory.memoryTypeCount = 2
+        memory.memoryTypes[0].propertyFlags = LOCAL | HOST | CACHED | coherent
+        memory.memoryTypes[1].propertyFlags = LOCAL | HOST
+
+    monkeypatch.setattr(adapters.instance(), "GetPhysicalDeviceMemoryProperties", listed)
+    types = vulkan.plugin.adapters()[0].handle.memory_types
+    assert storage_type(types).number == staging_type(types).number == 1

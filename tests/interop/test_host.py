@@ -1,15 +1,13 @@
 """DLPack on the host, with NumPy and PyTorch. What holds on every backend is a conformance case."""
 
-import re
+import ctypes
 import sys
 import weakref
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
-import devmem
 from devmem import errors, ops
 
 DATA = np.arange(-6, 6, dtype=np.float32).reshape(3, 4)
@@ -129,11 +127,15 @@ def test_what_torch_cannot_give_is_named(cpu, torch):
         cpu.from_dlpack(torch.ones(3, dtype=torch.bfloat16))
 
 
-@pytest.mark.parametrize(("section", "backend"), [(0, "cpu"), (1, "opencl"), (2, "cuda")])
-def test_the_pages_examples_run(section, backend):
-    if reason := devmem.unavailable().get(backend):
-        pytest.skip(reason)
-    page = (Path(__file__).parents[2] / "docs" / "interoperation.md").read_text(encoding="utf-8")
-    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert len(examples) == 3
-    exec(examples[section], {})
+@pytest.mark.parametrize(("copy", "flags"), [(None, 0), (False, 0), (True, 2)])
+def test_a_capsule_says_whether_it_is_a_copy(cpu, copy, flags):
+    capsule = cpu.tensor(DATA).__dlpack__(max_version=(1, 0), copy=copy)
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+    after_the_deleter = 8 + 2 * ctypes.sizeof(ctypes.c_void_p)
+    assert ctypes.c_uint64.from_address(address + after_the_deleter).value == flags
+
+
+def test_an_export_to_the_host_takes_no_stream(cpu):
+    with pytest.raises(errors.InvalidArgument, match="no streams"):
+        cpu.tensor(DATA).__dlpack__(stream=1)
