@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from devmem.driver import Dispatch
+from devmem.errors import InvalidArgument
 from devmem.graph.constants import Store, prepare
 from devmem.graph.dispatches import dispatches_of, steps_of
 from devmem.graph.guarded import launch_guarded
@@ -38,6 +39,8 @@ class Executable:
             self.owned += schedule.slots("temporary")
         written = {slot for launch in schedule.launches for slot in launch.written}
         self._changed = [k for k, slot in enumerate(schedule.inputs) if slot in written]
+        self._exclusive = [] if pooled is None else self._changed
+        """A program orders and fuses its operators as if its inputs were distinct."""
         constants = prepare(device, schedule, store)
         for region in constants.values():
             region.address()  # which keeps it there
@@ -50,6 +53,8 @@ class Executable:
         """Queue one run and give its results. `pools` are those that the caller has acquired."""
         device = self.device
         with device.connection as driver:
+            for number in self._exclusive:
+                _require_unshared(inputs, number)
             given = inputs.copy()
             for slot in self.owned:
                 lease = device.allocator.allocate(slot.nbytes, 1, slot.name)
@@ -87,3 +92,16 @@ class Executable:
         """They hold while the connection's lock is held."""
         places = {slot: region.place() for slot, region in self.regions(given).items()}
         return dispatches_of(self.steps, places)
+
+
+def _require_unshared(inputs: list[Region], changed: int) -> None:
+    block, start = inputs[changed].place()
+    stop = start + inputs[changed].nbytes
+    for number, other in enumerate(inputs):
+        theirs, at = other.place()
+        overlap = theirs is block and max(start, at) < min(stop, at + other.nbytes)
+        if overlap and number != changed:
+            raise InvalidArgument(
+                f"The program writes to input {changed}, which shares memory with input {number}. "
+                "Pass a copy as one of them."
+            )

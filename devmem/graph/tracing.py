@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from devmem.errors import InvalidState, LimitExceeded
@@ -97,7 +98,7 @@ class Graph(Context):
     def constant(self, device: Device, array: NDArray[Any]) -> Tensor:
         require_device(self.device, device)
         # A snapshot, because the constants are uploaded only by the first run.
-        return self._constant(array, lambda: array.copy() if array.flags.writeable else array)
+        return self._constant(array, lambda: array.copy() if _may_change(array) else array)
 
     def retained(self, weights: Any) -> Any:
         before, self._retaining = self._retaining, True
@@ -172,6 +173,12 @@ class Graph(Context):
         if leaf.storage not in self._values:
             raise InvalidState(f"{leaf} belongs to another compiled function.")
         return leaf
+
+
+def _may_change(array: NDArray[Any]) -> bool:
+    """A read-only view, such as `broadcast_to` gives, still changes with the array under it."""
+    under = array.base
+    return array.flags.writeable or (isinstance(under, np.ndarray) and _may_change(under))
 
 
 def _same_data(a: Tensor, b: Tensor) -> bool:

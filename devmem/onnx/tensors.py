@@ -48,4 +48,6 @@ def array_of(tensor: TensorProto, folder: Path | None) -> Array:
         raise InvalidModel(f"{what} cannot be read: {error}") from error
     array = np.asarray(array, order="C")
     array.flags.writeable = False
+    if isinstance(array.base, np.ndarray):  # or programs would each copy it
+        array.base.flags.writeable = False
     return array
