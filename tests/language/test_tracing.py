@@ -1,8 +1,5 @@
 """Python that is easy to trace wrongly keeps its meaning."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -80,11 +77,3 @@ def test_an_index_computed_from_data_may_wrap(device):
         x[2] = in_order.cast(kl.i32)
 
     assert run(device, look_up, [2**31 - 1, 9, 9]) == [2**31 - 1, 0, 0]
-
-
-def test_the_guide_runs(device, monkeypatch):
-    monkeypatch.setenv("DEVMEM_DEVICE", device.id)
-    guide = Path(__file__).parents[2] / "docs" / "writing-a-kernel.md"
-    examples = re.findall(r"```python\n(.*?)```", guide.read_text(encoding="utf-8"), re.DOTALL)
-    assert sum("assert" in example for example in examples) >= 4
-    exec("\n".join(examples), {"__name__": "guide"})

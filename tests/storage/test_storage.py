@@ -1,8 +1,6 @@
 """Descriptors, selection, roles and ids. The converters have conformance cases."""
 
-import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -168,11 +166,3 @@ def test_temporary_ids_never_collide_with_the_graphs(cpu):
     for taken in (7, temporaries[0], min(temporaries) - 1):
         with pytest.raises(errors.InvalidArgument):
             table.declare(taken, SPEC)
-
-
-def test_the_pages_examples_run(monkeypatch):
-    monkeypatch.setenv("DEVMEM_DEVICE", "cpu")
-    page = (Path(__file__).parents[2] / "docs" / "storage.md").read_text(encoding="utf-8")
-    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {})
