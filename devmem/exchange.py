@@ -13,6 +13,11 @@ from devmem.errors import Unsupported
 from devmem.spec import Spec
 
 DLPACK_HOST = (1, 0)
+"""DLPack's type and number for the host."""
+DLPACK_CUDA = 2
+"""Its type for NVIDIA's GPUs."""
+DLPACK_UNORDERED = -1
+"""Its stream for a consumer that does its own ordering."""
 
 
 class Loan(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import importlib
 import io
 import pickle
 import sys
@@ -80,7 +81,7 @@ def _importable_name(wrapper: object, function: Any) -> tuple[str, str] | None:
 
 
 def _find(module: str, name: str) -> Any:
-    return getattr(__import__(module, fromlist=[name]), name)
+    return getattr(importlib.import_module(module), name)
 
 
 def _compile(remake: Any) -> Any:

@@ -133,3 +133,9 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
             strides[axis] = step
             step *= shape[axis]
     return tuple(strides)
+
+
+def strided_span(shape: Shape, strides: Shape) -> range:
+    """The offsets from the first element, from the lowest to the highest, of a non-empty view."""
+    ends = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+    return range(sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends) + 1)

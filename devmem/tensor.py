@@ -20,7 +20,7 @@ from devmem_shaders.kernel import Operand
 
 if TYPE_CHECKING:
     from devmem.device import Device
-    from devmem.graph.schedule import Slot
+    from devmem.graph.launch import Slot
     from devmem.interop.lending import Native
 
 _COMPARABLE = (Operand, int, float, np.ndarray, np.generic)
@@ -195,10 +195,11 @@ class Tensor(Operand):
         return Tensor(self.device, resolved, self.dtype, self.region)
 
     def _resolve(self, shape: Any) -> Shape:
-        extents = list(shape) if isinstance(shape, Sequence) else [shape]
-        if extents.count(-1) == 1:
-            known = math.prod(checked_shape([extent for extent in extents if extent != -1]))
-            extents[extents.index(-1)] = self.size // max(known, 1)
+        extents = list(shape) if np.iterable(shape) else [shape]
+        unknown = [k for k, extent in enumerate(extents) if np.isscalar(extent) and extent == -1]
+        if len(unknown) == 1:
+            extents[unknown[0]] = 1
+            extents[unknown[0]] = self.size // max(math.prod(checked_shape(extents)), 1)
         resolved = checked_shape(extents)
         if math.prod(resolved) != self.size:
             raise ShapeError(f"Cannot reshape {self.shape} into {shape}.")

@@ -4,6 +4,7 @@
 |---------------------|------------------------------------------------------------------------|
 | describe devices    | `Backend`, `Adapter`, `Limits`, `Target`, `mesa_software_target`       |
 | run work            | `Driver`, whose hooks state their contracts; `Dispatch`, `Binding`     |
+| use host memory     | `aligned_host_memory`                                                  |
 | offer images        | `Image`, the image fields of `Limits` and the image hooks of `Driver`  |
 | share memory        | `Exchange`, with `Loan`, `Lent`, `Imported` and `Spec`                 |
 | get a kernel's text | a ready dialect such as `Glsl`, or `render_llvm`, given a `Module`     |
@@ -36,7 +37,8 @@ from devmem.errors import (
     OutOfDeviceMemory,
     Unsupported,
 )
-from devmem.exchange import Exchange, Imported, Lent, Loan
+from devmem.exchange import DLPACK_CUDA, DLPACK_UNORDERED, Exchange, Imported, Lent, Loan
+from devmem.host_memory import aligned_host_memory
 from devmem.spec import Spec
 from devmem_shaders.dialects.base import Dialect
 from devmem_shaders.dialects.cuda import Cuda
@@ -53,6 +55,8 @@ from devmem_shaders.types import Type
 
 __all__ = [
     "API_VERSION",
+    "DLPACK_CUDA",
+    "DLPACK_UNORDERED",
     "MAX_WORDS",
     "Adapter",
     "Backend",
@@ -85,6 +89,7 @@ __all__ = [
     "Target",
     "Type",
     "Unsupported",
+    "aligned_host_memory",
     "cached_builds",
     "mesa_software_target",
     "render_llvm",

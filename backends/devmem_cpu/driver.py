@@ -4,9 +4,7 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from devmem.vendor import Adapter, Bytes, Dispatch, Driver, Module, OutOfDeviceMemory, render_llvm
+from devmem.vendor import Adapter, Bytes, Dispatch, Driver, Module, aligned_host_memory, render_llvm
 from devmem_cpu.compiler import Compiler
 from devmem_cpu.team import Team
 
@@ -30,12 +28,7 @@ class CpuDriver(Driver[Block, int, None]):
         self._team = Team(self._compiler, adapter.target.units)
 
     def allocate(self, nbytes: int, alignment: int) -> Block:
-        try:
-            padded = np.empty(nbytes + alignment, np.uint8)
-        except MemoryError as error:
-            raise OutOfDeviceMemory(str(error)) from error
-        start = -padded.ctypes.data % alignment
-        return self.import_memory(padded[start : start + nbytes])
+        return self.import_memory(aligned_host_memory(nbytes, alignment))
 
     def import_memory(self, memory: Bytes) -> Block:
         return Block(memory, memory.ctypes.data)

@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 from cupy.cuda import nvrtc, runtime
 
-from devmem.vendor import Adapter, BackendUnavailable, Limits, Target
+from devmem.vendor import DLPACK_CUDA, Adapter, BackendUnavailable, Limits, Target
 from devmem_cuda.library import REMEDY
 from devmem_cuda.staging import STAGING_BYTES
 
 _MOST_BINDINGS = 16
-_DLPACK_CUDA = 2
 
 
 class Gpu(NamedTuple):
@@ -60,4 +59,4 @@ def describe(number: int, properties: Mapping[str, Any], driver: str) -> Adapter
     )
     gpu = Gpu(number, 10 * properties["major"] + properties["minor"])
     name = properties["name"].decode(errors="replace")
-    return Adapter(name, "gpu", driver, limits, target, gpu, dlpack_device=(_DLPACK_CUDA, number))
+    return Adapter(name, "gpu", driver, limits, target, gpu, dlpack_device=(DLPACK_CUDA, number))

@@ -6,14 +6,22 @@ from typing import Any
 import cupy
 from cupy.cuda import runtime
 
-from devmem.vendor import Exchange, Imported, InvalidArgument, Lent, Loan, Spec
+from devmem.vendor import (
+    DLPACK_CUDA,
+    DLPACK_UNORDERED,
+    Exchange,
+    Imported,
+    InvalidArgument,
+    Lent,
+    Loan,
+    Spec,
+)
 from devmem_cuda.context import OnGpu, in_context
 from devmem_cuda.driver import Block
 from devmem_cuda.streams import LEGACY, PER_THREAD, Stream
 
 _ANY_STREAM = "any stream"
 """The ticket of a borrower whose stream is unknown, or may be gone when the loan ends."""
-_UNORDERED = -1
 
 
 class CudaExchange(OnGpu, Exchange):
@@ -42,7 +50,8 @@ class CudaExchange(OnGpu, Exchange):
 
     @in_context
     def export_array(self, queue: int, loan: Loan, spec: Spec, stream: int | None) -> Lent:
-        foreign = stream == _UNORDERED or self._order(stream or LEGACY, self._streams[queue])
+        unordered = stream == DLPACK_UNORDERED
+        foreign = unordered or self._order(stream or LEGACY, self._streams[queue])
         array = cupy.ndarray(spec.shape, spec.dtype, self._pointer(loan))
         return Lent(array, _ANY_STREAM if foreign else None)
 
@@ -56,7 +65,7 @@ class CudaExchange(OnGpu, Exchange):
     @in_context
     def import_array(self, queue: int, array: Any) -> Imported:
         place = array.__dlpack_device__() if hasattr(array, "__dlpack_device__") else None
-        if place != (2, self.number):
+        if place != (DLPACK_CUDA, self.number):
             raise InvalidArgument(f"This {type(array).__name__} is not on GPU {self.number}.")
         try:
             found = cupy.from_dlpack(_capsule(array, self._streams[queue]))

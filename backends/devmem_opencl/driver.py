@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from struct import Struct
 from typing import NamedTuple, cast
 
-import numpy as np
 import pyopencl as cl
 
 from devmem.vendor import (
@@ -20,7 +19,7 @@ from devmem.vendor import (
     Image,
     Module,
     OpenCl,
-    OutOfDeviceMemory,
+    aligned_host_memory,
 )
 from devmem_opencl.compiler import Compiler
 from devmem_opencl.devices import is_pocl_on_cpu
@@ -77,7 +76,7 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
     @translated
     def allocate(self, nbytes: int, alignment: int) -> Block:
         if self._in_host_memory:
-            return self.import_memory(_host_memory(nbytes, max(alignment, _PAGE)))
+            return self.import_memory(aligned_host_memory(nbytes, max(alignment, _PAGE)))
         buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
         try:  # drivers reserve a buffer's memory at its first use
             cl.enqueue_copy(self._upkeep, buffer, bytes(4), is_blocking=True)
@@ -242,12 +241,3 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
         """pyopencl releases each object with its last reference."""
         self._queues.clear()
         self._held.clear()
-
-
-def _host_memory(nbytes: int, alignment: int) -> Bytes:
-    try:
-        padded = np.empty(nbytes + alignment, np.uint8)
-    except MemoryError as error:
-        raise OutOfDeviceMemory(str(error)) from error
-    start = -padded.ctypes.data % alignment
-    return padded[start : start + nbytes]

@@ -4,12 +4,13 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from devmem.cli._commands import add_command
 from devmem.errors import Unsupported
 
 
 def register(commands: Any) -> None:
     summary = "filter a photo and classify it with ResNet-18 on every device"
-    parser = commands.add_parser("demo", help=summary, description=summary)
+    parser = add_command(commands, "demo", summary, run)
     parser.add_argument(
         "photo", nargs="?", type=Path, metavar="PHOTO", help="default: scikit-image's cat"
     )
@@ -23,7 +24,6 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--device", action="append", metavar="NAME", help="use only this device (repeatable)"
     )
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:

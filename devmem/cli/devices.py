@@ -6,14 +6,14 @@ from dataclasses import asdict
 from typing import Any
 
 from devmem import registry
+from devmem.cli._commands import add_command
 from devmem.device import Device
 
 
 def register(commands: Any) -> None:
     summary = "list the devices with their limits, and the backends that cannot start"
-    parser = commands.add_parser("devices", help=summary, description=summary.capitalize() + ".")
+    parser = add_command(commands, "devices", summary, run)
     parser.add_argument("--json", action="store_true", help="print every field, for programs")
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import devmem
+from devmem.cli._commands import add_command
 from devmem.errors import InvalidState, LimitExceeded, OutOfDeviceMemory
 
 _FIGURES = {
@@ -20,7 +21,7 @@ _FIGURES = {
 
 def register(commands: Any) -> None:
     summary = "show the memory that an ONNX model needs, and whether it fits each device"
-    parser = commands.add_parser("inspect", help=summary, description=f"S{summary[1:]}.")
+    parser = add_command(commands, "inspect", summary, run)
     add = parser.add_argument
     add("model", metavar="MODEL", help="an ONNX file")
     add("--device", action="append", metavar="NAME", help="only this device (repeatable)")
@@ -34,23 +35,19 @@ def register(commands: Any) -> None:
         help="the shape of an input with symbolic sizes (repeatable)",
     )
     add("--html", metavar="FILE", help="write the memory map for the first device that it fits")
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
     """The status is 1 if the model fits no device."""
-    from devmem.onnx.interpreter import check_support
-    from devmem.onnx.loading import ModelProgram
+    from devmem.onnx.loading import load
     from devmem.onnx.model import read
 
     model = read(options.model)
-    check_support(model)
     devices = options.device or [devmem.device(), *devmem.devices()]
-    fitting = []
+    shapes, fitting = dict(options.shape), []
     for device in dict.fromkeys(map(devmem.device, devices)):
-        manager, shapes = devmem.MemoryManager(device), dict(options.shape)
         try:
-            program = ModelProgram(model, manager, shapes, memory_limit=options.memory_limit)
+            program = load(model, device, shapes=shapes, memory_limit=options.memory_limit)
             fits = _describe(program)
         except (OutOfDeviceMemory, LimitExceeded, InvalidState) as error:
             cause = error.__cause__ if isinstance(error, InvalidState) else error
@@ -58,7 +55,8 @@ def run(options: argparse.Namespace) -> int:
                 raise
             print(f"{device.id}  {device.name}\n  Does not fit. {cause}\n", flush=True)
         else:
-            fitting += [program] * fits
+            if fits:
+                fitting.append(program)
     if options.html and fitting:
         title = f"{Path(options.model).name} on {fitting[0].device.id}"
         fitting[0].memory_map(title).save(options.html)

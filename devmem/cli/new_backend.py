@@ -9,6 +9,7 @@ from string import Template
 from typing import Any
 
 from devmem import registry
+from devmem.cli._commands import add_command
 from devmem.driver import API_VERSION
 from devmem.errors import InvalidArgument
 
@@ -20,14 +21,11 @@ _FILES = ("pyproject.toml", "README.md", "{}/__init__.py", "{}/dialect.py", "{}/
 
 def register(commands: Any) -> None:
     summary = "write the package of a new backend, ready to install"
-    parser = commands.add_parser(
-        "new-backend", help=summary, description=summary.capitalize() + "."
-    )
+    parser = add_command(commands, "new-backend", summary, run)
     parser.add_argument("name", metavar="NAME", help="as users will pass it to devmem.device")
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FOLDER", help="where (default: devmem-NAME)"
     )
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:

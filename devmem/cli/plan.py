@@ -4,12 +4,13 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from devmem.cli._commands import add_command
 from devmem.memory.planning import plan, read_csv, write_csv
 
 
 def register(commands: Any) -> None:
     summary = "place the buffers of a CSV file in as small a pool as possible"
-    parser = commands.add_parser("plan", help=summary, description=summary.capitalize() + ".")
+    parser = add_command(commands, "plan", summary, run)
     parser.add_argument("input", metavar="IN.csv", help="with the columns id,lower,upper,size")
     parser.add_argument("-o", "--output", metavar="OUT.csv", help="write the buffers and offsets")
     parser.add_argument(
@@ -23,7 +24,6 @@ def register(commands: Any) -> None:
         help="seconds to search; 0 gives the heuristic's plan (default: %(default)g)",
     )
     parser.add_argument("--html", metavar="FILE", help="write a memory map")
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -6,10 +6,12 @@ import argparse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from zipfile import ZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 
+from devmem.cli._commands import add_command
 from devmem.errors import InvalidArgument, ShapeError
 
 if TYPE_CHECKING:
@@ -20,7 +22,7 @@ _SHOWN_CLASSES = 5
 
 def register(commands: Any) -> None:
     summary = "run an ONNX model on pictures or .npy files"
-    parser = commands.add_parser("run", help=summary, description=f"R{summary[1:]}.")
+    parser = add_command(commands, "run", summary, run)
     parser.add_argument("model", metavar="MODEL", type=Path)
     parser.add_argument(
         "inputs", metavar="INPUT", nargs="*", help="FILE in the model's order, or NAME=FILE"
@@ -40,7 +42,6 @@ def register(commands: Any) -> None:
         "--labels", metavar="FILE", help="class names, one on each line; 'imagenet' downloads them"
     )
     parser.add_argument("-o", "--output", metavar="FILE.npz", type=Path, help="save all results")
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -68,7 +69,15 @@ def run(options: argparse.Namespace) -> None:
     for name, result in results.items():
         print(f"{name}: {result.dtype}{list(result.shape)}", *_summary(result, labels), sep="\n")
     if options.output:
-        np.savez(options.output, **results)
+        _save(options.output, results)
+
+
+def _save(path: Path, results: Mapping[str, NDArray[Any]]) -> None:
+    """`np.savez` would take results named "file" or "allow_pickle" for its own parameters."""
+    with ZipFile(path if path.suffix == ".npz" else f"{path}.npz", "w") as archive:
+        for name, result in results.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, result)
 
 
 def _files(arguments: Sequence[str], declared: Mapping[str, Input]) -> dict[str, Path]:
@@ -139,7 +148,10 @@ def _labels(source: str | None) -> list[str]:
         return []
     from charset_normalizer import from_path
 
-    return str(from_path(source).best() or "").splitlines()
+    text = from_path(source).best()
+    if text is None:
+        raise InvalidArgument(f"{source} is not text. Give one class name on each line.")
+    return str(text).splitlines()
 
 
 def _summary(result: NDArray[Any], labels: Sequence[str]) -> list[str]:

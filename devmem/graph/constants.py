@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from devmem.graph.dispatches import launch_now
 from devmem.graph.guarded import launch_guarded
-from devmem.graph.schedule import Launch, Schedule, Slot
+from devmem.graph.launch import Launch, Slot
+from devmem.graph.schedule import Schedule
 from devmem.region import Region
 
 if TYPE_CHECKING:

@@ -5,10 +5,11 @@ from struct import pack
 from typing import NamedTuple
 
 from devmem.driver import Binding, Dispatch
-from devmem.graph.schedule import Launch, Slot
+from devmem.graph.launch import Launch, Slot
 from devmem.graph.windows import binding_granule, windows_of
 from devmem.memory.spans import Block
 from devmem.region import Region
+from devmem_shaders.sizes import round_up
 
 Address = tuple[Block, int]
 _MOST_UNORDERED = 64
@@ -58,8 +59,8 @@ class Step:
         granule, bindings, origins, accesses = self._granule, [], [], []
         for slot, first, start, stop, itemsize, written in self._operands:
             block, base = addresses[slot]
-            start = min(base + start, block.nbytes - 1) & -granule
-            stop = min(base + stop + granule - 1 & -granule, block.nbytes)
+            start = min(base + start, block.nbytes - 1) // granule * granule
+            stop = min(round_up(base + stop, granule), block.nbytes)
             bindings.append(Binding(block.handle, start, stop - start))
             origins.append((base + first - start) // itemsize)
             accesses.append(_Access(block, start, stop, written))

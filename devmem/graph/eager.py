@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from devmem.errors import DtypeError
 from devmem.graph.context import require_device
 from devmem.graph.executable import Executable
-from devmem.graph.launch import Launch, Slot, lifetimes
+from devmem.graph.launch import Launch, Slot, lifetimes, rehoused
 from devmem.graph.schedule import ScheduleBuilder, Signature
 from devmem.graph.trees import map_tensors, outline
 from devmem.region import Region
@@ -102,4 +102,4 @@ def _taking_turns(launches: list[Launch]) -> list[Launch]:
         busy_until[host] = steps.stop
         if host is not slot:
             places[slot] = host, 0
-    return [x.moved(places) if places.keys() & x.slots else x for x in launches]
+    return rehoused(launches, places)

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from devmem.graph.schedule import Slot, slot_of
+from devmem.graph.launch import Slot, slot_of
 from devmem.graph.tracing import Graph, Node
 from devmem.graph.user_kernel import launch_in_place
 from devmem.ops.convolution import correlate

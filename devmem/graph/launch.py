@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from devmem.errors import InvalidState
 from devmem.graph.library import Build
-from devmem.spec import Shape
+from devmem.spec import Shape, strided_span
 from devmem.tensor import Tensor
 from devmem_shaders import Kernel
 from devmem_shaders.analysis import Box, Effort
@@ -113,10 +113,9 @@ class Launch:
         """For each operand, the bytes of its slot that it spans."""
         extents = []
         for tensor, slot in zip(self.operands, self.slots, strict=True):
-            steps = [(n - 1) * step for n, step in zip(tensor.shape, tensor.strides, strict=True)]
-            first = tensor.offset + sum(min(step, 0) for step in steps)
-            last = tensor.offset + sum(max(step, 0) for step in steps)
-            start, stop = (index * tensor.dtype.itemsize for index in (first, last + 1))
+            span = strided_span(tensor.shape, tensor.strides)
+            start = (tensor.offset + span.start) * tensor.dtype.itemsize
+            stop = (tensor.offset + span.stop) * tensor.dtype.itemsize
             extents.append(
                 range(max(start, 0), min(stop, slot.nbytes)) if tensor.size else range(0)
             )
@@ -134,6 +133,11 @@ class Launch:
             reach[k, 1] = np.clip((last + tensor.offset) * size, reach[k, 0], final) + size
             reach[k, 1, first > last] = extent.start  # an empty range, in nobody's way
         return reach
+
+
+def rehoused(launches: Sequence[Launch], places: Mapping[Slot, tuple[Slot, int]]) -> list[Launch]:
+    """The launches, with those that use any of these slots `moved`."""
+    return [x.moved(places) if places.keys() & x.slots else x for x in launches]
 
 
 def lifetimes(launches: Sequence[Launch]) -> dict[Slot, range]:

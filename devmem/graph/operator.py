@@ -17,7 +17,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from devmem.errors import InvalidState
 from devmem.graph.context import active
 from devmem.graph.eager import run_eagerly
-from devmem.graph.schedule import Launch, ScheduleBuilder, slot_of
+from devmem.graph.launch import Launch, slot_of
+from devmem.graph.schedule import ScheduleBuilder
 from devmem.spec import Spec, host_array
 from devmem.tensor import Tensor
 from devmem_shaders import Kernel, Target

@@ -9,7 +9,7 @@ import numpy as np
 
 from devmem.device import Device
 from devmem.graph.operator import empty, launch, operator, target
-from devmem.ops.elementwise import assign
+from devmem.ops.views import copy
 from devmem.tensor import Tensor
 from devmem_shaders.kernels import peak
 
@@ -67,8 +67,4 @@ def _multiply_add(x: Tensor, invocations: int) -> Tensor:
     return out
 
 
-@operator
-def _copy(x: Tensor) -> Tensor:
-    out = empty(x.shape, x.dtype)
-    assign(out, x)
-    return out
+_copy = operator(copy)

@@ -7,7 +7,7 @@ been folded into them.
 
 import numpy as np
 
-from devmem.graph.schedule import Slot, slot_of
+from devmem.graph.launch import Slot, slot_of
 from devmem.graph.tracing import Graph, Node
 from devmem.graph.trees import map_tensors, tensors_in
 from devmem.ops.elementwise import cast

@@ -101,7 +101,7 @@ class Program:
         self._current: Configuration | None = None
         self._misfit: Error | None = None
         try:
-            self._current = self._configure(tuple((x.shape, x.dtype, True) for x in examples))
+            self._current = self._configure(_signatures_of(examples))
         except (ShapeError, OutOfRange, LimitExceeded, OutOfDeviceMemory) as error:
             if not tentative:
                 raise
@@ -129,7 +129,7 @@ class Program:
 
     def trace(self, *examples: Spec) -> Any:
         """The results for such inputs, as tensors without contents. Nothing is built or planned."""
-        signatures = tuple((x.shape, x.dtype, True) for x in examples)
+        signatures = _signatures_of(examples)
         self._check(signatures)
         graph = Graph(self.device, signatures)
         graph.trace(self._function)
@@ -236,6 +236,11 @@ def compile(
         precision=precision,
         tune=tune,
     )
+
+
+def _signatures_of(examples: Sequence[Spec]) -> tuple[Signature, ...]:
+    """Inputs are taken to be aligned, as all are but views at odd offsets of a region."""
+    return tuple((x.shape, x.dtype, True) for x in examples)
 
 
 def manager_for(device: Device | str | None, manager: MemoryManager | None) -> MemoryManager:

@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from devmem.device import Device
     from devmem.graph.operator import Operator
 
-__all__ = ["Launch", "Picks", "Schedule", "ScheduleBuilder", "Signature", "Slot", "slot_of"]
-
 Signature = tuple[Shape, Dtype, bool]
 """What a schedule assumes of an input: its shape, its dtype and whether it is aligned."""
 Picks = dict[str, dict[str, str]]
@@ -138,7 +136,7 @@ class ScheduleBuilder(Context):
             results = map_tensors(self._output, body(inputs))
         schedule = Schedule([slot_of(tensor) for tensor in inputs], results, choices=self.choices)
         schedule.offers = self.offers
-        while any([_spread_variation(launch) for launch in self.launches]):  # noqa: C419
+        while sum(map(_spread_variation, self.launches)):  # a later write can make a slot vary
             pass
         for launch in _needed(self.launches):
             varies = any(slot.varies for slot in launch.slots)

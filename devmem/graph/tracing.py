@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 
 from devmem.errors import InvalidState, LimitExceeded
 from devmem.graph.context import Context, require_device
+from devmem.graph.launch import Slot, slot_of
 from devmem.graph.operator import Operator, empty, operator
-from devmem.graph.schedule import Picks, Schedule, ScheduleBuilder, Signature, Slot, slot_of
+from devmem.graph.schedule import Picks, Schedule, ScheduleBuilder, Signature
 from devmem.graph.trees import map_tensors, tensors_in
 from devmem.graph.weights import RetainedWeights
 from devmem.memory.shadow import origin

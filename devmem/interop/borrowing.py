@@ -11,7 +11,7 @@ from devmem.graph.operator import operator
 from devmem.interop.lending import exchange_of
 from devmem.ops.layout import view
 from devmem.region import Region
-from devmem.spec import Shape, Spec, dense_strides
+from devmem.spec import Shape, Spec, dense_strides, strided_span
 from devmem.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -61,14 +61,13 @@ def from_native(device: Device, array: Any, copy: bool | None) -> Tensor:
     if any(nbytes % itemsize for nbytes in (found.offset, *steps)):
         raise InvalidArgument(f"The array's elements do not lie at multiples of {itemsize} bytes.")
     strides = tuple(step // itemsize for step in steps)
-    ends = [(n - 1) * stride for n, stride in zip(spec.shape, strides, strict=True)]
-    before, length = -sum(min(end, 0) for end in ends), sum(map(abs, ends)) + 1
-    spanned = whole.subregion(found.offset - before * itemsize, length * itemsize)
+    span = strided_span(spec.shape, strides)
+    spanned = whole.subregion(found.offset + span.start * itemsize, len(span) * itemsize)
     if strides == dense_strides(spec.shape) and not copy:
         return spanned.view(spec.shape, spec.dtype)
     if copy is False:
         raise CopyNeeded(f"Tensors are dense, so an array with strides {found.strides} is copied.")
-    return _strided_copy(spanned.view(length, spec.dtype), spec.shape, strides, before)
+    return _strided_copy(spanned.view(len(span), spec.dtype), spec.shape, strides, -span.start)
 
 
 @operator

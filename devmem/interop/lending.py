@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from devmem.connection import AnyDriver
 from devmem.errors import CopyNeeded, InvalidArgument, Unsupported
-from devmem.exchange import DLPACK_HOST, Exchange, Lent, Loan
+from devmem.exchange import DLPACK_CUDA, DLPACK_HOST, DLPACK_UNORDERED, Exchange, Lent, Loan
 from devmem.memory.lease import View
 from devmem.region import Region, whole_number
 from devmem.spec import Spec
@@ -15,10 +15,6 @@ from devmem.tensor import Tensor
 
 if TYPE_CHECKING:
     from devmem.device import Device
-
-_DLPACK_CUDA = 2
-_UNORDERED = -1
-"""DLPack's stream for a consumer that does its own ordering."""
 
 
 class Native(NamedTuple):
@@ -81,20 +77,20 @@ def export(
         return host.__dlpack__(max_version=max_version, copy=copy)  # it flags its own copies
     if copy and shared:
         dense = x[...]
-    return _array(dense, stream).__dlpack__(stream=_UNORDERED, max_version=max_version)
+    return _array(dense, stream).__dlpack__(stream=DLPACK_UNORDERED, max_version=max_version)
 
 
 def cuda_array_interface(x: Tensor) -> dict[str, Any]:
     dense = type(x) is Tensor and isinstance(x.storage, Region)
-    if x.__dlpack_device__()[0] != _DLPACK_CUDA or not dense:
+    if x.__dlpack_device__()[0] != DLPACK_CUDA or not dense:
         raise AttributeError(f"{x} is not dense CUDA memory.")
-    array = _array(x, _UNORDERED)
+    array = _array(x, DLPACK_UNORDERED)
     x.device.queues.current.synchronize()  # not every consumer heeds the `stream` entry
     return {**array.__cuda_array_interface__, "stream": None}
 
 
 def _array(x: Tensor, stream: int | None) -> Any:
-    if stream is not None and (not isinstance(stream, int) or stream < _UNORDERED):
+    if stream is not None and (not isinstance(stream, int) or stream < DLPACK_UNORDERED):
         raise InvalidArgument(f"A DLPack stream is None or an integer from -1, not {stream!r}.")
     with x.device.connection as driver:
         exchange, spec = exchange_of(x.device, driver), Spec(x.shape, x.dtype)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from devmem.errors import DtypeError, InvalidArgument, ShapeError
+from devmem.spec import MAX_RANK, Dtype
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.window import Slide
 
@@ -56,6 +57,20 @@ def check_tensor(
 def check_shape(what: str, value: TensorLike, shape: Sequence[int]) -> None:
     if value.shape != tuple(shape):
         raise ShapeError(f"{what} must have the shape {tuple(shape)}, not {value.shape}.")
+
+
+def check_bias(name: str, bias: TensorLike | None, dtype: Dtype, shape: Sequence[int]) -> None:
+    if bias is not None:
+        check_tensor(f"{name}: bias", bias, dtypes=[dtype])
+        check_shape(f"{name}: bias", bias, shape)
+
+
+def ranks_from(lowest: int) -> range:
+    return range(lowest, MAX_RANK + 1)
+
+
+def is_channels_last(name: str, layout: str) -> bool:
+    return one_of(f"{name}: layout", layout, ("nchw", "nhwc")) == "nhwc"
 
 
 def one_of(what: str, value: T, choices: Collection[T]) -> T:

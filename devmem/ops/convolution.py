@@ -9,9 +9,10 @@ from devmem.ops import winograd
 from devmem.ops.checks import (
     FLOATS,
     TensorLike,
-    check_shape,
+    check_bias,
     check_tensor,
     integers,
+    is_channels_last,
     one_of,
     slides_of,
 )
@@ -47,9 +48,7 @@ def conv2d(
     """
     check_tensor("conv2d: x", x, rank=4, dtypes=FLOATS if frac_bits is None else ("int8", "int16"))
     check_tensor("conv2d: w", w, rank=4, dtypes=[x.dtype])
-    if bias is not None:
-        check_tensor("conv2d: bias", bias, dtypes=[x.dtype])
-        check_shape("conv2d: bias", bias, w.shape[:1])
+    check_bias("conv2d", bias, x.dtype, w.shape[:1])
     one_of("conv2d: method", method, ("auto", "gemm", "direct"))
     geometry = checked_geometry("conv2d", x, w, strides, pads, dilations, groups, layout)
     if frac_bits is not None:
@@ -71,7 +70,7 @@ def checked_geometry(
     layout: str,
 ) -> tuple[Window, int, bool]:
     """A convolution's window, its groups, and whether its channels come last."""
-    channels_last = one_of(f"{name}: layout", layout, ("nchw", "nhwc")) == "nhwc"
+    channels_last = is_channels_last(name, layout)
     channels, *size = (x.shape[3], *x.shape[1:3]) if channels_last else x.shape[1:]
     (groups,) = integers(f"{name}: groups", groups, 1, least=1)
     if w.shape[1] * groups != channels or w.shape[0] % groups:

@@ -92,6 +92,9 @@ class Expression(NamedTuple):
         operands = [next(others) if isinstance(x, Tensor) else x for x in self.operands]
         return self._replace(operands=tuple(operands))
 
+    def rearranged(self, view_of: Callable[[Tensor], Tensor]) -> Expression:
+        return self.with_tensors([view_of(tensor) for tensor in self.tensors])
+
     def cast(self, dtype: Dtype) -> Expression:
         return Expression.apply(ELEMENT_TYPES[dtype], [self], dtype)
 

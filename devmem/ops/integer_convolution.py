@@ -50,7 +50,7 @@ def correlate_quantized(
     epilogue = epilogue or Expression.result(np.dtype("int32"))
     views = _Grouped(x, w, window, groups, channels_last, epilogue.dtype)
     w_zero = views.by_filter(w_zero) if isinstance(w_zero, Tensor) else w_zero
-    epilogue = integer_product.rearranged(epilogue, views.like_out)
+    epilogue = epilogue.rearranged(views.like_out)
     factors = views.x, x_zero, views.filters, w_zero
     integer_product.multiply_quantized(views.out, epilogue, *factors, window)
     return views.result

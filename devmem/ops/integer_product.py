@@ -5,7 +5,7 @@ depth), filters are (groups, window height, window width, depth, filters), and t
 views are (groups, batch, height, width, filters).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
 
 import numpy as np
@@ -38,11 +38,6 @@ _SWAP_GROUPS_AND_FILTERS = (4, 1, 2, 3, 0)
 def check_terms(name: str, terms: int) -> None:
     if terms > MOST_TERMS:
         raise LimitExceeded(f"{name} sums at most {MOST_TERMS:,} products, not {terms:,}.")
-
-
-def rearranged(epilogue: Expression, view_of: Callable[[Tensor], Tensor]) -> Expression:
-    operands = (view_of(x) if isinstance(x, Tensor) else x for x in epilogue.operands)
-    return epilogue._replace(operands=tuple(operands))
 
 
 def multiply_quantized(

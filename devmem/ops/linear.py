@@ -6,7 +6,16 @@ from devmem.errors import ShapeError
 from devmem.graph.context import active
 from devmem.graph.operator import empty, is_constant, operator
 from devmem.ops import product
-from devmem.ops.checks import FLOATS, NUMBERS, TensorLike, check_shape, check_tensor, real
+from devmem.ops.checks import (
+    FLOATS,
+    NUMBERS,
+    TensorLike,
+    check_bias,
+    check_shape,
+    check_tensor,
+    ranks_from,
+    real,
+)
 from devmem.ops.convolution import Pair, window_of
 from devmem.ops.elementwise import assign
 from devmem.ops.expression import Expression
@@ -41,8 +50,8 @@ def gemm(
     check_tensor("gemm: a", a, rank=2, dtypes=FLOATS)
     check_tensor("gemm: b", b, rank=2, dtypes=[a.dtype])
     alpha, beta = real("gemm: alpha", alpha), real("gemm: beta", beta)
-    rows, depth = a.shape[:: -1 if trans_a else 1]
-    other_depth, columns = b.shape[:: -1 if trans_b else 1]
+    rows, depth = a.shape[::-1] if trans_a else a.shape
+    other_depth, columns = b.shape[::-1] if trans_b else b.shape
     if depth != other_depth:
         raise ShapeError(f"gemm: cannot multiply {rows}x{depth} by {other_depth}x{columns}.")
     if c is not None:
@@ -61,8 +70,8 @@ def gemm(
 
 def matmul(a: TensorLike, b: TensorLike) -> Tensor:
     """NumPy's `a @ b`: the last two axes are matrices, and the others broadcast."""
-    check_tensor("matmul: a", a, rank=range(1, 9), dtypes=NUMBERS)
-    check_tensor("matmul: b", b, rank=range(1, 9), dtypes=[a.dtype])
+    check_tensor("matmul: a", a, rank=ranks_from(1), dtypes=NUMBERS)
+    check_tensor("matmul: b", b, rank=ranks_from(1), dtypes=[a.dtype])
     if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ShapeError(f"matmul: cannot multiply the shapes {a.shape} and {b.shape}.")
     return matrix_product(a, b, None, False, False)  # type: ignore[arg-type]
@@ -82,15 +91,13 @@ def fully_connected(
     w is (K, M) without `transpose_weights`, or with `weights_reshaped`. With `retain_weights`, a
     program reads w and the bias only when it is first compiled, not again for other shapes of x.
     """
-    check_tensor("fully_connected: x", x, rank=range(1, 9), dtypes=FLOATS)
+    check_tensor("fully_connected: x", x, rank=ranks_from(1), dtypes=FLOATS)
     check_tensor("fully_connected: w", w, rank=2, dtypes=[x.dtype])
     transposed = bool(transpose_weights) and not weights_reshaped
-    outputs, depth = w.shape[:: 1 if transposed else -1]
+    outputs, depth = w.shape if transposed else w.shape[::-1]
     if prod(x.shape[1:]) != depth:
         raise ShapeError(f"fully_connected: x of shape {x.shape} needs {depth} values in a row.")
-    if bias is not None:
-        check_tensor("fully_connected: bias", bias, dtypes=[x.dtype])
-        check_shape("fully_connected: bias", bias, (outputs,))
+    check_bias("fully_connected", bias, x.dtype, (outputs,))
     if retain_weights and (context := active()):
         w, bias = context.retained(w), None if bias is None else context.retained(bias)
     return matrix_product(x.reshape(x.shape[0], depth), w, bias, False, transposed)  # type: ignore[arg-type]
@@ -108,10 +115,9 @@ def locally_connected(
     down, across = window_of(name, size, w.shape[4:], strides, pads, 1)
     positions, filters = (down.outputs(size[0]), across.outputs(size[1])), w.shape[2]
     check_shape(f"{name}: w", w, (*positions, filters, channels, *w.shape[4:]))
+    check_bias(name, bias, x.dtype, (*positions, filters))
     epilogue = None
     if bias is not None:
-        check_tensor(f"{name}: bias", bias, dtypes=[x.dtype])
-        check_shape(f"{name}: bias", bias, (*positions, filters))
         epilogue = Expression.result(x.dtype).then("add", expanded(bias, [2]))
     margins = [(0, 0), (0, 0), (down.before, down.after), (across.before, across.after)]
     x = pad(x, margins) if any(map(any, margins)) else x

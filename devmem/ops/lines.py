@@ -14,6 +14,7 @@ from devmem.ops.layout import (
     layout_of,
     memory_order,
     merged,
+    permuted,
     resized,
     vector_lanes,
     view,
@@ -114,9 +115,7 @@ def _enough_invocations() -> int:
 
 
 def _merged_part(tensors: Sequence[Tensor], axes: Sequence[int]) -> list[Tensor]:
-    return merged(
-        [view(x, [x.shape[k] for k in axes], [x.strides[k] for k in axes]) for x in tensors]
-    )
+    return merged([permuted(x, axes) for x in tensors])
 
 
 def innermost_run(tensors: Sequence[Tensor], axes: Sequence[int]) -> list[int]:
@@ -157,7 +156,7 @@ def reduce_into(
     """
     if views[0].size == 0:
         return
-    x = x.with_tensors([_brought_together(broadcast(each, shape), axes) for each in x.tensors])
+    x = x.rearranged(lambda each: _brought_together(broadcast(each, shape), axes))
     sources = x.tensors
     run = innermost_run(sources, axes)
     if len(run) == len(axes) and len(sources) + len(views) <= target().bindings:

@@ -16,6 +16,7 @@ from devmem.ops.checks import (
     check_tensor,
     integers,
     one_of,
+    ranks_from,
     real,
 )
 from devmem.ops.elementwise import cast, evaluate
@@ -166,7 +167,7 @@ def batch_norm(
     epsilon: float = 1e-5,
 ) -> Tensor:
     """(x - mean) / sqrt(variance + epsilon) * scale + bias, with statistics along axis 1."""
-    check_tensor("batch_norm: x", x, rank=range(2, 9), dtypes=FLOATS)
+    check_tensor("batch_norm: x", x, rank=ranks_from(2), dtypes=FLOATS)
     statistics = {"scale": scale, "bias": bias, "mean": mean, "variance": variance}
     for name, value in statistics.items():
         check_tensor(f"batch_norm: {name}", value, dtypes=[x.dtype])

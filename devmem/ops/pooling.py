@@ -4,7 +4,14 @@ from collections.abc import Sequence
 
 from devmem.errors import ShapeError
 from devmem.graph.operator import empty, new_result, operator
-from devmem.ops.checks import FLOATS, NUMBERS, check_tensor, one_of, slides_of
+from devmem.ops.checks import (
+    FLOATS,
+    NUMBERS,
+    check_tensor,
+    is_channels_last,
+    ranks_from,
+    slides_of,
+)
 from devmem.ops.expression import Expression
 from devmem.ops.layout import expanded, permuted, picked, resized
 from devmem.ops.lines import sum_dtype
@@ -60,8 +67,8 @@ def global_max_pool(x: Tensor, *, layout: str = "nchw") -> Tensor:
 
 
 def _spatial_axes(name: str, x: Tensor, layout: str) -> tuple[int, ...]:
-    check_tensor(f"{name}: x", x, rank=range(3, 9))
-    first = 1 if one_of(f"{name}: layout", layout, ("nchw", "nhwc")) == "nhwc" else 2
+    check_tensor(f"{name}: x", x, rank=ranks_from(3))
+    first = 1 if is_channels_last(name, layout) else 2
     return tuple(range(first, first + x.ndim - 2))
 
 

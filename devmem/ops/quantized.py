@@ -9,7 +9,15 @@ from numpy.typing import DTypeLike
 from devmem.errors import DtypeError, InvalidArgument, ShapeError
 from devmem.graph.operator import empty, operator
 from devmem.ops import integer_product
-from devmem.ops.checks import FLOATS, TensorLike, axis_of, check_shape, check_tensor, real
+from devmem.ops.checks import (
+    FLOATS,
+    TensorLike,
+    axis_of,
+    check_shape,
+    check_tensor,
+    ranks_from,
+    real,
+)
 from devmem.ops.convolution import Pair, checked_geometry
 from devmem.ops.elementwise import evaluate
 from devmem.ops.expression import Expression
@@ -72,8 +80,8 @@ def quantized_matmul(a: TensorLike, b: TensorLike, a_zero: Zero = 0, b_zero: Zer
 
     `b_zero` may hold one value for each column.
     """
-    check_tensor("quantized_matmul: a", a, rank=range(2, 9), dtypes=BYTES)
-    check_tensor("quantized_matmul: b", b, rank=range(2, 9), dtypes=BYTES)
+    check_tensor("quantized_matmul: a", a, rank=ranks_from(2), dtypes=BYTES)
+    check_tensor("quantized_matmul: b", b, rank=ranks_from(2), dtypes=BYTES)
     return _matmul(a, b, *_matmul_arguments("quantized_matmul", a, b, a_zero, b_zero))  # type: ignore[arg-type]
 
 
@@ -161,7 +169,7 @@ def _matmul(
 
     b = b if shared else broadcast(b, (*batch, depth, columns))
     factors = lifted(a, depth), a_zero, reshape(b, (groups, 1, 1, depth, columns))
-    epilogue = integer_product.rearranged(epilogue, lifted)
+    epilogue = epilogue.rearranged(lifted)
     integer_product.multiply_quantized(lifted(out), epilogue, *factors, b_zero)
     return out
 

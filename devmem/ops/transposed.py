@@ -5,7 +5,14 @@ from typing import NamedTuple
 
 from devmem.errors import LimitExceeded, ShapeError
 from devmem.graph.operator import new_result, operator
-from devmem.ops.checks import FLOATS, TensorLike, check_shape, check_tensor, integers, slides_of
+from devmem.ops.checks import (
+    FLOATS,
+    TensorLike,
+    check_bias,
+    check_tensor,
+    integers,
+    slides_of,
+)
 from devmem.ops.convolution import Pair
 from devmem.ops.elementwise import assign
 from devmem.ops.expression import Expression
@@ -40,9 +47,7 @@ def conv_transpose2d(
         raise ShapeError(
             f"{name}: weights of shape {w.shape} in {groups} groups do not fit x of {x.shape}."
         )
-    if bias is not None:
-        check_tensor(f"{name}: bias", bias, dtypes=[x.dtype])
-        check_shape(f"{name}: bias", bias, (w.shape[1] * groups,))
+    check_bias(name, bias, x.dtype, (w.shape[1] * groups,))
     window = Window(*slides_of(name, 2, w.shape[2:], strides, pads, dilations))
     extra = integers(f"{name}: output_padding", output_padding, 2, least=0)
     size = tuple(

@@ -7,6 +7,7 @@ from onnx_support import cosine, normal, parse, reference
 
 import devmem
 from benchmarks.runtimes.with_onnxruntime import quantized_model
+from devmem.cli import main
 from devmem.onnx import backend
 
 X = normal(2, 4, 5, 6)
@@ -99,6 +100,14 @@ def test_graph(cpu, name):
     np.testing.assert_allclose(
         devmem.onnx.load(model, cpu)(X).numpy(), expected, 1e-5, 1e-5, strict=True
     )
+
+
+def test_inspect_reports_the_pool_that_load_gives(cpu, tmp_path, capsys):
+    model = parse(f"(float[2, 4, 5, 6] x) => (float[] y) {{ {LAYER_NORM} y = Neg(n) }}", 11)
+    onnx.save(model, tmp_path / "m.onnx")
+    assert main(["inspect", str(tmp_path / "m.onnx"), "--device", "cpu"]) == 0
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["pool", f"{devmem.onnx.load(model, cpu).memory.pool_bytes:,}", "bytes"] in lines
 
 
 def test_layer_norm_does_not_overflow_f16(cpu):

@@ -33,6 +33,23 @@ def test_arrays_by_name_and_position(run):
     np.testing.assert_allclose(np.load("out.npz")["d"], normal(2, 3) - np.load("b.npy"), 1e-6)
 
 
+def test_results_are_saved_under_any_name(run):
+    np.save("x.npy", np.float32([1, -2]))
+    graph = "(float[] file, float[] allow_pickle) { file = Neg(x) allow_pickle = Abs(x) }"
+    assert run(f"(float[2] x) => {graph}", "x.npy")[0] == 0
+    saved = {name: array.tolist() for name, array in np.load("out.npz").items()}
+    assert saved == {"file": [-1, 2], "allow_pickle": [1, 2]}
+
+
+def test_labels_must_be_text(run, tmp_path):
+    np.save("x.npy", normal(1, 6))
+    (tmp_path / "names").write_bytes(np.random.default_rng(0).bytes(4096))
+    text = "(float[1, 6] x) => (float[] y) { y = Relu(x) }"
+    status, printed = run(text, "x.npy", "--labels", "names")
+    assert status == 1
+    assert "names is not text" in printed
+
+
 def test_a_photo_is_prepared_for_imagenet(run):
     photos.sample("chelsea").save("cat.png")
     assert run("(float[N, 3, H, W] x) => (float[] y) { y = Identity(x) }", "cat.png")[0] == 0

@@ -23,6 +23,8 @@ REFUSALS = [
     (lambda x: x[(None,) * 5], errors.LimitExceeded, "more than 8 axes"),
     (lambda x: ops.sum(x, (1, -3)), errors.InvalidArgument, "names an axis twice"),
     (lambda x: ops.max(x, 4), errors.InvalidArgument, "has no axis 4"),
+    (lambda x: ops.transpose(x, 1), errors.InvalidArgument, "not a permutation"),
+    (lambda x: x.reshape(np.ones((2, 2), int)), errors.ShapeError, "sequence of integers"),
     (lambda x: ops.any(x), errors.DtypeError, "must be bool"),
     (lambda x: ops.softmax(x, beta=0), errors.InvalidArgument, "beta must be positive"),
     (lambda x: ops.layer_norm(x, X[..., :3]), errors.ShapeError, "Cannot broadcast"),
@@ -62,6 +64,7 @@ def test_refusal_names_its_cause(cpu, function, error, message):
     [
         (lambda x: ops.stack([x, -x], -1), np.stack([X, -X], -1)),
         (lambda x: ops.transpose(x, np.argsort([3, 1, 2, 0])), X.swapaxes(0, 3)),
+        (lambda x: x.reshape(np.array([-1, 4])), X.reshape(6, 4)),
         (lambda x: ops.pad(x, np.ones((4, 2), int)), np.pad(X, 1)),
         (lambda x: ops.resize(x, sizes=np.array([6, 4])), X.repeat(2, 2)),
         (lambda x: ops.flip(x, (1, 3)), np.flip(X, (1, 3))),
