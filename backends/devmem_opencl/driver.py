@@ -19,6 +19,7 @@ from devmem.vendor import (
     Image,
     Module,
     OpenCl,
+    OutOfDeviceMemory,
     aligned_host_memory,
 )
 from devmem_opencl.compiler import Compiler

@@ -64,7 +64,7 @@ def export(
     wanted = own if dl_device is None else tuple(dl_device)
     if wanted not in (own, DLPACK_HOST):
         raise CopyNeeded(f"{x} can be exported to DLPack's device {own} or the host, not {wanted}.")
-    if wanted == DLPACK_HOST and stream not in (None, _UNORDERED):
+    if wanted == DLPACK_HOST and stream not in (None, DLPACK_UNORDERED):
         raise InvalidArgument(f"The host has no streams, so DLPack's must be None, not {stream!r}.")
     dense = x.dense()
     shared = dense is x and (wanted != DLPACK_HOST or x.region.mapped)
