@@ -45,7 +45,8 @@ def light(name: str) -> onnx.ModelProto:
             gain = 1.0 if name in ("resnet50", "shufflenet") else 2.0  # shortcuts add the rest
             terms = shape[-1] if node.op_type == "Gemm" else math.prod(shape[1:])
             return values * np.float32(math.sqrt(12 * gain / terms))
-        is_factor = node.op_type == "Mul" or (node.op_type[0], place) in (("B", 1), ("B", 4))
+        is_scale_or_variance = node.op_type == "BatchNormalization" and place in (1, 4)
+        is_factor = node.op_type == "Mul" or is_scale_or_variance
         return values / np.float32(2) + np.float32(is_factor)
 
     weights = {key: array for key, array in given.items() if key in readers}

@@ -45,8 +45,7 @@ class _Halver:
             self._graph.nodes.append(node)
 
     def _must_stay(self, node: Node) -> bool:
-        package = node.operator.lower.__module__.rpartition(".")[0]
-        if package != "devmem.ops" or not any(slot_of(x).varies for x in node.outputs):
+        if not _is_neural(node) or not any(slot_of(x).varies for x in node.outputs):
             return True
         pinned = any(x.dtype == _SINGLE and slot_of(x) in self._pinned for x in node.outputs)
         return pinned and not _formula_name(node)  # a formula can store either dtype
@@ -76,6 +75,11 @@ class _Halver:
 
     def _as_half_if_large(self, x: Tensor) -> Tensor:
         return x if slot_of(x).varies or x.size < _SMALLEST_HALVED_OPERAND else self._as_half(x)
+
+
+def _is_neural(node: Node) -> bool:
+    """Vision operators lie in a package below this one, and users' kernels outside it."""
+    return node.operator.lower.__module__.rpartition(".")[0] == "devmem.ops"
 
 
 def _formula_name(node: Node) -> str:

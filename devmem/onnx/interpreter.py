@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from onnx import FunctionProto
+from onnx.defs import OpSchema
 
 from devmem.errors import Error, InvalidModel, LimitExceeded, Unsupported
 from devmem.graph.tracing import MAX_NODES
@@ -171,7 +172,7 @@ def _require_inputs(node: Node, inputs: list[Any]) -> None:
     formals = node.schema.inputs if node.schema else []
     for number, value in enumerate(inputs if formals else ()):
         formal = formals[min(number, len(formals) - 1)]
-        if value is None and formal.option.name != "Optional":
+        if value is None and formal.option != OpSchema.FormalParameterOption.Optional:
             raise InvalidModel(f"Its input {number} ({formal.name}) is required, but left out.")
 
 

@@ -96,6 +96,10 @@ def count_of(value: Any) -> int:
     return len(value) if isinstance(value, Sized) else 1
 
 
+def integer(what: str, value: Any, *, least: int) -> int:
+    return integers(what, value, 1, least=least)[0]
+
+
 def slides_of(
     name: str, rank: int, size: Any, strides: Any, pads: Any, dilations: Any
 ) -> tuple[Slide, ...]:

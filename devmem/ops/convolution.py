@@ -11,7 +11,7 @@ from devmem.ops.checks import (
     TensorLike,
     check_bias,
     check_tensor,
-    integers,
+    integer,
     is_channels_last,
     one_of,
     slides_of,
@@ -72,7 +72,7 @@ def checked_geometry(
     """A convolution's window, its groups, and whether its channels come last."""
     channels_last = is_channels_last(name, layout)
     channels, *size = (x.shape[3], *x.shape[1:3]) if channels_last else x.shape[1:]
-    (groups,) = integers(f"{name}: groups", groups, 1, least=1)
+    groups = integer(f"{name}: groups", groups, least=1)
     if w.shape[1] * groups != channels or w.shape[0] % groups:
         raise ShapeError(
             f"{name}: weights of shape {w.shape} in {groups} groups do not fit {channels} channels."

@@ -14,7 +14,7 @@ from devmem.ops.checks import (
     axis_of,
     check_shape,
     check_tensor,
-    integers,
+    integer,
     one_of,
     ranks_from,
     real,
@@ -135,7 +135,7 @@ def local_response_norm(
     name = "local_response_norm"
     check_tensor(f"{name}: x", x, rank=4, dtypes=FLOATS)
     axes = _RESPONSE_AXES[one_of(f"{name}: mode", mode, _RESPONSE_AXES)]
-    (size,) = integers(f"{name}: size", size, 1, least=1)
+    size = integer(f"{name}: size", size, least=1)
     if size % 2 == 0:
         raise InvalidArgument(f"{name}: size must be odd, not {size}.")
     factor = real(f"{name}: alpha", alpha) / (size ** len(axes) if scaled else 1)

@@ -10,6 +10,7 @@ from devmem.ops.checks import (
     TensorLike,
     check_bias,
     check_tensor,
+    integer,
     integers,
     slides_of,
 )
@@ -42,7 +43,7 @@ def conv_transpose2d(
     name = "conv_transpose2d"
     check_tensor(f"{name}: x", x, rank=4, dtypes=FLOATS)
     check_tensor(f"{name}: w", w, rank=4, dtypes=[x.dtype])
-    (groups,) = integers(f"{name}: groups", groups, 1, least=1)
+    groups = integer(f"{name}: groups", groups, least=1)
     if w.shape[0] != x.shape[1] or w.shape[0] % groups:
         raise ShapeError(
             f"{name}: weights of shape {w.shape} in {groups} groups do not fit x of {x.shape}."

@@ -8,7 +8,7 @@ import numpy as np
 
 from devmem.errors import InvalidArgument, OutOfRange, ShapeError
 from devmem.graph.operator import empty, operator
-from devmem.ops.checks import axes_of, axis_of, check_tensor, integers, with_host_options
+from devmem.ops.checks import axes_of, axis_of, check_tensor, integer, with_host_options
 from devmem.ops.elementwise import assign
 from devmem.ops.layout import broadcast, expanded, narrowed, permuted, picked, reshaped, view
 from devmem.spec import Shape, checked_shape, dense_strides
@@ -48,7 +48,7 @@ def split(x: Tensor, sections: int | Sequence[int], axis: int = 0) -> list[Tenso
     check_tensor("split: x", x)
     axis = axis_of("split", axis, x.ndim)
     if not np.iterable(sections):
-        (count,) = integers("split: sections", sections, 1, least=1)
+        count = integer("split: sections", sections, least=1)
         if x.shape[axis] % count or count > max(x.shape[axis], 1):
             raise ShapeError(f"split: an extent of {x.shape[axis]} has no {count} equal parts.")
         sections = [x.shape[axis] // count * k for k in range(1, count)]

@@ -81,3 +81,8 @@ def bare_driver(device: Device) -> Iterator[BareDriver]:
         yield bare
     finally:
         bare.close()
+
+
+def aligned_part(owner: NDArray[np.uint8], size: int) -> NDArray[np.uint8]:
+    """`size` bytes at a multiple of `size`, which `owner` has if it is twice as long."""
+    return owner[-owner.ctypes.data % size :][:size]

@@ -8,7 +8,7 @@ from numpy.random import Generator
 import devmem
 from devmem import Device, errors
 from devmem_conformance import case, check
-from devmem_conformance.cases._common import Array, sample
+from devmem_conformance.cases._common import Array, aligned_part, sample
 
 _PAGE = 1 << 16
 
@@ -16,7 +16,7 @@ _PAGE = 1 << 16
 def _page() -> tuple[Array, Array]:
     """An owner, and a part of it that any device with imports can share."""
     owner = np.zeros(2 * _PAGE, np.uint8)
-    return owner, owner[-owner.ctypes.data % _PAGE :][:_PAGE]
+    return owner, aligned_part(owner, _PAGE)
 
 
 @case(quick=True)

@@ -8,7 +8,7 @@ from numpy.random import Generator
 
 from devmem import Device
 from devmem_conformance import MissingCapability, case, check, require
-from devmem_conformance.cases._common import bare_driver, noise
+from devmem_conformance.cases._common import aligned_part, bare_driver, noise
 
 _SIZE = 1 << 20
 _POLL_SECONDS = 10
@@ -113,7 +113,7 @@ def imported_memory_is_shared_and_survives(device: Device, rng: Generator) -> No
     require(device.limits.import_alignment, "importing memory")
     size = max(device.limits.import_alignment or 0, 4096)
     padded, data = noise(rng, 2 * size), noise(rng, size)
-    memory = padded[-padded.ctypes.data % size :][:size]
+    memory = aligned_part(padded, size)
     expected = memory.copy()
     with bare_driver(device) as bare:
         other, imported = bare.allocate(size), bare.driver.import_memory(memory)

@@ -8,6 +8,7 @@ from numpy.random import Generator
 
 from devmem import Device, errors
 from devmem_conformance import case, check, require
+from devmem_conformance.cases._common import aligned_part
 
 
 @case(quick=True)
@@ -47,7 +48,7 @@ def an_import_is_shared_and_never_pooled_or_freed(device: Device, rng: Generator
     require(device.limits.import_alignment, "import of host memory")
     size = max(device.limits.import_alignment or 0, 4096)
     owner = np.zeros(2 * size, np.uint8)
-    memory = owner[-owner.ctypes.data % size :][:size]
+    memory = aligned_part(owner, size)
     data = rng.integers(0, 256, size, np.uint8)
     with device.reopen() as own:
         region = own.import_memory(memory)
@@ -69,8 +70,7 @@ def an_import_is_shared_and_never_pooled_or_freed(device: Device, rng: Generator
 @case(quick=True)
 def unfit_memory_is_not_imported(device: Device) -> None:
     multiple = device.limits.import_alignment
-    memory = np.zeros(1 << 17, np.uint8)
-    memory = memory[-memory.ctypes.data % (1 << 16) :][: 1 << 16]
+    memory = aligned_part(np.zeros(1 << 17, np.uint8), 1 << 16)
     for unfit in (memory[::2], bytes(4096)):
         with check.raises(errors.InvalidArgument, "contiguous, writable"):
             device.import_memory(unfit)
