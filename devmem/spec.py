@@ -58,7 +58,7 @@ def dense_form(shape: Any, dtype: Any) -> DenseForm:
     return _dense_form(checked_shape(shape), checked_dtype(dtype))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=256)
 def _dense_form(shape: Any, dtype: Any) -> DenseForm:
     spec = Spec(shape, dtype)
     name = f"tensor {spec.dtype}{list(spec.shape)}"

@@ -26,6 +26,7 @@ class _Operand(NamedTuple):
     """A view of the shadow: [element, byte], from its first valid element on."""
     valid: range
     """The indices that the kernel may use."""
+    incomplete: bool
 
 
 def launch_guarded(launch: Launch, regions: Mapping[Slot, Region]) -> None:
@@ -46,14 +47,14 @@ def _operands(launch: Launch, regions: Mapping[Slot, Region]) -> list[_Operand]:
         (shadow, start), size = regions[slot].shadow(), tensor.dtype.itemsize
         first, count = extent.start // size - tensor.offset, len(extent) // size
         written = shadow.written[start + extent.start :][: count * size].reshape(count, size)
-        operands.append(_Operand(shadow, written, range(first, first + count)))
+        operands.append(_Operand(shadow, written, range(first, first + count), not written.all()))
     return operands
 
 
 def _check(launch: Launch, operands: list[_Operand], regions: Mapping[Slot, Region]) -> None:
     ledger, first_words = _ledger(operands)
     try:
-        ledger = _probe(launch, ledger, regions)
+        ledger = _probe(launch, ledger, tuple(x.incomplete for x in operands), regions)
     except (KernelError, LimitExceeded) as error:  # the ledger is one binding too many, or too big
         warnings.warn(f"Guards cannot check {_who(launch)}: {error}", RuntimeWarning, 2)
         ledger[first_words[0] :] = -1
@@ -62,9 +63,10 @@ def _check(launch: Launch, operands: list[_Operand], regions: Mapping[Slot, Regi
         raise _report(launch, operands[number], Fault(fault), int(ledger[1]))
     pairs = zip(operands, first_words, strict=True)
     for operand, word in compress(pairs, launch.build.module.writes):
-        bits = ledger[word:].view(np.uint8)
-        marks = np.unpackbits(bits, count=len(operand.valid), bitorder="little")
-        operand.written[marks.view(bool)] = True
+        if operand.incomplete:
+            bits = ledger[word:].view(np.uint8)
+            marks = np.unpackbits(bits, count=len(operand.valid), bitorder="little")
+            operand.written[marks.view(bool)] = True
 
 
 def _ledger(operands: list[_Operand]) -> tuple[NDArray[np.int32], list[int]]:
@@ -72,10 +74,12 @@ def _ledger(operands: list[_Operand]) -> tuple[NDArray[np.int32], list[int]]:
     header = np.zeros(HEADER_WORDS + WORDS_PER_TENSOR * len(operands), np.int32)
     parts, first_words, end = [header], [], header.size
     known: dict[tuple[int, ...], int] = {}
-    for _, written, _ in operands:
+    for _, written, _, incomplete in operands:
         key = written.ctypes.data, *written.shape
         if key not in known:
-            bits = np.packbits(written.all(axis=1), bitorder="little")
+            bits = np.packbits(
+                written.all(axis=1) if incomplete else np.zeros(0, bool), bitorder="little"
+            )
             parts.append(np.pad(bits, (0, 4 + -bits.size % 4)).view(np.int32))
             known[key], end = end, end + parts[-1].size
         first_words.append(known[key])
@@ -85,10 +89,13 @@ def _ledger(operands: list[_Operand]) -> tuple[NDArray[np.int32], list[int]]:
 
 
 def _probe(
-    launch: Launch, ledger: NDArray[np.int32], regions: Mapping[Slot, Region]
+    launch: Launch,
+    ledger: NDArray[np.int32],
+    incomplete: tuple[bool, ...],
+    regions: Mapping[Slot, Region],
 ) -> NDArray[np.int32]:
     device, module = launch.device, launch.build.module
-    build = device.kernels.probe(launch.build)
+    build = device.kernels.probe(launch.build, incomplete)
     slot = Slot(ledger.nbytes, "temporary", "the guards' ledger")
     tensors = dict(zip(module.grid.operands, launch.operands, strict=True))
     tensors[len(module.traced.buffers)] = Tensor(device, ledger.shape, ledger.dtype, slot)
@@ -106,7 +113,7 @@ def _probe(
 
 
 def _report(launch: Launch, operand: _Operand, fault: Fault, index: int) -> MemoryFault:
-    shadow, written, valid = operand
+    shadow, written, valid, _ = operand
     if fault == Fault.READ_UNWRITTEN:
         index += int(np.argmin(written[index - valid.start :].all(axis=1)))  # of a vector's lanes
         return shadow.fault(_who(launch), f"element {index:,}")

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 from devmem.connection import Connection
@@ -39,13 +40,14 @@ class KernelLibrary:
             found = self.builds.setdefault(key, Build(module))
         return found
 
-    def probe(self, build: Build) -> Build:
-        """The kernel that checks this one's accesses, built."""
-        if build not in self.builds:
-            function = Probe(build.module.traced, build.module.buffers).run()
-            self.builds[build] = Build(Module(function, self._target))
-        self.build([self.builds[build]])
-        return self.builds[build]
+    def probe(self, build: Build, incomplete: tuple[bool, ...]) -> Build:
+        """The kernel that checks this one's accesses, when some operands are partly unwritten."""
+        key, buffers = (build, incomplete), build.module.buffers
+        if key not in self.builds:
+            function = Probe(build.module.traced, buffers, {*compress(buffers, incomplete)}).run()
+            self.builds[key] = Build(Module(function, self._target))
+        self.build([self.builds[key]])
+        return self.builds[key]
 
     @interruptible
     def build(self, builds: Iterable[Build]) -> None:

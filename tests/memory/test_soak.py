@@ -11,6 +11,8 @@ import devmem
 
 FULL = bool(os.environ.get("DEVMEM_SOAK"))
 OPERATIONS, RECONFIGURATIONS = (100_000, 1_000) if FULL else (1_500, 60)
+WARM_UP = (10_000, 330) if FULL else (1_000, 40)
+"""It builds the kernels, and fills the bounded caches of shapes and recordings."""
 LONGEST = 20_000
 
 
@@ -49,7 +51,7 @@ def test_memory_stays_flat(device):
     with device.reopen() as own:
         program = devmem.compile(lambda x: plus_two(plus_two(x)), own.empty(LONGEST, "int32"))
         program(np.zeros(LONGEST, np.int32))
-        _mixed_work(own, program, rng, 1000, 40)  # builds the kernels and fills the bounded caches
+        _mixed_work(own, program, rng, *WARM_UP)
         for part in range(5):
             if part:
                 _mixed_work(own, program, rng, OPERATIONS // 4, RECONFIGURATIONS // 4)

@@ -38,16 +38,18 @@ class Fault(IntEnum):
 class Probe(Rewriter):
     """`tensors` are the buffers that the kernel uses. The ledger becomes its last buffer.
 
-    Each tensor's bits are followed by a spare word, so that an access of no lanes has one to name.
+    Only the tensors that are `incomplete`, with some element unwritten, have bits. A spare word
+    follows each one's, so that an access of no lanes has a word to name.
     """
 
-    def __init__(self, function: Function, tensors: list[Memory]) -> None:
+    def __init__(self, function: Function, tensors: list[Memory], incomplete: set[Memory]) -> None:
         ledger = Memory(i32, "buffer")
         super().__init__(replace(function, buffers=[*function.buffers, ledger]))
         self._ledger = Buffer(ledger, i32, (), ())
         self._tensors = tensors
         self._written = function.accessed(WRITES)
-        self._masked = _masked_loads(function)
+        self._incomplete = incomplete
+        self._masked = _masked_loads(function, incomplete)
         self._needed = _Slice(function, [choice.args[0] for choice in self._masked]).needed
 
     def body(self) -> None:
@@ -69,7 +71,7 @@ class Probe(Rewriter):
                 self._check_written(load, condition if load is node.args[1] else ~condition)
             if node.touches_tensor:
                 inside = self._check_bounds(node)
-                if node not in self._masked.values():
+                if node.attr in self._incomplete and node not in self._masked.values():
                     self._check_written(node)
                 if node in self._needed:
                     self._perform(node, inside)
@@ -141,7 +143,7 @@ def _lane_bits(lanes: Value, start: Value, word: int) -> Value:
     return (bits >> 1 >> 31 - shift if word else bits << shift).cast(i32)
 
 
-def _masked_loads(function: Function) -> dict[Node, Node]:
+def _masked_loads(function: Function, tensors: set[Memory]) -> dict[Node, Node]:
     """Each select that is the only use of a load and chooses by position, with that load.
 
     The lanes that it discards may be unwritten.
@@ -152,7 +154,7 @@ def _masked_loads(function: Function) -> dict[Node, Node]:
         for node in function.nodes()
         if node.op == "select" and node.type.lanes <= 32
         for load in node.args[1:]
-        if load.op == "load" and load.touches_tensor and uses[load] == 1
+        if load.op == "load" and load.attr in tensors and uses[load] == 1
         if not any(x.op in ACCESSES or x.op == "get" for x in ancestors([node.args[0]]))
     }
 
