@@ -109,7 +109,8 @@ def validation_log():
     except (ImportError, OSError):
         return None
     layers = {layer.layerName for layer in vulkan.vkEnumerateInstanceLayerProperties()}
-    if "VK_LAYER_KHRONOS_validation" not in layers:
+    # The layer's own memory grows over a long soak, and would hide ours.
+    if "VK_LAYER_KHRONOS_validation" not in layers or os.environ.get("DEVMEM_SOAK"):
         return None
     return tempfile.NamedTemporaryFile("r", encoding="utf-8", prefix="devmem-validation-")
 

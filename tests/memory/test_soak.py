@@ -11,7 +11,7 @@ import devmem
 
 FULL = bool(os.environ.get("DEVMEM_SOAK"))
 OPERATIONS, RECONFIGURATIONS = (100_000, 1_000) if FULL else (1_500, 60)
-WARM_UP = (10_000, 330) if FULL else (1_000, 40)
+WARM_UP = (30_000, 300) if FULL else (1_000, 40)
 """It builds the kernels, and fills the bounded caches of shapes and recordings."""
 LONGEST = 20_000
 
