@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from devmem_shaders.intervals import Interval, interval_of, is_exact, within
 from devmem_shaders.ir import ACCESSES, Function, Memory, Node, breaks_out
 from devmem_shaders.sizes import ceil_divide
-from devmem_shaders.types import Type, i32
+from devmem_shaders.types import i32
 
-Interval = tuple[Any, Any]
-"""The lowest and the highest value: floats, or arrays of them for many boxes at once."""
 Box = Sequence[range]
 """A part of the grid: one range for each axis."""
 _DATA = ACCESSES | {"get"}
@@ -40,7 +39,7 @@ class Analysis:
         self._nodes = function.nodes()
         self._loop_inputs = self._inputs_of([node for node in self._nodes if node.op == "loop"])
         self._control_inputs = self._inputs_of([node for node in self._nodes if node.body])
-        self._is_exact = cache(_is_exact)
+        self._is_exact = cache(is_exact)
 
     def effort(self, box: Box, words: Sequence[int]) -> Effort:
         anywhere = [(axis[0], axis[-1]) for axis in box]
@@ -137,8 +136,8 @@ class Analysis:
             elif node.op == "member":
                 interval = 0, (self._function.group_size or 1) - 1
             elif node.op not in _DATA and self._is_exact(node):
-                interval = _interval(node, *[known[arg] for arg in node.args])
-            known[node] = _within(node.type, interval)
+                interval = interval_of(node, *[known[arg] for arg in node.args])
+            known[node] = within(node.type, interval)
         return known
 
 
@@ -218,94 +217,3 @@ def _statements(node: Node) -> int:
 def _operations(node: Node) -> int:
     counted = node.type.kind == "f" or node.op == "dot"
     return _OPERATIONS.get(node.op, 0) * node.type.lanes if counted else 0
-
-
-def _is_exact(node: Node) -> bool:
-    """Whether floats can follow this operation: no floats of its own, no 64-bit arithmetic."""
-    if any(value.type.kind == "f" for value in (node, *node.args)):
-        return False
-    narrow = all(value.type.bits < 64 for value in (node, *node.args))
-    return narrow or node.op in ("constant", "cast", "min", "max", "select")
-
-
-@cache
-def _anything(type: Type) -> Interval:
-    return float(type.lowest), 1.0 if type.kind == "b" else float(type.highest)
-
-
-def _within(type: Type, interval: Interval | None) -> Interval:
-    """A result that may have wrapped around can be anything."""
-    lowest, highest = _anything(type)
-    if interval is None:
-        return lowest, highest
-    wraps = (interval[0] < lowest) | (interval[1] > highest)
-    if not (wraps.any() if isinstance(wraps, np.ndarray) else wraps):
-        return interval
-    return np.where(wraps, lowest, interval[0]), np.where(wraps, highest, interval[1])
-
-
-def _interval(node: Node, *args: Interval) -> Interval | None:
-    match node.op, args:
-        case "constant", _:
-            return float(node.attr), float(node.attr)
-        case "cast", [same]:
-            return same
-        case "neg", [(low, high)]:
-            return -high, -low
-        case "not", [(low, high)] if node.type.kind == "b":
-            return 1 - high, 1 - low
-        case "select", [(surely, possibly), chosen, other]:
-            ends = zip(chosen, _hull(*chosen, *other), other, strict=True)
-            low, high = (np.where(surely, a, np.where(possibly, b, c)) for a, b, c in ends)
-            return low, high
-        case "shuffle", _:
-            return _hull(*(bound for arg in args for bound in arg))
-        case _, [left, right]:
-            return _binary(node, *left, *right)
-    return None
-
-
-def _binary(node: Node, a: Any, b: Any, c: Any, d: Any) -> Interval | None:
-    """The interval of [a, b] combined with [c, d]."""
-    constant = node.args[1].attr if node.args[1].op == "constant" else None
-    match node.op:
-        case "loop":
-            return a, np.maximum(a, d - 1 - (d - 1 - a) % node.attr * (a == b))
-        case "add":
-            return a + c, b + d
-        case "sub":
-            return a - d, b - c
-        case "mul" if constant is not None:
-            return (a * c, b * c) if constant > 0 else (b * c, a * c)
-        case "mul":
-            return _hull(a * c, a * d, b * c, b * d)
-        case "min":
-            return np.minimum(a, c), np.minimum(b, d)
-        case "max":
-            return np.maximum(a, c), np.maximum(b, d)
-        case "floordiv" if np.all(c > 0):
-            return _hull(a // c, a // d, b // c, b // d)
-        case "mod" if np.all(c > 0):
-            one_period = (c == d) & (a // c == b // c)
-            return np.where(one_period, a % c, 0), np.where(one_period, b % c, d - 1)
-        case "shr" if np.all((c >= 0) & (d < 64)):
-            return _hull(*(x // 2.0**shift for x in (a, b) for shift in (c, d)))
-        case "shl" if np.all((c >= 0) & (d < 64)):
-            return _hull(*(x * 2.0**shift for x in (a, b) for shift in (c, d)))
-        case "lt":
-            return (b < c) * 1.0, (a < d) * 1.0
-        case "le":
-            return (b <= c) * 1.0, (a <= d) * 1.0
-        case "or" if node.type.kind == "b":
-            return np.maximum(a, c), np.maximum(b, d)
-        case "and" if node.type.kind == "b":
-            return a * c, b * d
-        case "and" if constant is not None and constant < 0 and -constant & ~constant == 0:
-            return a // -c * -c, b // -c * -c  # rounding down to a power of two
-        case "and" if np.all(c >= 0):
-            return 0, d
-    return None
-
-
-def _hull(*bounds: Any) -> Interval:
-    return reduce(np.minimum, bounds), reduce(np.maximum, bounds)
