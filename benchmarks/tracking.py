@@ -28,6 +28,7 @@ class Case(NamedTuple):
     theirs: Callable[..., Any]
     compare: Callable[[Any, Any], None]
     """Takes OpenCV's result on the CPU, and a contender's."""
+    has_opencl_path: bool = True
 
 
 def run(bench: Bench) -> None:
@@ -79,12 +80,12 @@ def _cases(size: tuple[int, int]) -> dict[str, Case]:
         return out[2:]
 
     def detection(image: NDArray[np.uint8], step: float | None) -> Case:
-        # Only detectMultiScale has an OpenCL path. With a step of 1 it searches one scale.
         return Case(
             (image,),
             partial(ops.hog_detect, models=model, threshold=_THRESHOLD, scale_step=step),
             lambda x: people.detectMultiScale(x, _THRESHOLD, (8, 8), (0, 0), step or 1, 0),
             _compare_hits,
+            has_opencl_path=step is not None,
         )
 
     return {
@@ -126,6 +127,8 @@ def _devmem(case: Case, device: devmem.Device, mode: str) -> Run:
 
 def _umat(device_name: str, name: str, size: tuple[int, int]) -> Run:
     require_opencl(device_name)
+    if not _cases(size)[name].has_opencl_path:
+        raise NotMeasured("OpenCV searches a single scale on the host")
     smallest = min(SIZES.values())
     if not (_finishes(device_name, name, smallest) and _finishes(device_name, name, size)):
         raise NotMeasured(f"no result in {_UMAT_PATIENCE} s")

@@ -138,3 +138,16 @@ def test_the_largest_window_fits(cpu, channels, window):
     old, new, points = scene("colour")
     old, new = (x[..., [0, 1, 2, 0][:channels]].copy() for x in (old, new))
     assert_tracks_match(cpu, old, new, points[:5], {"window": window}, winSize=(window, window))
+
+
+def test_work_beyond_the_devices_limits_is_refused(cpu):
+    old, new, points = scene("grey")
+    with cpu.reopen(lockstep=8, loop_budget=65_000, max_binding=2 << 20) as device:
+        frames = device.tensor(old), device.tensor(new)
+        _, status = ops.optical_flow(*frames, points[:1], window=61, termination="epsilon")
+        assert status.numpy().all()
+        with pytest.raises(devmem.errors.LimitExceeded, match="allows 65,000"):
+            ops.optical_flow(*frames, points, window=65, termination="epsilon")
+        large = device.tensor(np.tile(old, (2, 2)))
+        with pytest.raises(devmem.errors.LimitExceeded, match="binds at most"):
+            ops.optical_flow(large, large, points)
