@@ -12,7 +12,7 @@ from devmem.tensor import Tensor
 from devmem_shaders.kernels import product as kernels
 from devmem_shaders.kernels.formula import Output
 from devmem_shaders.kernels.product import Tile
-from devmem_shaders.kernels.product_shared import ACROSS, product_in_groups
+from devmem_shaders.kernels.product_shared import ACROSS, PANEL, product_in_groups
 from devmem_shaders.kernels.window import Window
 from devmem_shaders.sizes import even_share
 
@@ -92,7 +92,10 @@ def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
         return max(needed, splits)
 
     if pixels < 8 or filters < 16 or depth == 0:
-        tile, width = Tile(min(pixels, 4), 1, lanes), -(-min(filters, 128) // lanes) * lanes
+        tile, width = (
+            Tile(min(pixels, 4), 1, lanes),
+            PANEL if filters >= 16 else -(-filters // lanes) * lanes,
+        )
         invocations = groups * -(-pixels // tile.pixels) * -(-filters // lanes)
         return _Plan(tile, width, _splits(depth, busy(invocations, 256 * machine.units, depth)))
     members = 256 if machine.group_size >= 256 else 128
@@ -106,7 +109,7 @@ def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
     small = Tile(4, 1, lanes)
     tile = choose("tile", next(large, small), [*tiles, small])
     splits = _splits(depth * taps, busy(workgroups(tile), 2 * machine.units, depth * taps))
-    return _Plan(tile, ACROSS * tile.filters, splits, members)
+    return _Plan(tile, PANEL, splits, members)
 
 
 def _splits(terms: int, wanted: int) -> int:
@@ -135,7 +138,8 @@ def _launch(
     operands = output, kl.fixed(x), kl.fixed(packed), window, tile
     grid: tuple[int, ...]
     if plan.members:
-        grid = plan.splits, groups, -(-pixels // (plan.members // ACROSS * tile.pixels)), panels
+        down = -(-pixels // (plan.members // ACROSS * tile.pixels))
+        grid = plan.splits, groups, down, -(-panels // tile.vectors)
         launch(product_in_groups, grid, *operands, plan.members, group=plan.members)
     elif target().serial:
         # Whichever of the weights and the input stays in the cache is the one read repeatedly.

@@ -7,6 +7,8 @@ from devmem_shaders.kernels.window import Window
 
 ACROSS = 16
 """Members side by side. Each has one vector of every 64 filters, so that their reads coalesce."""
+PANEL = 4 * ACROSS
+"""The width of packed panels. It is the same for all tiles, so new sizes need no new packing."""
 STAGE = 16
 """Terms of each sum that are staged at a time."""
 
@@ -16,22 +18,26 @@ def product_in_groups(
     out: Output, x: kl.Buffer, packed: kl.Buffer, window: Window, tile: Tile, members: int
 ) -> None:
     """The splits divide all taps' terms, not only the depth."""
-    split, group, down, panel = kl.position()
+    split, group, down, across = kl.position()
     splits, *_, filters = extents(out.buffer)
-    depth, panel_width = extents(x)[-1], extents(packed)[-1]
+    depth, panels, width = extents(x)[-1], extents(packed)[1], ACROSS * tile.filters
     terms, rows = window.taps * depth, members // ACROSS
     height = rows * tile.pixels
     staged_x = kl.group_array(kl.f32, height, STAGE + 4)  # padded against bank conflicts
-    staged_weights = kl.group_array(kl.f32, STAGE, panel_width)
+    staged_weights = kl.group_array(kl.f32, STAGE, width)
     row, column = kl.member() // ACROSS, kl.member() % ACROSS * 4
 
-    def share(count: int, width: int) -> list[tuple[kl.Value, kl.Value]]:
+    def share(count: int, length: int) -> list[tuple[kl.Value, kl.Value]]:
         """The vectors of a staged array that this member fetches."""
-        numbers = (kl.member() + first for first in range(0, count * width // 4, members))
-        return [(number // (width // 4), number % (width // 4) * 4) for number in numbers]
+        numbers = (kl.member() + first for first in range(0, count * length // 4, members))
+        return [(number // (length // 4), number % (length // 4) * 4) for number in numbers]
 
-    x_share, weight_share = share(height, STAGE), share(STAGE, panel_width)
+    x_share, weight_share = share(height, STAGE), share(STAGE, width)
     sources = [Pixel(down * height + at, out.buffer, x, window) for at, _ in x_share]
+
+    def weights_at(term: kl.Index, at: kl.Value, when: kl.Value | bool) -> kl.Value:
+        panel = kl.minimum(across * tile.vectors + at // PANEL, panels - 1)
+        return packed.load((group, panel, term, at % PANEL & -4), 4, when=when)
 
     def fetch_x(pixel: Pixel, term: kl.Value, lanes: int) -> kl.Value:
         real = term < terms if terms % STAGE else True
@@ -48,11 +54,11 @@ def product_in_groups(
         ]
         for term, at in weight_share:
             real = first + term < terms if terms % STAGE else True
-            fetched.append(packed.load((group, panel, 1 + first + term, at), 4, when=real))
+            fetched.append(weights_at(1 + first + term, at, real))
         return fetched
 
-    offsets = [column + 4 * ACROSS * k for k in range(tile.vectors)]
-    bias = [packed.load((group, panel, 0, at), 4, when=splits == 1 or split == 0) for at in offsets]
+    offsets = [column + PANEL * k for k in range(tile.vectors)]
+    bias = [weights_at(0, at, splits == 1 or split == 0) for at in offsets]
     sums = [[kl.variable(vector) for vector in bias] for _ in range(tile.pixels)]
     start, stop = depth_range(split, splits, terms)
     fetched = [kl.variable(value) for value in fetch(start)]
@@ -76,6 +82,6 @@ def product_in_groups(
         pixel = Pixel(down * height + row + rows * k, out.buffer, x, window)
         with kl.when(pixel.exists):
             for offset, total in zip(offsets, vectors, strict=True):
-                at = panel * panel_width + offset
-                count = remaining(filters, at, panel_width)
+                at = across * width + offset
+                count = remaining(filters, at, width)
                 out.store((split, group, *pixel.place, at), total.get(), count)
