@@ -5,6 +5,7 @@ real drivers pass over. It is slow, so a case that runs out of time is counted a
 """
 
 import argparse
+import faulthandler
 import os
 import sys
 import tempfile
@@ -32,6 +33,7 @@ def race():
 
 
 def run(case_id):
+    faulthandler.cancel_dump_traceback_later()  # the worker's stack would pass for a report
     (case,) = (case for case in all_cases() if case.id == case_id)
     try:
         with devmem.device("opencl").reopen(lockstep=32, emulated=False, units=16) as device:
@@ -63,9 +65,8 @@ def main():
             try:
                 outcome, report = worker.call(run, case.id), worker.output()
             except WorkerEnded as end:
-                report, outcome = f"{worker.output()}{end}", "reported"
-                if end.status is Status.TIMED_OUT:
-                    report, outcome = report.partition("Timeout (")[0], "unfinished"
+                outcome = "unfinished"
+                report = worker.output() + ("" if end.status is Status.TIMED_OUT else f"{end}\n")
                 worker = worker.close()
             outcome = "reported" if report else outcome
             counts[outcome] += 1
