@@ -12,8 +12,8 @@ from devmem_conformance import case, check
 
 @case()
 def halves_the_pool_and_the_weights(device: Device, rng: Generator) -> None:
-    x = rng.standard_normal((64, 128), np.float32)
-    w = rng.standard_normal((128, 128), np.float32) / 11
+    x = rng.standard_normal((256, 32), np.float32)  # sums too short to be split into f32 parts
+    w = rng.standard_normal((32, 32), np.float32) / 6
 
     def layers(x: Tensor) -> Tensor:
         for _ in range(3):
