@@ -6,6 +6,7 @@ import h100
 import pytest
 
 from devmem.device import Device
+from devmem.errors import MemoryFault
 from devmem.vendor import Backend, BuildFailed, Cuda
 from devmem_conformance import MissingCapability, check
 from devmem_conformance.catalogue import all_cases
@@ -64,7 +65,7 @@ def sources():
         patch.setattr(check, "_report", lambda *_: None)
         with Device("collector", 0, collector, h100.adapter()) as device:
             for case in CASES:
-                with suppress(MissingCapability):
+                with suppress(MissingCapability, MemoryFault):  # guards read results, too
                     case.run(device)
     return list(collector.sources)
 
