@@ -19,6 +19,8 @@ from devmem.tensor import Tensor
 
 _LINE = 64
 """Parts of a temporary start and end at multiples of this, which keeps operands' alignment."""
+_MOST_PIECES = 32
+"""A halo slides in pieces as long as its step, and each piece is a launch."""
 
 
 class Run(NamedTuple):
@@ -109,11 +111,16 @@ def _resident(runs: Sequence[Run]) -> dict[Slot, int]:
     """
     parts: dict[Slot, int] = {}
     halos: dict[Slot, int] = {}
+    starts: dict[Slot, int] = {}
+    creeping: set[Slot] = set()
     for run in runs:
-        for sizes, ranges in ((parts, run.opens), (halos, run.closes)):
-            for slot, extent in ranges.items():
-                sizes[slot] = max(sizes.get(slot, 0), len(extent))
-    return {slot: size for slot, size in parts.items() if 2 * halos[slot] > size}
+        for slot, part in run.opens.items():
+            parts[slot], starts[slot] = max(parts.get(slot, 0), len(part)), part.start
+        for slot, halo in run.closes.items():
+            halos[slot] = max(halos.get(slot, 0), len(halo))
+            if 0 < (halo.start - starts[slot]) * _MOST_PIECES < len(halo):
+                creeping.add(slot)
+    return {x: size for x, size in parts.items() if 2 * halos[x] > size and x not in creeping}
 
 
 def peak_bytes(runs: Sequence[Run]) -> int:
