@@ -1,4 +1,4 @@
-"""The manual's Python examples run.
+"""The manual's Python examples run, and its links lead somewhere.
 
 The examples of a page run in order and share their names. One that follows a line such as
 `<!-- needs: cuda -->` runs by itself, and is skipped without that backend. With
@@ -69,3 +69,22 @@ def test_an_example_with_a_need_runs(run, request, page, need, code):
     elif not request.config.getoption("full"):
         pytest.skip("it downloads a model, and needs --full")
     run(page, [code])
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_no_link_is_dead():
+    dead = []
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                dead.append(f"{page.name}: {path}#{anchor}")
+    assert dead == []
