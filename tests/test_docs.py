@@ -87,4 +87,4 @@ def test_no_link_is_dead():
             target = page.parent / path if path else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 dead.append(f"{page.name}: {path}#{anchor}")
-    assert dead == []
+    assert not dead, "\n".join(dead)
