@@ -24,6 +24,7 @@ from devmem import ops
 from devmem.demo import networks
 from devmem.errors import LimitTooSmall
 from devmem.memory.lifetimes import take_turns
+from devmem_shaders.sizes import round_up
 
 _NETWORKS = {
     "ResNet-18": "resnet18",
@@ -96,7 +97,7 @@ def activations(path: Path) -> list[devmem.Buffer]:
         value.name: 4 * math.prod(each.dim_value for each in value.type.tensor_type.shape.dim)
         for value in (*graph.input, *graph.value_info, *graph.output)
     }
-    return [devmem.Buffer(a, b + 1, -(-sizes[name] // 64) * 64) for name, (a, b) in spans.items()]
+    return [devmem.Buffer(a, b + 1, round_up(sizes[name], 64)) for name, (a, b) in spans.items()]
 
 
 def _add(table: Table, case: str, ours: int, peers: dict[str, int]) -> None:

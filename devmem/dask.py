@@ -14,8 +14,7 @@ from devmem.errors import DtypeError, InvalidArgument, ShapeError, Unsupported
 from devmem.graph.program import Program
 from devmem.graph.trees import map_tensors, tensors_in
 from devmem.pickling import Recipe
-from devmem.region import whole_number
-from devmem.spec import Shape, Spec
+from devmem.spec import Shape, Spec, whole_number
 from devmem.tensor import Tensor
 
 if importlib.util.find_spec("dask") is None:

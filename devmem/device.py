@@ -20,8 +20,8 @@ from devmem.memory.shadow import guard, report_leaks
 from devmem.memory.statistics import Holder, Stats
 from devmem.memory.trace import MemoryTrace
 from devmem.queues import Queue, Queues
-from devmem.region import Region, shared_bytes, whole_number
-from devmem.spec import Spec, dense_form, host_array
+from devmem.region import Region, shared_bytes
+from devmem.spec import Spec, dense_form, host_array, whole_number
 from devmem.tensor import Tensor
 
 if TYPE_CHECKING:

@@ -244,12 +244,6 @@ class Download:
             return block.host[offset : offset + self.snapshot.nbytes].copy()
 
 
-def whole_number(value: Any, what: str) -> int:
-    if not isinstance(value, int | np.integer) or value < 0:
-        raise InvalidArgument(f"{what} must be a whole number, not {value!r}.")
-    return int(value)
-
-
 def shared_bytes(data: Any) -> Bytes:
     """The bytes of an array or a buffer, without a copy."""
     array = _array_of(data)

@@ -65,6 +65,12 @@ def _dense_form(shape: Any, dtype: Any) -> DenseForm:
     return DenseForm(spec.shape, spec.dtype, dense_strides(spec.shape), spec.nbytes, name)
 
 
+def whole_number(value: Any, what: str) -> int:
+    if not isinstance(value, int | np.integer) or value < 0:
+        raise InvalidArgument(f"{what} must be a whole number, not {value!r}.")
+    return int(value)
+
+
 def checked_shape(shape: Any) -> Shape:
     try:
         extents = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))

@@ -39,8 +39,7 @@ from devmem.graph.tuning import tune
 from devmem.graph.weights import RetainedWeights
 from devmem.memory.manager import MemoryManager
 from devmem.memory.map import MemoryMap
-from devmem.region import whole_number
-from devmem.spec import Spec, checked_precision, host_array
+from devmem.spec import Spec, checked_precision, host_array, whole_number
 from devmem.tensor import Tensor
 
 if TYPE_CHECKING:

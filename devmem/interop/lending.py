@@ -9,8 +9,8 @@ from devmem.connection import AnyDriver
 from devmem.errors import CopyNeeded, InvalidArgument, Unsupported
 from devmem.exchange import DLPACK_CUDA, DLPACK_HOST, DLPACK_UNORDERED, Exchange, Lent, Loan
 from devmem.memory.lease import View
-from devmem.region import Region, whole_number
-from devmem.spec import Spec
+from devmem.region import Region
+from devmem.spec import Spec, whole_number
 from devmem.tensor import Tensor
 
 if TYPE_CHECKING:

@@ -21,6 +21,7 @@ from devmem.memory.heap import Heap
 from devmem.memory.lease import Lease
 from devmem.memory.spans import Span
 from devmem.memory.statistics import Holder, Stats, holders_of, shortage
+from devmem_shaders.sizes import round_up
 
 if TYPE_CHECKING:
     from devmem.device import Device
@@ -286,10 +287,6 @@ class CachingAllocator:
                 f"Cannot allocate {size:,} bytes for {name}: {self._device.id} allows "
                 f"{self.largest:,} bytes in one allocation."
             )
-
-
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
 
 
 def checked_alignment(alignment: int) -> int:

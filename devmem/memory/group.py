@@ -12,13 +12,13 @@ from numpy.typing import DTypeLike
 
 from devmem.errors import AllocationTooLarge, InvalidArgument, InvalidState
 from devmem.interrupts import uninterrupted
-from devmem.memory.allocator import checked_alignment, round_up
+from devmem.memory.allocator import checked_alignment
 from devmem.memory.lease import Lease
 from devmem.memory.lifetimes import Layout
 from devmem.memory.planning import Buffer
 from devmem.memory.shadow import Shadow, with_origin
-from devmem.region import Region, whole_number
-from devmem.spec import Spec
+from devmem.region import Region
+from devmem.spec import Spec, whole_number
 from devmem.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class MemoryGroup:
         if "layout" in vars(self):
             raise InvalidState("This group's configuration has ended. Make a new group.")
         device, nbytes = self.manager.device, whole_number(nbytes, "A region's size")
-        size = round_up(max(nbytes, 1), device.allocator.granule)
+        size = device.allocator.padded(nbytes)
         if size > device.allocator.largest:
             raise AllocationTooLarge(
                 f"{name} needs {size:,} bytes, but {device.id} allows "

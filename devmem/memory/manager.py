@@ -16,7 +16,8 @@ from devmem.interrupts import interruptible, uninterrupted
 from devmem.memory.group import MemoryGroup
 from devmem.memory.lifetimes import LIFETIME_MANAGERS, Layout
 from devmem.memory.planning import Buffer
-from devmem.region import Region, whole_number
+from devmem.region import Region
+from devmem.spec import whole_number
 
 if TYPE_CHECKING:
     from devmem.device import Device

@@ -56,13 +56,13 @@ def factors(x: Value, w: Value, axis: int, terms: int) -> tuple[Quantized, Quant
 
 
 def product_scale(x: Quantized, w: Quantized) -> Any:
-    first, second = (
-        ops.cast(scale, "float32")
-        if isinstance(scale, Tensor) and scale.dtype != np.float32
-        else scale.astype(np.float32) if isinstance(scale, np.ndarray) else scale
-        for scale in (x.scale, w.scale)
-    )  # fmt: skip
-    return first * second
+    return _in_f32(x.scale) * _in_f32(w.scale)
+
+
+def _in_f32(scale: Any) -> Any:
+    if isinstance(scale, Tensor) and scale.dtype != np.float32:
+        return ops.cast(scale, "float32")
+    return scale.astype(np.float32) if isinstance(scale, np.ndarray) else scale
 
 
 def scaled(total: Tensor, x: Quantized, w: Quantized, axis: int) -> Tensor:
@@ -72,5 +72,7 @@ def scaled(total: Tensor, x: Quantized, w: Quantized, axis: int) -> Tensor:
 
 def by_order(value: Value) -> Quantized | None:
     """The value, if its integers are ordered as its real values are."""
-    plain = isinstance(value, Quantized) and isinstance(value.zero, int)
-    return value if plain and isinstance(value.scale, float) and value.scale > 0 else None  # type: ignore[union-attr,return-value]
+    if not isinstance(value, Quantized):
+        return None
+    uniform = isinstance(value.zero, int) and isinstance(value.scale, float)
+    return value if uniform and value.scale > 0 else None

@@ -16,7 +16,7 @@ from devmem.graph.operator import constant, empty, launch, target
 from devmem.ops.elementwise import assign, cast
 from devmem.ops.expression import Expression
 from devmem.ops.layout import broadcast, permuted, view
-from devmem.ops.product import in_one_row
+from devmem.ops.product import CACHED_WEIGHT_BYTES, in_one_row
 from devmem.ops.views import copy, dense
 from devmem.spec import Dtype
 from devmem.tensor import Tensor
@@ -31,7 +31,6 @@ from devmem_shaders.types import ELEMENT_TYPES
 MOST_TERMS = 33_025
 """So many products of two bytes always fit an i32."""
 _I32 = np.dtype("int32")
-_CACHED_WEIGHT_BYTES = 512 << 10
 _SWAP_GROUPS_AND_FILTERS = (4, 1, 2, 3, 0)
 
 
@@ -170,7 +169,7 @@ def _sum_bytes(
     tiles = ceil_divide(pixels, most_pixels)
     tile = Tile(even_share(pixels, most_pixels), panel_width // lanes, lanes)
     # Whichever of the weights and the input stays in the cache is the one read repeatedly.
-    panels_first = not target().serial or packed.nbytes // groups > _CACHED_WEIGHT_BYTES
+    panels_first = not target().serial or packed.nbytes // groups > CACHED_WEIGHT_BYTES
     grid = (groups, panels, tiles) if panels_first else (groups, tiles, panels)
     views = epilogue.views(out)
     if window == Window():

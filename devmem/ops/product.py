@@ -14,11 +14,11 @@ from devmem_shaders.kernels.formula import Output
 from devmem_shaders.kernels.product import Tile
 from devmem_shaders.kernels.product_shared import ACROSS, PANEL, product_in_groups
 from devmem_shaders.kernels.window import Window
-from devmem_shaders.sizes import even_share
+from devmem_shaders.sizes import ceil_divide, even_share, round_up
 
 _LONGEST_SUM = 1 << 15
 """Longer sums are split: they would lose accuracy, and outrun a loop budget."""
-_CACHED_WEIGHT_BYTES = 512 << 10
+CACHED_WEIGHT_BYTES = 512 << 10
 _MOST_SPLITS_FOR_SPEED = 32
 _MOST_PARTIAL_BYTES = 3 << 20
 
@@ -60,7 +60,8 @@ def multiply(
     partial = kl.fixed(empty((plan.splits, *out.shape), "float32", (2, 3, 4, 0, 1, 5)))
     _launch(Output(partial, 0, (None,)), out, x, packed, window, plan)
     lanes = target().lanes()
-    launch(kernels.sum_splits, (*out.shape[:-1], -(-out.shape[-1] // lanes)), final, partial, lanes)
+    grid = *out.shape[:-1], ceil_divide(out.shape[-1], lanes)
+    launch(kernels.sum_splits, grid, final, partial, lanes)
 
 
 def in_one_row(tensors: list[Tensor]) -> list[Tensor]:
@@ -74,13 +75,13 @@ def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
     lanes, pixels = machine.lanes(), batch * height * width
     needed = -(-depth * taps // _LONGEST_SUM)
     if machine.serial:
-        widest = -(-filters // lanes)
+        widest = ceil_divide(filters, lanes)
         vectors = choose("vectors", min(2, widest), range(1, min(4, widest) + 1))
         most = min(14, (machine.registers - 2) // vectors - 1)
         tile = Tile(even_share(width, most), vectors, lanes)
         return _Plan(tile, tile.filters, _splits(depth, needed))
     if machine.emulated:  # a load costs as much as dozens of multiplications, and a spill little
-        tile = Tile(even_share(pixels, 16), min(4, -(-filters // lanes)), lanes)
+        tile = Tile(even_share(pixels, 16), min(4, ceil_divide(filters, lanes)), lanes)
         return _Plan(tile, tile.filters, _splits(depth, needed))
 
     def busy(workers: int, wanted: int, terms: int) -> int:
@@ -94,15 +95,15 @@ def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
     if pixels < 8 or filters < 16 or depth == 0:
         tile, width = (
             Tile(min(pixels, 4), 1, lanes),
-            PANEL if filters >= 16 else -(-filters // lanes) * lanes,
+            PANEL if filters >= 16 else round_up(filters, lanes),
         )
-        invocations = groups * -(-pixels // tile.pixels) * -(-filters // lanes)
+        invocations = groups * ceil_divide(pixels, tile.pixels) * ceil_divide(filters, lanes)
         return _Plan(tile, width, _splits(depth, busy(invocations, 256 * machine.units, depth)))
     members = 256 if machine.group_size >= 256 else 128
 
     def workgroups(tile: Tile) -> int:
-        down = -(-pixels // (members // ACROSS * tile.pixels))
-        return groups * down * -(-filters // (ACROSS * tile.filters))
+        down = ceil_divide(pixels, members // ACROSS * tile.pixels)
+        return groups * down * ceil_divide(filters, ACROSS * tile.filters)
 
     tiles = [Tile(8, 2, lanes), Tile(8, 1, lanes)] if machine.group_memory >= 20 << 10 else []
     large = (t for t in tiles if workgroups(t) >= machine.units and filters > 32 * t.vectors)
@@ -114,14 +115,14 @@ def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
 
 def _splits(terms: int, wanted: int) -> int:
     """About so many splits, none of them empty."""
-    return -(-terms // kernels.split_depth(terms, wanted)) if wanted > 1 and terms else 1
+    return ceil_divide(terms, kernels.split_depth(terms, wanted)) if wanted > 1 and terms else 1
 
 
 def _pack(filters: Tensor, bias: Tensor | None, width: int) -> Tensor:
     """Panels of `width` filters, each of which a tile reads from start to end."""
     shared = filters.strides[0] == 0 and (bias is None or bias.strides[0] == 0)
     groups, *taps_and_depth, total = filters.shape
-    shape = (-(-total // width), 1 + prod(taps_and_depth), width)
+    shape = (ceil_divide(total, width), 1 + prod(taps_and_depth), width)
     packed = empty((1 if shared else groups, *shape), filters.dtype)
     lanes = target().lanes()
     # Packing that is repeated on every run is worth a build of its own.
@@ -138,15 +139,16 @@ def _launch(
     operands = output, kl.fixed(x), kl.fixed(packed), window, tile
     grid: tuple[int, ...]
     if plan.members:
-        down = -(-pixels // (plan.members // ACROSS * tile.pixels))
-        grid = plan.splits, groups, down, -(-panels // tile.vectors)
+        down = ceil_divide(pixels, plan.members // ACROSS * tile.pixels)
+        grid = plan.splits, groups, down, ceil_divide(panels, tile.vectors)
         launch(product_in_groups, grid, *operands, plan.members, group=plan.members)
     elif target().serial:
         # Whichever of the weights and the input stays in the cache is the one read repeatedly.
-        panels_first = packed.nbytes // groups > _CACHED_WEIGHT_BYTES
-        tiles = batch * height, -(-width // tile.pixels)
+        panels_first = packed.nbytes // groups > CACHED_WEIGHT_BYTES
+        tiles = batch * height, ceil_divide(width, tile.pixels)
         grid = (panels, *tiles) if panels_first else (*tiles, panels)
         launch(kernels.product_by_rows, (plan.splits, groups, *grid), *operands, panels_first)
     else:
-        grid = plan.splits, groups, -(-pixels // tile.pixels), -(-filters // tile.filters)
+        down, across = ceil_divide(pixels, tile.pixels), ceil_divide(filters, tile.filters)
+        grid = plan.splits, groups, down, across
         launch(kernels.product_in_registers, grid, *operands, 1 if x.shape[-1] % 4 else 4)

@@ -13,9 +13,9 @@ import numpy as np
 from devmem.graph.launch import HALO, Launch, Slot
 from devmem.graph.schedule import ScheduleBuilder
 from devmem.graph.shrinking.strips import Strips
-from devmem.memory.allocator import round_up
 from devmem.ops.elementwise import assign
 from devmem.tensor import Tensor
+from devmem_shaders.sizes import ceil_divide, round_up
 
 _LINE = 64
 """Parts of a temporary start and end at multiples of this, which keeps operands' alignment."""
@@ -85,7 +85,8 @@ class Segment:
         """Demand flows from the last launches backward, and then results flow forward."""
         launches = self._launches
         most = [
-            min(at + -(-x.count // bands), x.count) for at, x in zip(done, launches, strict=True)
+            min(at + ceil_divide(x.count, bands), x.count)
+            for at, x in zip(done, launches, strict=True)
         ]
         wanted = list(done)
         for k in reversed(range(len(launches))):

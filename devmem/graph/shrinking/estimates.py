@@ -4,6 +4,7 @@ from math import prod
 
 from devmem.graph.launch import Launch
 from devmem.graph.shrinking.bands import Run
+from devmem_shaders.sizes import ceil_divide
 
 _SERIAL_STATEMENTS = 10_000
 _LOCKSTEP_STATEMENTS = 500
@@ -13,7 +14,7 @@ _BYTES_PER_UNIT = 40_000
 def duration(launch: Launch) -> float:
     target = launch.device.target
     at_once = target.units * (1 if target.serial else 8 if target.emulated else 512)
-    arithmetic = -(-prod(map(len, launch.box)) // at_once) * _one_position(launch)
+    arithmetic = ceil_divide(prod(map(len, launch.box)), at_once) * _one_position(launch)
     traffic = sum(map(len, launch.extents())) / (_BYTES_PER_UNIT * target.units)
     return target.launch_microseconds + max(arithmetic, traffic) + min(arithmetic, traffic) / 2
 

@@ -1,6 +1,6 @@
 """Writes a result over an operand that its launch is the last to need."""
 
-from devmem.graph.launch import Launch, Slot, lifetimes
+from devmem.graph.launch import Launch, Slot, lifetimes, rehoused
 
 
 def write_in_place(launches: list[Launch]) -> list[Launch]:
@@ -20,7 +20,7 @@ def write_in_place(launches: list[Launch]) -> list[Launch]:
     places: dict[Slot, tuple[Slot, int]] = {}
     for old, new in reversed(successors.items()):
         places[old] = places.get(new, (new, 0))
-    return [x.moved(places) if places.keys() & x.slots else x for x in launches]
+    return rehoused(launches, places)
 
 
 def _same_bytes(launch: Launch, *operands: int) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 
 from devmem.graph.launch import Launch, Slot
 from devmem_shaders.analysis import Box
+from devmem_shaders.sizes import ceil_divide
 
 _MOST_STRIPS = 512
 NEVER = 1 << 62
@@ -63,7 +64,7 @@ def _pieces(launch: Launch) -> dict[int, list[range]]:
         chosen.pop()
     pieces: dict[int, list[range]] = {}
     for axis in chosen:
-        size = -(-len(box[axis]) // (_MOST_STRIPS // prod(map(len, pieces.values()))))
+        size = ceil_divide(len(box[axis]), _MOST_STRIPS // prod(map(len, pieces.values())))
         pieces[axis] = [box[axis][at : at + size] for at in range(0, len(box[axis]), size)]
     return pieces
 

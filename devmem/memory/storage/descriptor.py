@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from devmem.driver import Image, ImageKind, Limits
 from devmem.errors import AllocationTooLarge, InvalidArgument, ShapeError
 from devmem.spec import MAX_ELEMENTS, Dtype, Shape, Spec, checked_precision
+from devmem_shaders.sizes import ceil_divide
 
 Storage = Literal[ImageKind, "buffer"]
 STORAGE_TYPES: tuple[Storage, ...] = get_args(Storage)
@@ -38,7 +39,7 @@ class Bhwc(NamedTuple):
 
     @property
     def slices(self) -> int:
-        return -(-self.channels // 4)
+        return ceil_divide(self.channels, 4)
 
 
 @dataclass(frozen=True)

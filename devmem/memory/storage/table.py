@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from devmem.errors import DtypeError, InvalidArgument, InvalidState
 from devmem.memory.storage.descriptor import Descriptor, Storage, checked_storage, describe
 from devmem.memory.storage.stored import fill, stored_empty
-from devmem.region import whole_number
-from devmem.spec import Spec, checked_precision
+from devmem.spec import Spec, checked_precision, whole_number
 from devmem.tensor import Tensor
 
 if TYPE_CHECKING:

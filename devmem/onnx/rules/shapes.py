@@ -28,6 +28,7 @@ from devmem.onnx.tensors import Array, dtype_of
 from devmem.ops.checks import axes_of, axis_of
 from devmem.spec import checked_shape
 from devmem.tensor import Tensor
+from devmem_shaders.sizes import ceil_divide
 
 _LONGEST_RANGE = 1 << 24
 
@@ -159,7 +160,7 @@ def split(
     if split is None:
         if num_outputs not in (0, count):
             raise InvalidModel(f"num_outputs is {num_outputs}, but it has {count} outputs.")
-        split = [-(-extent // count)] * count
+        split = [ceil_divide(extent, count)] * count
     elif len(split) != count or sum(split) != extent or min(split) < 0:
         raise ShapeError(f"Cannot split an extent of {extent} into {split}.")
     return ops.split(x, list(accumulate(split[:-1])), axis)

@@ -11,11 +11,12 @@ from devmem.errors import DtypeError, InvalidArgument, ShapeError
 from devmem.graph.operator import empty, launch, operator, target
 from devmem.ops.checks import FLOATS, integers, one_of, real
 from devmem.ops.layout import narrowed, view
-from devmem.ops.vision.images import check_image, rows_argument
+from devmem.ops.vision.images import channels_of, check_image, rows_argument
 from devmem.ops.vision.scaling import scale
 from devmem.spec import checked_dtype
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.vision.pixels import Grey, Normalised, convert_pixels
+from devmem_shaders.sizes import ceil_divide
 
 _ORDERS = {"rgb": (0, 1, 2), "bgr": (2, 1, 0)}
 _SERIAL_SPAN = 4096
@@ -114,6 +115,6 @@ def _convert(x: Tensor, planes: list[Tensor], picks: tuple[int, ...], convert: A
     lanes = target().lanes(max(planes[0].dtype.itemsize, 2))
     span = _SERIAL_SPAN if target().serial else lanes
     outs = tuple(map(rows_argument, planes))
-    channels = x.size // (height * width)
-    grid = height, -(-width // span)
+    channels = channels_of(x)
+    grid = height, ceil_divide(width, span)
     launch(convert_pixels, grid, rows_argument(x), outs, channels, picks, convert, lanes, span)

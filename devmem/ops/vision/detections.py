@@ -12,6 +12,7 @@ from devmem.ops.layout import view
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.vision import hits as kernels
 from devmem_shaders.kernels.vision.hits import FAN, FIELDS, REACH, TEAM, TEAM_ITERATIONS
+from devmem_shaders.sizes import ceil_divide
 
 RECORD = np.dtype([(name, "float32" if name == "score" else "int32") for name in FIELDS])
 MAX_DISTANCE = kernels.FARTHEST // 2
@@ -41,7 +42,7 @@ def sort(hits: Tensor, spare: Tensor) -> tuple[Tensor, Tensor]:
     room, share, run = hits.shape[0] - 1, _share(), 1
     while run < room:
         lists = kl.general(hits), kl.general(spare)
-        launch(kernels.merge_runs, [-(-room // share)], *lists, run, share)
+        launch(kernels.merge_runs, [ceil_divide(room, share)], *lists, run, share)
         hits, spare, run = spare, hits, run * FAN
     return hits, spare
 
@@ -68,7 +69,7 @@ def suppress(
 
 
 def _clear(words: Tensor) -> None:
-    launch(kernels.clear, [-(-words.size // _share())], kl.general(words), _share())
+    launch(kernels.clear, [ceil_divide(words.size, _share())], kl.general(words), _share())
 
 
 def _share() -> int:

@@ -15,6 +15,7 @@ from devmem.ops.vision.stencils import apply_stencil
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.vision import hysteresis
 from devmem_shaders.kernels.vision.canny import DIRECTION_BITS, Gradient, find_candidates
+from devmem_shaders.sizes import ceil_divide
 from devmem_shaders.types import ELEMENT_TYPES
 
 _OTHER_ITERATIONS = 16
@@ -48,7 +49,7 @@ def canny(
     outside = border_of("canny", border, border_value)
 
     columns = min(target().lanes(2), 32) if target().serial else 8
-    bands, blocks = -(-height // 2), -(-width // columns)
+    bands, blocks = ceil_divide(height, 2), ceil_divide(width, columns)
     dtype = "uint16" if aperture == 3 and not squared else "int32"
     gradients = empty((height, (blocks + 2) * columns), dtype)
     element, divisor = ELEMENT_TYPES[gradients.dtype], 16 if aperture == 7 else 1

@@ -7,12 +7,13 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from devmem.errors import DtypeError, InvalidArgument, ShapeError
 from devmem.graph.operator import empty, operator
-from devmem.ops.checks import integers, one_of
+from devmem.ops.checks import integer, one_of
 from devmem.ops.vision.images import border_of, check_image
 from devmem.ops.vision.stencils import apply_stencil, factorised, separable
 from devmem.spec import Dtype, checked_dtype
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.vision.stencil import Quotient, Stencil, Taps
+from devmem_shaders.sizes import ceil_divide
 from devmem_shaders.types import ELEMENT_TYPES
 
 _BINOMIAL = (1, 4, 6, 4, 1)
@@ -76,7 +77,7 @@ def _convolve(
     x: Tensor, kernel: bytes, scale: int, rounding: str, dtype: Dtype, border: str, fill: int
 ) -> Tensor:
     check_image("convolve", x)
-    (scale,) = integers("convolve: scale", scale, 1, least=0)
+    scale = integer("convolve: scale", scale, least=0)
     nearest = one_of("convolve: rounding", rounding, _ROUNDINGS) == "nearest"
     if dtype not in (np.uint8, np.int16):
         raise DtypeError(f"convolve: dtype must be uint8 or int16, not {dtype}.")
@@ -129,7 +130,7 @@ def _gaussian_pyramid(
 
 def _blur(name: str, x: Tensor, step: int, rounding: str, border: str, fill: int) -> Tensor:
     nearest = one_of(f"{name}: rounding", rounding, _ROUNDINGS) == "nearest"
-    out = empty((*(-(-extent // step) for extent in x.shape[:2]), *x.shape[2:]), x.dtype)
+    out = empty((*(ceil_divide(extent, step) for extent in x.shape[:2]), *x.shape[2:]), x.dtype)
     taps = separable((_BINOMIAL, _BINOMIAL), step=step)
     finish = Quotient(ELEMENT_TYPES[x.dtype], 256, "up" if nearest else "truncate")
     apply_stencil(x, [out], taps, border_of(name, border, fill), finish, 255)

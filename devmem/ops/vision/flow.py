@@ -5,7 +5,7 @@ import math
 import devmem_shaders as kl
 from devmem.errors import InvalidArgument
 from devmem.graph.operator import empty, launch, operator, target
-from devmem.ops.checks import check_shape, check_tensor, integers, one_of, real
+from devmem.ops.checks import check_shape, check_tensor, integer, one_of, real
 from devmem.ops.layout import picked
 from devmem.ops.views import dense
 from devmem.ops.vision.filters import SCHARR, gaussian_pyramid, gradient_stencil
@@ -76,7 +76,7 @@ def optical_flow(
 
 
 def _checked_window(window: int, channels: int) -> int:
-    (window,) = integers("optical_flow: window", window, 1, least=3)
+    window = integer("optical_flow: window", window, least=3)
     largest = math.isqrt(_MOST_WINDOW_ELEMENTS // channels) - 1 | 1
     if window % 2 == 0 or window > largest:
         raise InvalidArgument(
@@ -88,7 +88,7 @@ def _checked_window(window: int, channels: int) -> int:
 
 def _useful_levels(levels: int, side: int, window: int) -> int:
     """Reduced levels must be larger than the window."""
-    (levels,) = integers("optical_flow: levels", levels, 1, least=1)
+    levels = integer("optical_flow: levels", levels, least=1)
     useful = 1
     while useful < levels and (side := (side + 1) // 2) > window:
         useful += 1
@@ -99,7 +99,7 @@ def _criteria(
     iterations: int, epsilon: float, termination: str, min_eigenvalue: float
 ) -> flow.Criteria:
     one_of("optical_flow: termination", termination, ("both", "iterations", "epsilon"))
-    (iterations,) = integers("optical_flow: iterations", iterations, 1, least=1)
+    iterations = integer("optical_flow: iterations", iterations, least=1)
     if iterations > _MOST_ITERATIONS:
         raise InvalidArgument(
             f"optical_flow: iterations may be at most {_MOST_ITERATIONS:,}, not {iterations:,}."

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import devmem_shaders as kl
 from devmem.graph.operator import constant, empty, launch, operator, target
-from devmem.memory.allocator import round_up
 from devmem.ops.layout import view
 from devmem.ops.vision.hog_geometry import HogGeometry, Size, check_geometry, gradient_of
-from devmem.ops.vision.images import as_rows, border_of, check_image
+from devmem.ops.vision.images import as_rows, border_of, channels_of, check_image
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.vision.borders import Border
 from devmem_shaders.kernels.vision.hog import Gradient, block_histograms, polar_gradient
+from devmem_shaders.sizes import ceil_divide, round_up
 
 Planes = tuple[Tensor, Tensor]
 _SERIAL_SPAN = 4096
@@ -95,7 +95,7 @@ def fill_blocks(out: Tensor, planes: Planes, geometry: HogGeometry, columns: int
     """`out` is (row, value, column), with room for `columns` rounded up to whole vectors."""
     lanes = vector_width()
     row_weights = kl.fixed(constant(geometry.cell_weights(0), "float32"))
-    grid = out.shape[0], -(-columns // lanes)
+    grid = out.shape[0], ceil_divide(columns, lanes)
     launch(block_histograms, grid, planes, row_weights, out, columns, geometry.recipe, lanes)
 
 
@@ -103,5 +103,5 @@ def _fill_planes(x: Tensor, planes: Planes, gradient: Gradient, border: Border) 
     height, width = x.shape[:2]
     span = _SERIAL_SPAN if target().serial else 1
     image, outs = kl.general(as_rows(x)), tuple(map(kl.general, planes))
-    grid = height, -(-width // span)
-    launch(polar_gradient, grid, image, outs, gradient, border, x.size // (height * width), span)
+    grid = height, ceil_divide(width, span)
+    launch(polar_gradient, grid, image, outs, gradient, border, channels_of(x), span)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 import devmem_shaders as kl
 from devmem.errors import DtypeError, InvalidArgument
 from devmem.graph.operator import constant, empty, launch, operator
-from devmem.ops.checks import check_shape, check_tensor, integers, real
+from devmem.ops.checks import check_shape, check_tensor, integer, real
 from devmem.ops.views import dense
 from devmem.ops.vision import detections
 from devmem.ops.vision.detections import MAX_DISTANCE, Detections
@@ -21,6 +21,7 @@ from devmem.ops.vision.images import border_of, check_image
 from devmem.ops.vision.scaling import scale_in_256ths
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.vision.hog import Scan, score_windows
+from devmem_shaders.sizes import ceil_divide
 
 _MOST_LEVELS = 256
 _WIDEST_STEP = 4
@@ -103,7 +104,7 @@ def hog_detect(
             threshold=kl.runtime(float(threshold)),
         )
         tensors = map(kl.general, (blocks, weights, hits))
-        grid = rows, -(-columns // lanes)
+        grid = rows, ceil_divide(columns, lanes)
         launch(score_windows, grid, *tensors, scan, geometry.block_values, lanes)
 
     for level in pyramid:
@@ -151,7 +152,7 @@ def _checked_models(models: Any) -> list[HogModel]:
 
 
 def _factors(scale_step: float | None, levels: int) -> Iterator[float]:
-    (levels,) = integers("hog_detect: levels", levels, 1, least=1)
+    levels = integer("hog_detect: levels", levels, least=1)
     if levels > _MOST_LEVELS:
         raise InvalidArgument(f"hog_detect: levels may be at most {_MOST_LEVELS}, not {levels}.")
     if scale_step is not None and not 1 < real("hog_detect: scale_step", scale_step) < math.inf:

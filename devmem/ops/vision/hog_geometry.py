@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from devmem.errors import DtypeError, InvalidArgument
-from devmem.ops.checks import integers, one_of, real
+from devmem.ops.checks import integer, integers, one_of, real
 from devmem_shaders.kernels.vision.hog import Block, Gradient
 
 Size = tuple[int, int]
@@ -40,7 +40,7 @@ class HogGeometry:
         for name in ("window", "block", "block_stride", "cell"):
             size = integers(f"HogGeometry: {name}", getattr(self, name), 2, least=1)
             object.__setattr__(self, name, size)
-        object.__setattr__(self, "bins", *integers("HogGeometry: bins", self.bins, 1, least=1))
+        object.__setattr__(self, "bins", integer("HogGeometry: bins", self.bins, least=1))
         gradient_of("HogGeometry", self.gamma, self.signed)
         one_of("HogGeometry: norm", self.norm, ("l2hys", "l2", "l1"))
         for name, value in (("sigma", self._sigma), ("clip", self.clip)):

@@ -1,5 +1,6 @@
 """What all image operators share: their checks, and how an image and a border reach a kernel."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -22,7 +23,7 @@ MAX_CHANNELS = 4
 def check_image(name: str, x: Tensor, dtypes: Collection[str] = ("uint8",)) -> tuple[int, int, int]:
     """The height, width and channels of an (H, W) or (H, W, C) image."""
     check_tensor(f"{name}: the image", x, rank=(2, 3), dtypes=dtypes)
-    height, width, channels = (*x.shape, 1)[:3]
+    height, width, channels = *x.shape[:2], channels_of(x)
     if x.size == 0:
         raise ShapeError(f"{name}: the image is empty: its shape is {x.shape}.")
     if channels > MAX_CHANNELS:
@@ -31,6 +32,10 @@ def check_image(name: str, x: Tensor, dtypes: Collection[str] = ("uint8",)) -> t
             f"{MAX_CHANNELS} channels, not {x.shape}."
         )
     return height, width, channels
+
+
+def channels_of(x: Tensor) -> int:
+    return math.prod(x.shape[2:])
 
 
 def check_border(name: str, border: str, value: Any, dtype: Dtype) -> float | None:

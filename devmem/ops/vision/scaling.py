@@ -1,6 +1,5 @@
 """Resizing."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,14 @@ from devmem.errors import InvalidArgument, LimitExceeded
 from devmem.graph.operator import constant, empty, launch, operator, target
 from devmem.ops.checks import integers, one_of
 from devmem.ops.vision import tables
-from devmem.ops.vision.images import as_rows, border_of, check_border, check_image, rows_argument
+from devmem.ops.vision.images import (
+    as_rows,
+    border_of,
+    channels_of,
+    check_border,
+    check_image,
+    rows_argument,
+)
 from devmem.ops.vision.stencils import apply_stencil, separable
 from devmem.ops.vision.tables import Blend
 from devmem.tensor import Tensor
@@ -24,6 +30,7 @@ from devmem_shaders.kernels.vision.resample import (
     resample_by_lines,
 )
 from devmem_shaders.kernels.vision.stencil import Quotient
+from devmem_shaders.sizes import ceil_divide
 
 _MOST_TAPS_IN_32_BITS = 16
 """On both axes together. With 12-bit weights they are then off by less than half a grey level."""
@@ -85,7 +92,7 @@ def _halve(x: Tensor, out: Tensor) -> None:
 def _blend(
     x: Tensor, out: Tensor, rows: Blend, columns: Blend, *, fill: float | None = None
 ) -> None:
-    channels = math.prod(x.shape[2:])
+    channels = channels_of(x)
     total, bits = _precision(x, rows.taps + columns.taps)
     arithmetic = Arithmetic(total, 2 * (bits or 0), kl.runtime(fill) if fill else None)
     if (rows.taps + 1) * (columns.taps + 1) > _MOST_TAPS_IN_ONE_PASS:
@@ -105,7 +112,7 @@ def _blend(
 def scale_in_256ths(x: Tensor, out: Tensor) -> None:
     """Resize a u8 image into `out`, bilinearly, with the weights of OpenCV's INTER_LINEAR_EXACT."""
     rows, columns = (tables.linear(x.shape[k], out.shape[k], True, "replicate") for k in range(2))
-    _resample(x, out, math.prod(x.shape[2:]), (rows, columns), Arithmetic(kl.u32, 16, None), 8)
+    _resample(x, out, channels_of(x), (rows, columns), Arithmetic(kl.u32, 16, None), 8)
 
 
 def _precision(x: Tensor, taps: int) -> tuple[kl.Type, int | None]:
@@ -147,11 +154,12 @@ def _resample(
     if target().serial and source.shape[1] >= lanes and span > 0:
         vectors = column_table[0].reshape(-1, lanes)
         reach = (vectors.max(axis=1) - vectors[:, 0]).max() + max(columns.taps, 1) * channels
-        window = int(-(-reach // lanes)) if reach <= _WIDEST_WINDOW * lanes else 0
+        window = ceil_divide(int(reach), lanes) if reach <= _WIDEST_WINDOW * lanes else 0
         sparse = not window and columns.taps * channels <= lanes < (pitch - 1) * channels
-        launch(resample_by_lines, (height, -(-width // span)), *arguments, span, window, sparse)
+        grid = height, ceil_divide(width, span)
+        launch(resample_by_lines, grid, *arguments, span, window, sparse)
     else:
-        launch(resample, (height, -(-width // 4)), *arguments)
+        launch(resample, (height, ceil_divide(width, 4)), *arguments)
 
 
 def _axis(blend: Blend, table: Any) -> Axis:

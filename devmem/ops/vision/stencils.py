@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 import devmem_shaders as kl
 from devmem.graph.operator import launch, target
-from devmem.ops.vision.images import rows_argument
+from devmem.ops.vision.images import channels_of, rows_argument
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.vision.borders import Border
 from devmem_shaders.kernels.vision.stencil import Finish, Layout, Stencil, Taps, stencil
@@ -46,7 +46,7 @@ def apply_stencil(
     headroom: int = 0,
 ) -> None:
     """Fill `outs`, which have `x`'s channels or one. `finish` may add `headroom` to a sum."""
-    channels = x.size // (x.shape[0] * x.shape[1])
+    channels = channels_of(x)
     height, width = outs[0].shape[:2]
     whole_pixels = taps.step > 1 or outs[0].size < height * width * channels
     device = target()

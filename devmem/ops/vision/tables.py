@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from devmem_shaders.sizes import round_up
+
 
 class Blend(NamedTuple):
     """Output d is the sum over k of `weights[k, d] * source[first[d] + k]`, all inside the source.
@@ -29,12 +31,10 @@ class Blend(NamedTuple):
         else:  # Rounding the running sum keeps the total exact, so a flat image stays flat.
             weights = np.diff(np.rint(self.weights.cumsum(0) * 2**bits), axis=0, prepend=0)
         count = len(self.first) * channels
-        pixel, channel = np.divmod(
-            np.arange(count + -count % multiple).clip(max=count - 1), channels
-        )
-        return np.vstack([self.first[pixel] * channels + channel, weights[:, pixel]]).astype(
-            np.int32
-        )
+        elements = np.arange(round_up(count, multiple)).clip(max=count - 1)
+        pixel, channel = np.divmod(elements, channels)
+        starts = self.first[pixel] * channels + channel
+        return np.vstack([starts, weights[:, pixel]]).astype(np.int32)
 
 
 def unchanged(extent: int) -> Blend:

@@ -9,8 +9,9 @@ Their input is padded beforehand, because its padding is a zero point and not 0.
 from collections.abc import Iterator
 
 import devmem_shaders as kl
+from devmem_shaders.kernels.extents import extents, remaining
 from devmem_shaders.kernels.formula import Output
-from devmem_shaders.kernels.product import Tile, extents, remaining
+from devmem_shaders.kernels.product import Tile
 from devmem_shaders.kernels.window import Window
 
 

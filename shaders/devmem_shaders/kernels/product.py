@@ -10,9 +10,10 @@ Each split sums its own part of the depth, and `sum_splits` adds them up.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import devmem_shaders as kl
+from devmem_shaders.kernels.extents import extents, remaining
 from devmem_shaders.kernels.formula import Output
 from devmem_shaders.kernels.window import Slide, Window, runs
 
@@ -31,12 +32,6 @@ class Tile(NamedTuple):
         return self.vectors * self.lanes
 
 
-def extents(buffer: kl.Buffer) -> tuple[int, ...]:
-    """The shape of a `fixed` tensor."""
-    shape: Any = buffer.shape
-    return tuple(shape)
-
-
 def depth_range(split: kl.Value, splits: int, depth: int) -> tuple[kl.Index, kl.Index]:
     if splits == 1:
         return 0, depth
@@ -45,12 +40,7 @@ def depth_range(split: kl.Value, splits: int, depth: int) -> tuple[kl.Index, kl.
 
 
 def split_depth(depth: int, splits: int) -> int:
-    return -(-depth // (16 * splits)) * 16
-
-
-def remaining(extent: int, start: kl.Value, step: int) -> kl.Value | None:
-    """The `count` of an access at `start`, if tiles of `step` do not divide the extent."""
-    return extent - start if extent % step else None
+    return kl.ceil_divide(depth, 16 * splits) * 16
 
 
 @kl.Kernel
@@ -87,10 +77,10 @@ def product_by_rows(
     first_tap = kl.maximum(kl.ceil_divide(-top, window.y.dilation), 0)
     last_tap = kl.minimum(kl.ceil_divide(height - top, window.y.dilation), window.y.size)
     _, panels, terms, _ = extents(packed)
-    columns = -(-out_width // tile.pixels)
+    columns = kl.ceil_divide(out_width, tile.pixels)
     tiles, number = extents(x)[1] * out_height * columns, row * columns + column
     # While the tiles reread one block of weights, each fetches its share of the next block.
-    ahead = -(-tile.filters // tiles) if tiles <= _FEW_TILES else 0
+    ahead = kl.ceil_divide(tile.filters, tiles) if tiles <= _FEW_TILES else 0
     next_panel = group * panels + (panel + 1 if panels_first else panels)
     share = number if panels_first else number * panels + panel
     next_block = (next_panel * tile.filters + share * ahead) * terms

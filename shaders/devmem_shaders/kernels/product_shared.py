@@ -1,8 +1,9 @@
 """The product of `product.py` for GPUs: a workgroup stages both factors in its own memory."""
 
 import devmem_shaders as kl
+from devmem_shaders.kernels.extents import extents, remaining
 from devmem_shaders.kernels.formula import Output
-from devmem_shaders.kernels.product import Pixel, Tile, depth_range, extents, remaining
+from devmem_shaders.kernels.product import Pixel, Tile, depth_range
 from devmem_shaders.kernels.window import Window
 
 ACROSS = 16

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 import devmem_shaders as kl
+from devmem_shaders.kernels.extents import extents, remaining
 from devmem_shaders.kernels.formula import Output
 from devmem_shaders.kernels.lines import MAXIMUM, SUM, Reduction
-from devmem_shaders.kernels.product import extents, remaining
 from devmem_shaders.kernels.window import Slide, Window, runs
 from devmem_shaders.sizes import covering_power_of_two
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 import devmem_shaders as kl
+from devmem_shaders.kernels.extents import extents, remaining
 from devmem_shaders.kernels.formula import Output
-from devmem_shaders.kernels.product import extents, remaining
 from devmem_shaders.kernels.window import Window
 
 # For each tile size, the positive points. These lose less accuracy than the usual 1 and 2.

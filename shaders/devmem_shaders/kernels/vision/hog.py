@@ -13,6 +13,7 @@ from typing import NamedTuple
 import devmem_shaders as kl
 from devmem_shaders.kernels.vision.borders import Border, outside
 from devmem_shaders.kernels.vision.hits import append
+from devmem_shaders.sizes import covering_power_of_two
 
 _CHAINS = 4
 """Independent sums in a score, which hide the latency of each addition."""
@@ -81,9 +82,10 @@ def polar_gradient(
         visit_pixel(first)
         return
     lanes = kl.target().lanes()
-    read = 1 << (lanes * channels - 1).bit_length()  # a whole register is quicker to take apart
+    read = covering_power_of_two(lanes * channels)  # a whole register is quicker to take apart
     end = kl.minimum(first + span, width)
-    start, stop = kl.maximum(first, 1), kl.minimum(end, width - 1 - -(-read // channels) + lanes)
+    start = kl.maximum(first, 1)
+    stop = kl.minimum(end, width - 1 - kl.ceil_divide(read, channels) + lanes)
     stop = kl.select(stop - start < lanes, start, stop)
     for x in kl.loop(start, stop, lanes):
         x = kl.minimum(x, stop - lanes)  # the last vector overlaps the one before

@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 import devmem_shaders as kl
 from devmem_shaders.kernels.vision.borders import Border, outside
+from devmem_shaders.sizes import round_up
 
 Taps: TypeAlias = tuple[int, ...]
 Finish: TypeAlias = Callable[[list[kl.Value]], list[kl.Value]]
@@ -151,7 +152,7 @@ def _lines_in_cache(rows: _Rows, part: kl.Value) -> Iterator[tuple[kl.Value, _Re
     """Write the lines of a long span to private memory, then yield each vector's number."""
     layout, step, halo = rows.layout, rows.taps.step, rows.halo
     lanes = kl.target().lanes(layout.line.nbytes)
-    margin = -(-halo // lanes) * lanes  # keeps the stores aligned
+    margin = round_up(halo, lanes)  # keeps the stores aligned
     length = layout.span * step
     lines = kl.private_array(layout.line, len(rows.taps.columns), length + 2 * margin)
     first = part * length
@@ -183,7 +184,7 @@ def _lines_in_cache(rows: _Rows, part: kl.Value) -> Iterator[tuple[kl.Value, _Re
 def _lines_in_registers(rows: _Rows, part: kl.Value) -> Iterator[tuple[kl.Value, _Reader]]:
     """Compute just the lines under one vector. Away from the edges, that reads whole words."""
     halo, length = rows.halo, rows.layout.lanes * rows.taps.step
-    margin = -(-halo // 4) * 4
+    margin = round_up(halo, 4)
     first = part * length
     vector = rows.layout.line.with_lanes(length + 2 * halo)
     lines = [kl.variable(0, vector) for _ in rows.taps.columns]
