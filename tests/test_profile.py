@@ -11,7 +11,8 @@ import pytest
 import devmem
 import devmem_shaders as kl
 from devmem import ops
-from devmem.graph import library, tuning
+from devmem.graph import library
+from devmem.graph.measuring import tuning
 from devmem.graph.operator import choose, empty, launch, operator
 
 

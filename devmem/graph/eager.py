@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from devmem.errors import DtypeError
 from devmem.graph.context import require_device
-from devmem.graph.executable import Executable
 from devmem.graph.launch import Launch, Slot, lifetimes, rehoused
+from devmem.graph.running.executable import Executable
 from devmem.graph.schedule import ScheduleBuilder, Signature
 from devmem.graph.trees import map_tensors, outline
 from devmem.region import Region

@@ -22,20 +22,20 @@ from devmem.errors import (
     OutOfRange,
     ShapeError,
 )
-from devmem.graph.configuration import Configuration
-from devmem.graph.constants import Store
 from devmem.graph.context import active, require_device
 from devmem.graph.eager import gather, on_device
-from devmem.graph.fusion import fuse
-from devmem.graph.mutation import isolate_kernel_operands
-from devmem.graph.pooling import Managers
-from devmem.graph.precision import set_precision
-from devmem.graph.report import MemoryReport, memory_map
+from devmem.graph.measuring.timing import time_launches
+from devmem.graph.measuring.tuning import tune
+from devmem.graph.passes.fusion import fuse
+from devmem.graph.passes.mutation import isolate_kernel_operands
+from devmem.graph.passes.precision import set_precision
+from devmem.graph.running.configuration import Configuration
+from devmem.graph.running.constants import Store
+from devmem.graph.running.pooling import Managers
+from devmem.graph.running.report import MemoryReport, memory_map
 from devmem.graph.schedule import Schedule, Signature
 from devmem.graph.shrinking import fit
-from devmem.graph.timing import time_launches
 from devmem.graph.tracing import Graph
-from devmem.graph.tuning import tune
 from devmem.graph.weights import RetainedWeights
 from devmem.memory.manager import MemoryManager
 from devmem.memory.map import MemoryMap
@@ -43,7 +43,7 @@ from devmem.spec import Spec, checked_precision, host_array, whole_number
 from devmem.tensor import Tensor
 
 if TYPE_CHECKING:
-    from devmem.graph.profile import Profile
+    from devmem.graph.measuring.profile import Profile
 
 _MOST_CONFIGURATIONS = 16
 
@@ -118,7 +118,7 @@ class Program:
 
     def profile(self, /, *inputs: Any, repeats: int = 5, **named: Any) -> Profile:
         """Time each launch, on these inputs or else on zeros of the same shapes as `memory`."""
-        from devmem.graph.profile import Profile
+        from devmem.graph.measuring.profile import Profile
 
         repeats, regions = whole_number(repeats, "repeats"), None
         if inputs or named:

@@ -12,7 +12,7 @@ from weakref import WeakSet
 from devmem.driver import Bytes, Image
 
 if TYPE_CHECKING:
-    from devmem.graph.recordings import Recordings
+    from devmem.graph.running.recordings import Recordings
     from devmem.memory.shadow import Shadow
 
 _MOST_CANDIDATES = 32

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from devmem.errors import LimitTooSmall
 from devmem.graph.launch import live_bytes
-from devmem.graph.pooling import Managers, Temporaries
+from devmem.graph.running.pooling import Managers, Temporaries
 from devmem.graph.schedule import Schedule
 from devmem.graph.shrinking.in_place import write_in_place
 from devmem.graph.shrinking.order import order_for_memory

@@ -19,8 +19,8 @@ from rich.text import Text
 
 from devmem.device import Device
 from devmem.graph.launch import HALO, Launch
-from devmem.graph.peaks import Peaks, peaks_of
-from devmem.graph.timing import Times
+from devmem.graph.measuring.peaks import Peaks, peaks_of
+from devmem.graph.measuring.timing import Times
 
 _HEADINGS = "launches", "ms", "share", "GFLOP/s", "of peak", "GB/s", "of peak"
 _TEXT_WIDTH = 160

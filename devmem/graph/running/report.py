@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from devmem.graph.constants import packing_bytes
-from devmem.graph.pooling import Temporaries
+from devmem.graph.running.constants import packing_bytes
+from devmem.graph.running.pooling import Temporaries
 from devmem.graph.schedule import Schedule
 from devmem.graph.trees import tensors_in
 from devmem.memory.map import MemoryMap

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from devmem.driver import Binding, Dispatch
 from devmem.graph.launch import Launch, Slot
-from devmem.graph.windows import binding_granule, windows_of
+from devmem.graph.running.windows import binding_granule, windows_of
 from devmem.memory.spans import Block
 from devmem.region import Region
 from devmem_shaders.sizes import round_up

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from devmem.driver import Dispatch
 from devmem.errors import InvalidArgument
-from devmem.graph.constants import Store, prepare
-from devmem.graph.dispatches import dispatches_of, steps_of
-from devmem.graph.guarded import launch_guarded
 from devmem.graph.launch import Slot, slot_of
-from devmem.graph.recordings import Recordings
+from devmem.graph.running.constants import Store, prepare
+from devmem.graph.running.dispatches import dispatches_of, steps_of
+from devmem.graph.running.guarded import launch_guarded
+from devmem.graph.running.recordings import Recordings
 from devmem.graph.schedule import Schedule
 from devmem.graph.trees import map_tensors, tensors_in
 from devmem.region import Region

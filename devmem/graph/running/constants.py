@@ -10,9 +10,9 @@ from weakref import WeakValueDictionary
 
 from numpy.typing import NDArray
 
-from devmem.graph.dispatches import launch_now
-from devmem.graph.guarded import launch_guarded
 from devmem.graph.launch import Launch, Slot
+from devmem.graph.running.dispatches import launch_now
+from devmem.graph.running.guarded import launch_guarded
 from devmem.graph.schedule import Schedule
 from devmem.region import Region
 

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from devmem.errors import KernelError, LimitExceeded, MemoryFault, OutOfBounds
-from devmem.graph.dispatches import launch_now
 from devmem.graph.launch import HALO, Launch, Slot
+from devmem.graph.running.dispatches import launch_now
 from devmem.memory.shadow import Shadow, calling_line
 from devmem.region import Region
 from devmem.tensor import Tensor

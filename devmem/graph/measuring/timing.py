@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from devmem.driver import Dispatch
-from devmem.graph.configuration import Configuration
 from devmem.graph.launch import Launch
-from devmem.graph.recordings import discard
+from devmem.graph.running.configuration import Configuration
+from devmem.graph.running.recordings import discard
 from devmem.region import Region
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from devmem.graph.constants import Store
-from devmem.graph.executable import Executable
-from devmem.graph.pooling import Managers, Temporaries
-from devmem.graph.report import memory_report
+from devmem.graph.running.constants import Store
+from devmem.graph.running.executable import Executable
+from devmem.graph.running.pooling import Managers, Temporaries
+from devmem.graph.running.report import memory_report
 from devmem.graph.schedule import Schedule
 from devmem.interrupts import uninterrupted
 from devmem.region import Region

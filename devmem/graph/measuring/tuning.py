@@ -5,10 +5,10 @@ from collections import defaultdict
 
 from devmem.cache import cached_builds
 from devmem.errors import LimitExceeded, OutOfDeviceMemory
-from devmem.graph.configuration import Configuration
-from devmem.graph.pooling import Managers
+from devmem.graph.measuring.timing import time_launches
+from devmem.graph.running.configuration import Configuration
+from devmem.graph.running.pooling import Managers
 from devmem.graph.schedule import Picks, Schedule
-from devmem.graph.timing import time_launches
 from devmem.graph.tracing import Graph
 from devmem.memory.manager import MemoryManager
 

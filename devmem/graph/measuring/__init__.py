@@ -1,0 +1,1 @@
+"""Times a program's launches: for a profile, and to tune its operators."""

@@ -1,0 +1,1 @@
+"""Gives a schedule its memory, constants and addresses, and hands it to a driver."""
