@@ -73,7 +73,7 @@ def in_one_row(tensors: list[Tensor]) -> list[Tensor]:
 def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
     machine, (groups, batch, height, width, filters) = target(), out.shape
     lanes, pixels = machine.lanes(), batch * height * width
-    needed = -(-depth * taps // _LONGEST_SUM)
+    needed = ceil_divide(depth * taps, _LONGEST_SUM)
     if machine.serial:
         widest = ceil_divide(filters, lanes)
         vectors = choose("vectors", min(2, widest), range(1, min(4, widest) + 1))

@@ -12,6 +12,7 @@ from devmem.ops.vision.images import channels_of, rows_argument
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.vision.borders import Border
 from devmem_shaders.kernels.vision.stencil import Finish, Layout, Stencil, Taps, stencil
+from devmem_shaders.sizes import ceil_divide
 
 _LINE_BYTES = 16 << 10
 """What all the lines of one invocation may take of a core's first-level cache."""
@@ -61,7 +62,7 @@ def apply_stencil(
         light = outs[0].dtype.itemsize == len(taps.columns) == taps.step == 1
         span = lanes = 4 * channels if whole_pixels else 8 if light and not device.emulated else 4
     layout = Layout(channels, lanes, span, line, total)
-    grid = height, -(-width * channels // span)
+    grid = height, ceil_divide(width * channels, span)
     results = tuple(map(rows_argument, outs))
     launch(stencil, grid, rows_argument(x), results, taps, border, layout, finish)
 

@@ -60,7 +60,7 @@ class _Solo:
     def __init__(self, window: int, channels: int) -> None:
         self.window, self.channels, self.lanes = window, channels, kl.target().lanes()
         self.is_first = True
-        self._vectors = -(-window * channels // self.lanes)
+        self._vectors = kl.ceil_divide(window * channels, self.lanes)
         self.pieces = window * self._vectors
         self._pitch = (self._vectors + 3) * self.lanes  # with room for overhanging vectors
         self._tile = kl.private_array(kl.f32, window + 1, self._pitch)
@@ -114,7 +114,7 @@ class _Team:
     def __init__(self, window: int, channels: int) -> None:
         self.window, self.channels, self.lanes = window, channels, 1
         self.is_first = kl.member() == 0
-        self.pieces = -(-window * window * channels // TEAM)
+        self.pieces = kl.ceil_divide(window * window * channels, TEAM)
         self._members = kl.group_array(kl.f32, 3, TEAM)
         self._squads = kl.group_array(kl.f32, 3, _SQUAD)
 
