@@ -34,7 +34,7 @@ _NETWORKS = {
     "DenseNet-121": "densenet121",
     "MobileNetV3-small": "mobilenetv3_small",
 }
-_FRACTIONS = (3, 4, 6)
+_FRACTIONS = (3, 4, 5)
 _IMAGE = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
 _MIB = 1 << 20
 
@@ -42,7 +42,7 @@ _MIB = 1 << 20
 def run(bench: Bench) -> None:
     for device in bench.devices:
         pools = bench.table("Default pools (seeded weights)", device, unit="MiB")
-        totals = bench.table("All memory of a network", device, unit="MiB")
+        totals = bench.table("total_bytes, and the growth of processes", device, unit="MiB")
         limits = bench.table("Time under a limit, against the default pool", device)
         for case in filter(bench.wants, _NETWORKS):
             model = networks.model_path(_NETWORKS[case], seeded=True)
@@ -59,8 +59,9 @@ def run(bench: Bench) -> None:
             }
             if device.backend == "cpu":
                 peers |= _in_own_process("tinygrad", _tinygrad_bytes, model)
-                theirs = _in_own_process("ONNX Runtime", _onnx_runtime_bytes, model)
-                _add(totals, case, default.memory.total_bytes, theirs)
+                theirs = _in_own_process("ONNX Runtime's process", _onnx_runtime_growth, model)
+                ours = _in_own_process("devmem's process", _devmem_growth, model)
+                _add(totals, case, default.memory.total_bytes, theirs | ours)
             _add(pools, case, default.memory.pool_bytes, peers)
             expected = runtimes.onnx_runtime(model, _IMAGE, bench.threads)()
             check = close_to(expected, 1e-3 * max(1, np.abs(expected).max()))
@@ -150,6 +151,7 @@ def _input_name(model: Path) -> str:
 
 
 def _in_own_process(name: str, measure: Callable[[Path], int], model: Path) -> dict[str, int]:
+    """Empty if the peer is not installed."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
             return {name: pool.submit(measure, model).result()}
@@ -157,14 +159,28 @@ def _in_own_process(name: str, measure: Callable[[Path], int], model: Path) -> d
             return {}
 
 
-def _onnx_runtime_bytes(model: Path) -> int:
-    """It reports no arena, so this is how much the process grows by loading and one run."""
-    import onnxruntime  # noqa: F401  (its code is not the network's memory)
-
+def _growth(load: Callable[[], Callable[[], Any]]) -> int:
+    """How much the process grows by loading a network and running it once."""
     before = psutil.Process().memory_info().rss
-    infer = runtimes.onnx_runtime(model, _IMAGE, 1)
+    infer = load()
     infer()
     return psutil.Process().memory_info().rss - before
+
+
+def _onnx_runtime_growth(model: Path) -> int:
+    import onnxruntime
+
+    def load() -> Run:
+        session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+        return partial(session.run, None, {session.get_inputs()[0].name: _IMAGE})
+
+    return _growth(load)
+
+
+def _devmem_growth(model: Path) -> int:
+    import devmem.onnx
+
+    return _growth(lambda: partial(devmem.onnx.load(model, "cpu"), _IMAGE))
 
 
 def _tinygrad_bytes(model: Path) -> int:
@@ -175,6 +191,10 @@ def _tinygrad_bytes(model: Path) -> int:
     with Context(DEV="NULL"):
         runner = OnnxRunner(model)
         Tensor.realize(*(x for x in runner.graph_values.values() if isinstance(x, Tensor)))
+        for tensor in onnx.load(model).graph.initializer:
+            if tensor.data_type == onnx.TensorProto.INT64:  # shapes, which it reads back
+                values = onnx.numpy_helper.to_array(tensor).tolist()
+                runner.graph_values[tensor.name] = Tensor(values, device="PYTHON")
         weights, (name,) = GlobalCounters.mem_used, runner.graph_inputs
         infer = TinyJit(lambda x: next(iter(runner({name: x}).values())).realize())
         for _ in range(3):
