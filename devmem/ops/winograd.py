@@ -24,6 +24,8 @@ from devmem_shaders.sizes import ceil_divide
 
 _FEWEST_CHANNELS = 32
 """With fewer, the transforms cost more than they save."""
+_MOST_WEIGHT_BYTES = 32 << 20
+"""Transformed weights beyond this cost much memory, and come too slowly from it to gain much."""
 
 
 def tile_size(x: Tensor, weights: Tensor, out: Tensor, window: Window) -> int | None:
@@ -37,7 +39,8 @@ def tile_size(x: Tensor, weights: Tensor, out: Tensor, window: Window) -> int | 
     fewest_tiles = 32 if machine.serial else 12 if machine.emulated else 1024
     tiles = {n: batch * ceil_divide(height, n) * ceil_divide(width, n) for n in (4, 2)}
     scratch = {n: tiles[n] * (n + 2) ** 2 * (x.shape[3] + filters) * 4 for n in tiles}
-    sizes = (n for n in tiles if tiles[n] >= fewest_tiles and affords(scratch[n]))
+    compact = (n for n in tiles if (n + 2) ** 2 * weights.nbytes // 9 <= _MOST_WEIGHT_BYTES)
+    sizes = (n for n in compact if tiles[n] >= fewest_tiles and affords(scratch[n]))
     return as_before(weights.shape, choose("Winograd tile", next(sizes, None), (4, 2, None)))
 
 
