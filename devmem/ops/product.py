@@ -124,7 +124,7 @@ def _pack(filters: Tensor, bias: Tensor | None, width: int) -> Tensor:
     groups, *taps_and_depth, total = filters.shape
     shape = (ceil_divide(total, width), 1 + prod(taps_and_depth), width)
     packed = empty((1 if shared else groups, *shape), filters.dtype)
-    lanes = target().lanes()
+    lanes = width if target().serial else target().lanes()
     # Packing that is repeated on every run is worth a build of its own.
     operands = [x if is_constant(filters) else kl.fixed(x) for x in (packed, filters)]
     launch(kernels.pack_filters, (*packed.shape[:3], width // lanes), *operands, bias, lanes)
