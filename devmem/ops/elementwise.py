@@ -27,6 +27,8 @@ from devmem_shaders.sizes import ceil_divide
 
 Operand: TypeAlias = TensorLike | float
 _SERIAL_SPAN = 4096
+_INTERLEAVED = 4
+"""Vectors at once in long rows, so that a core overlaps their chains of dependent operations."""
 _EMULATED_SPAN = 64
 
 
@@ -84,6 +86,9 @@ def assign(out: Tensor, source: Tensor | Expression) -> None:
         _assign_in_tiles(views, expression, crossing[0])
         return
     grid, sweep = sweep_of(views)
+    plain = all(x.dtype == np.float32 and x.strides[-1] in (0, 1) for x in views)
+    if plain and min(sweep.span, views[0].shape[-1]) >= _SERIAL_SPAN:
+        sweep = sweep._replace(lanes=_INTERLEAVED * sweep.lanes)
     wrap = passing(views, len(grid), 1 + expression.numbers)
     launch(elementwise, grid, expression.output(views, wrap), sweep)
 

@@ -88,6 +88,7 @@ def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
         """Splits that keep the device busy, as long as each has enough terms to sum."""
         room = _MOST_PARTIAL_BYTES // (4 * out.size)
         splits = min(wanted // workers, terms // 64, room, _MOST_SPLITS_FOR_SPEED)
+        splits = splits * out.dtype.itemsize // 4  # partial sums stay f32 when the rest halves
         while splits > needed and splits > 1 and not affords(4 * out.size * splits):
             splits //= 2
         return max(needed, splits)

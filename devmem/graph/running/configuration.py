@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from devmem.graph.running.constants import Store
@@ -13,6 +11,7 @@ from devmem.graph.running.pooling import Managers, Temporaries
 from devmem.graph.running.report import memory_report
 from devmem.graph.schedule import Schedule
 from devmem.interrupts import uninterrupted
+from devmem.memory.group import MemoryGroup
 from devmem.region import Region
 
 
@@ -41,18 +40,8 @@ class Configuration:
         with self.acquired() as pools:
             return executable.run(inputs, pools)
 
-    @contextmanager
-    def acquired(self) -> Iterator[list[Region]]:
-        """Bind the temporaries for this thread, and give the regions of their pools."""
-        held, pools = [], []
-        try:
-            for group in self._groups:
-                pools += group.acquire(briefly=True).regions
-                held.append(group)
-            yield pools
-        finally:
-            for group in held:
-                group.release()
+    def acquired(self) -> _Acquired:
+        return _Acquired(self._groups)
 
     def prepare(self) -> Executable:
         with self._preparing:
@@ -60,3 +49,26 @@ class Configuration:
                 pooled = self.temporaries.regions
                 self._executable = Executable(self._device, self.schedule, self._store, pooled)
             return self._executable
+
+
+class _Acquired:
+    """Binds the temporaries for this thread, and gives the regions of their pools."""
+
+    def __init__(self, groups: list[MemoryGroup]) -> None:
+        self._groups = groups
+        self._held: list[MemoryGroup] = []
+
+    def __enter__(self) -> list[Region]:
+        pools: list[Region] = []
+        try:
+            for group in self._groups:
+                pools += group.acquire(briefly=True).regions
+                self._held.append(group)
+        except BaseException:
+            self.__exit__()
+            raise
+        return pools
+
+    def __exit__(self, *_: object) -> None:
+        for group in self._held:
+            group.release()

@@ -94,7 +94,11 @@ class Dialect(ABC):
         """The whole text: declarations of `source`'s memories and words, around its body."""
 
     def render(self, module: Module) -> str:
-        return self.outline(Renderer(self.lower(module.function), self).render())
+        return self.outline(Renderer(self.lower(self.prepare(module)), self).render())
+
+    def prepare(self, module: Module) -> Function:
+        """The function to lower. Override this for passes that depend on the target."""
+        return module.function
 
     def lower(self, function: Function) -> Function:
         function = self.lower_types(function)

@@ -4,6 +4,8 @@ from devmem_shaders.dialects.base import Dialect
 from devmem_shaders.dialects.renderer import Source
 from devmem_shaders.ir import Function
 from devmem_shaders.lowering.comparisons import GuardComparisons
+from devmem_shaders.lowering.division import RefineDivision
+from devmem_shaders.module import Module
 from devmem_shaders.types import Type
 
 
@@ -28,6 +30,10 @@ class Glsl(Dialect):
         "atomic_exchange": "atomicExchange({memory}[{0}], {1})",
         "atomic_compare_exchange": "atomicCompSwap({memory}[{0}], {1}, {2})",
     }
+
+    def prepare(self, module: Module) -> Function:
+        exact = module.target.emulated or all(n.op != "div" for n in module.function.nodes())
+        return module.function if exact else RefineDivision(module.function).run()
 
     def lower_types(self, function: Function) -> Function:
         return GuardComparisons(super().lower_types(function)).run()
