@@ -5,6 +5,7 @@ and, inside such a section, raises when the section returns. So sections cost no
 An application's own handler is never replaced.
 """
 
+import gc
 import inspect
 import signal
 import sys
@@ -58,8 +59,20 @@ def held_resources() -> list[Resource]:
     return [resource for resource in list(resources) if resource.held]
 
 
+def _is_finaliser(frame: FrameType) -> bool:
+    """Whether Python would ignore an exception that leaves this frame."""
+    code = frame.f_code
+    return (
+        code.co_name == "__del__"
+        or frame.f_globals.get("__name__") in ("weakref", "_weakrefset")
+        or any(getattr(callback, "__code__", None) is code for callback in gc.callbacks)
+    )
+
+
 def _in_section(frame: FrameType | None) -> bool:
     while frame:
+        if _is_finaliser(frame):
+            return True
         if frame.f_code in _marks:
             return _marks[frame.f_code]
         frame = frame.f_back
@@ -80,7 +93,7 @@ def _on_interrupt(_: int, frame: FrameType | None) -> None:
 def _on_event(frame: FrameType, event: str, _: object) -> None:
     code = frame.f_code
     # Raising here would skip an `__exit__` or a generator's `finally`, or be ignored.
-    if code.co_name in ("__enter__", "__del__") or code.co_flags & inspect.CO_GENERATOR:
+    if code.co_name == "__enter__" or code.co_flags & inspect.CO_GENERATOR or _is_finaliser(frame):
         return
     if event in ("call", "return") and not _in_section(frame if event == "call" else frame.f_back):
         raise KeyboardInterrupt  # which also removes this hook

@@ -65,11 +65,13 @@ def sources():
         patch.setattr(check, "_report", lambda *_: None)
         with Device("collector", 0, collector, h100.adapter()) as device:
             for case in CASES:
-                with suppress(MissingCapability, MemoryFault):  # guards read results, too
+                # Guards judge by what kernels wrote, so their cases cannot go on.
+                with suppress(MissingCapability, MemoryFault, check.Mismatch):
                     case.run(device)
     return list(collector.sources)
 
 
+@pytest.mark.filterwarnings("ignore:collector.* closes with memory")
 def test_kernels_compile(sources, record_property):
     for architecture in (75, 90):
         cubins = Compiler(architecture).build(sources)

@@ -6,6 +6,7 @@ import itertools
 import signal
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -85,6 +86,15 @@ def test_compiling_survives_an_interrupt(cpu):
             break
         assert np.array_equal(cpu.tensor(NUMBERS).numpy(), NUMBERS)
     assert point > 1000
+
+
+def test_an_interrupt_in_a_finaliser_is_raised_afterwards(cpu):
+    cpu.tensor(NUMBERS)
+    doomed = set()
+    weakref.finalize(doomed, press)
+    with pytest.raises(KeyboardInterrupt):
+        del doomed
+        inspect.isclass(cpu)
 
 
 def test_waiting_for_a_pool_can_be_interrupted(cpu):
