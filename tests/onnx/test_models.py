@@ -50,10 +50,10 @@ def test_light_networks(device, name, precision):
 def test_classifiers_in_f16(device, network, name):
     path = network(name)
     full, half = (devmem.onnx.load(path, device, precision=p) for p in ("float32", "float16"))
-    assert half.memory.pool_bytes <= 0.6 * full.memory.pool_bytes
-    assert half.memory.constant_bytes <= 0.55 * full.memory.constant_bytes
     for photo in map(zoo.photo, ("chelsea", "coffee")):
         check(half(photo).numpy(), reference(path, photo)[0], "float16")
+    assert half.memory.constant_bytes <= 0.55 * full.memory.constant_bytes
+    assert half.memory.pool_bytes <= 0.6 * full.memory.pool_bytes
 
 
 @pytest.fixture(scope="session", params=["QOperator QUInt8", "QDQ QInt8"])
