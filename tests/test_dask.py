@@ -105,18 +105,23 @@ def test_a_cluster_of_two_backends_outlives_a_killed_worker(tmp_path):
         cluster.scale(2)
         with Client(cluster) as client:
             client.wait_for_workers(2, timeout=120)
-            workers = list(client.run(os.getpid).values())
+            workers = client.run(os.getpid)
+            # The scheduler may run only `load` on a worker before it dies: give each a job first.
+            for image, address in zip(IMAGES, workers, strict=False):
+                alone = map_images(program, da.from_array(image[np.newaxis]))
+                result = client.compute(alone, workers=[address]).result(timeout=120)
+                assert np.array_equal(result, [expected(image)])
             images = da.from_array(IMAGES, (1, -1, -1)).map_blocks(load, meta=IMAGES[:0, :0, :0])
             future = client.compute(map_images(program, images))
             deadline = time.monotonic() + 120
             while len(list(tmp_path.glob("stalled *"))) < 2 and time.monotonic() < deadline:
                 time.sleep(0.01)
             assert not future.done()
-            psutil.Process(workers[0]).kill()
+            psutil.Process(min(workers.values())).kill()
             (tmp_path / "killed").touch()
             assert np.array_equal(future.result(timeout=120), [*map(expected, IMAGES)])
             traces = [line.split()[:2] for line in (tmp_path / "traces").read_text().splitlines()]
             tiled = map_tiles(program, da.from_array(IMAGES[0], (48, 64)), halo=4)
             assert np.array_equal(tiled.compute(), expected(IMAGES[0]))
-    for_workers = [[backend for pid, backend in traces if int(pid) == one] for one in workers]
+    for_workers = [[name for pid, name in traces if int(pid) == one] for one in workers.values()]
     assert sorted(for_workers) == sorted([["cpu"], [others[0]]])
