@@ -33,7 +33,7 @@ def tile_size(x: Tensor, weights: Tensor, out: Tensor, window: Window) -> int | 
     machine, (batch, height, width, filters) = target(), out.shape
     plain = all((slide.size, slide.stride, slide.dilation) == (3, 1, 1) for slide in window)
     wide = min(filters, weights.shape[1]) >= _FEWEST_CHANNELS and weights.shape[1] == x.shape[3]
-    if not (plain and wide and x.dtype == np.float32 and is_constant(weights)):
+    if not (plain and wide and x.dtype == weights.dtype == np.float32 and is_constant(weights)):
         return None
     # Transformed weights are larger, so enough tiles must share each read of them.
     fewest_tiles = 32 if machine.serial else 12 if machine.emulated else 1024

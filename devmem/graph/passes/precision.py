@@ -56,7 +56,8 @@ class _Halver:
         floats = [slot_of(x) for x in tensors_in(others) if x.dtype == _SINGLE]
         if not name and all(slot.varies and slot not in self._halved for slot in floats):
             return  # a view of an input, say, which a cast would turn into a copy
-        node.arguments |= map_tensors(self._as_half, others)
+        # A kernel that stores through a formula reads either dtype, so it needs no converted copy.
+        node.arguments |= map_tensors(self._as_half_if_constant if name else self._as_half, others)
         results = {slot_of(x) for x in node.outputs if x.dtype == _SINGLE} - self._pinned
         self._halved |= results
         if name:
@@ -73,8 +74,11 @@ class _Halver:
                 self._constants[slot] = cast(x, _HALF)
         return self._constants[slot]
 
+    def _as_half_if_constant(self, x: Tensor) -> Tensor:
+        return x if slot_of(x).varies else self._as_half(x)
+
     def _as_half_if_large(self, x: Tensor) -> Tensor:
-        return x if slot_of(x).varies or x.size < _SMALLEST_HALVED_OPERAND else self._as_half(x)
+        return x if x.size < _SMALLEST_HALVED_OPERAND else self._as_half_if_constant(x)
 
 
 def _is_neural(node: Node) -> bool:

@@ -32,6 +32,16 @@ def halves_the_pool_and_the_weights(device: Device, rng: Generator) -> None:
     check.within(result, expected, 2e-3 * (1 + expected))
 
 
+@case()
+def an_input_is_read_without_a_copy(device: Device, rng: Generator) -> None:
+    x = rng.standard_normal((256, 32), np.float32)
+    w = rng.standard_normal((32, 4), np.float32)
+    program = devmem.compile(lambda x: ops.gemm(x, w), x, device=device, precision="float16")
+    check.equal(program.memory.pool_bytes, 0, "the pool")
+    rounded = w.astype(np.float16).astype(np.float64)
+    check.dot(program(x), x @ rounded, abs(x) @ abs(rounded))
+
+
 @devmem.kernel
 def _increment(x: kl.Buffer) -> None:
     x[kl.index()] = (x[kl.index()].bitcast(kl.i32) + 1).bitcast(kl.f32)
