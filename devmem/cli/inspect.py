@@ -39,10 +39,9 @@ def register(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     """The status is 1 if the model fits no device."""
-    from devmem.onnx.loading import load
-    from devmem.onnx.model import read
+    from devmem.onnx.loading import load, runnable
 
-    model = read(options.model)
+    model = runnable(options.model)
     devices = options.device or [devmem.device(), *devmem.devices()]
     shapes, fitting = dict(options.shape), []
     for device in dict.fromkeys(map(devmem.device, devices)):

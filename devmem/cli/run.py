@@ -45,10 +45,9 @@ def register(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from devmem.onnx.loading import load
-    from devmem.onnx.model import read
+    from devmem.onnx.loading import load, runnable
 
-    model = read(options.model)
+    model = runnable(options.model)
     arrays = {
         name: _read(path, name, model.inputs[name], options.pixels)
         for name, path in _files(options.inputs, model.inputs).items()

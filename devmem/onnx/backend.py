@@ -19,9 +19,8 @@ from devmem.device import Device
 from devmem.errors import DtypeError, Error, InvalidArgument
 from devmem.graph.program import manager_for
 from devmem.onnx import host
-from devmem.onnx.interpreter import check_support
-from devmem.onnx.loading import ModelProgram, check_input
-from devmem.onnx.model import NEWEST_OPSET, read
+from devmem.onnx.loading import ModelProgram, check_input, runnable
+from devmem.onnx.model import NEWEST_OPSET
 from devmem.onnx.rule import NeedsValue
 from devmem.onnx.tensors import Array
 from devmem.spec import MAX_RANK
@@ -32,8 +31,7 @@ _LONGEST_PARAMETER = 2 * MAX_RANK
 
 class PreparedModel(base.BackendRep):
     def __init__(self, model: ModelProto, device: Device, **options: Any) -> None:
-        self._model = read(model)
-        check_support(self._model)
+        self._model = runnable(model)
         self._manager = manager_for(device, None)
         self._options = options
         self._programs: dict[Hashable, ModelProgram] = {}
@@ -115,7 +113,7 @@ class Backend(base.Backend):
     @classmethod
     def is_compatible(cls, model: ModelProto, device: Device | str = "CPU", **_: Any) -> bool:
         try:
-            check_support(read(model))
+            runnable(model)
         except Error:
             return False
         return cls.supports_device(device)

@@ -14,7 +14,7 @@ from devmem.graph.program import Program, manager_for
 from devmem.memory.manager import MemoryManager
 from devmem.onnx.interpreter import Interpreter, check_support
 from devmem.onnx.model import Body, Input, Model, Source, read
-from devmem.onnx.patterns import join_layer_norms
+from devmem.onnx.patterns import join_normalizations
 from devmem.spec import Shape, Spec
 from devmem.tensor import Tensor
 
@@ -82,19 +82,23 @@ def load(
     Symbolic sizes follow each call's inputs. Until the first call, `memory` is that for `shapes`,
     which maps input names to shapes, or else for one picture of 224x224 or one sequence of 128.
     """
-    model = source if isinstance(source, Model) else read(source)
-    check_support(model)
-    join_layer_norms(model.graph)
-    manager = manager_for(device, manager)
     return ModelProgram(
-        model,
-        manager,
+        source if isinstance(source, Model) else runnable(source),
+        manager_for(device, manager),
         shapes or {},
         memory_limit=memory_limit,
         scratch_manager=scratch_manager,
         precision=precision,
         tune=tune,
     )
+
+
+def runnable(source: Source) -> Model:
+    """The model as the interpreter takes it, or a refusal that names all that devmem lacks."""
+    model = read(source)
+    check_support(model)
+    join_normalizations(model.graph)
+    return model
 
 
 def check_input(name: str, declared: Input, shape: Shape) -> None:

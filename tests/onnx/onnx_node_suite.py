@@ -17,10 +17,6 @@ from devmem.onnx import backend
 
 PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
 REFUSALS = Unsupported, DtypeError
-SET_ASIDE = re.compile(
-    "test_logsoftmax_small_log_probability_float32.*_expanded(_ver18)?$|test_attention_4d_causal_fp16"
-)
-"""Their expected values depend on where NumPy rounds. test_nodes.py checks them otherwise."""
 _TABLE = re.compile(r"(?<=<!-- node tests -->\n).*(?=<!-- end -->)", re.DOTALL)
 
 
@@ -65,8 +61,7 @@ def table(passed):
         rows[kind].append(f"{name} {good[name]}/{count}" if kind == "Some" else name)
     lines = [
         f"With onnx {onnx.__version__}, **{len(passed):,} of {len(cases()):,}** tests pass on the "
-        f"CPU backend, {sum(map(bool, map(SET_ASIDE.match, cases())))} are set aside (see below), "
-        "and the others are refused.\n",
+        "CPU backend, and the others are refused.\n",
         "| Tests that pass | Operators |",
         "|---|---|",
         *(f"| {kind} | {', '.join(rows[kind])} |" for kind in ("All", "Some", "None")),
@@ -86,8 +81,6 @@ def documented():
 def passing(names, device):
     passed = []
     for name in names:
-        if SET_ASIDE.match(name):
-            continue
         try:
             run(name, device)
         except REFUSALS:

@@ -14,6 +14,8 @@ X = normal(2, 4, 5, 6)
 LAYER_NORM = """m = ReduceMean<axes=[-1]>(x) d = Sub(x, m) two = Constant<value=float {2}>()
     s = Pow(d, two) v = ReduceMean<axes=[-1]>(s) e = Constant<value=float {0.01}>() w = Add(v, e)
     r = Sqrt(w) n = Div(d, r)"""
+LOG_SOFTMAX = """m = ReduceMax<axes=[1]>(x) d = Sub(x, m) e = Exp(d) s = ReduceSum<axes=[{}]>(e)
+    l = Log(s) n = Sub(d, l)"""
 GRAPHS = {
     "opset 7 through the converter": (7, "y = Upsample<scales=[1.0, 1.0, 2.0, 3.0]>(x)", {}),
     "opset 9 attributes": (
@@ -71,6 +73,9 @@ GRAPHS = {
         {"g": normal(6), "b": normal(6, seed=1)},
     ),
     "layer norm whose parts are used": (11, f"{LAYER_NORM} y = Add(n, v)", {}),
+    "log-softmax spelled out": (11, f"{LOG_SOFTMAX.format(1)} y = Neg(n)", {}),
+    "log-softmax whose parts are used": (11, f"{LOG_SOFTMAX.format(1)} y = Add(n, e)", {}),
+    "like log-softmax, over two axes": (11, f"{LOG_SOFTMAX.format(2)} y = Neg(n)", {}),
     "a transposed weight": (13, "t = Transpose(w) y = MatMul(x, t)", {"w": normal(999, 6)}),
     "convolution over one axis": (
         13,
@@ -110,10 +115,18 @@ def test_inspect_reports_the_pool_that_load_gives(cpu, tmp_path, capsys):
     assert ["pool", f"{devmem.onnx.load(model, cpu).memory.pool_bytes:,}", "bytes"] in lines
 
 
+def test_a_softmax_of_halves_may_have_a_sum_beyond_f16(cpu):
+    model = parse("(float16[N] x) => (float16[N] y) { y = Softmax(x) }")
+    result = devmem.onnx.load(model, cpu)(np.zeros(1 << 17, np.float16)).numpy()
+    np.testing.assert_array_equal(result, np.float16(2**-17))
+
+
 def test_layer_norm_does_not_overflow_f16(cpu):
     model = parse(f"(float[2, 4, 5, 6] x) => (float[] y) {{ {LAYER_NORM} y = Neg(n) }}", 11)
     result = devmem.onnx.load(model, cpu, precision="float16")(1000 * X).numpy()
     assert cosine(result, reference(model, 1000 * X)) > 0.9999
+    (prepared,) = backend.run_model(model, [1000 * X], cpu, precision="float16")
+    np.testing.assert_array_equal(prepared, result)
 
 
 def test_functions_of_the_model_take_attributes(cpu):

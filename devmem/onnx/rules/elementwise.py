@@ -196,7 +196,8 @@ def cast_to(x: Tensor, dtype: DTypeLike) -> Tensor:
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """`saturate` and `round_mode` concern only 8-bit floats, which are refused."""
     dtype = dtype_of(to, "The result")
-    return x if x.dtype == dtype else ops.cast(on_device(x), dtype)
+    # Fused operators hand on f32, so a cast from f16 to f16 still has to round.
+    return x if x.dtype == dtype != np.float16 else ops.cast(on_device(x), dtype)
 
 
 @rule("CastLike")

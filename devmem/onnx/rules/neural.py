@@ -5,6 +5,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
+import numpy as np
 from onnx import TensorProto
 
 from devmem import ops
@@ -14,7 +15,9 @@ from devmem.onnx.rules.elementwise import cast_to
 from devmem.onnx.rules.shapes import matches, transpose
 from devmem.ops.checks import axis_of
 from devmem.ops.layout import broadcast
+from devmem.ops.normalization import normalized
 from devmem.tensor import Tensor
+from devmem_shaders.kernels.normalization import SOFTMAX_IN_HALVES
 
 
 @rule("MatMul")
@@ -57,6 +60,13 @@ def over_later_axes(function: Callable[[Tensor, int], Tensor], x: Data, *, axis:
     return function(x.reshape(*x.shape[:axis], prod(x.shape[axis:])), axis).reshape(x.shape)
 
 
+def _softmax(x: Tensor, axis: int) -> Tensor:
+    """ONNX defines it by steps, whose results all have x's type."""
+    if x.dtype == np.float16:
+        return normalized(x, (axis_of("Softmax", axis, x.ndim),), SOFTMAX_IN_HALVES, 1.0)
+    return ops.softmax(x, axis)
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     return ops.cast(matches(ops.argmax(x, axis, keepdims=True), x.shape[axis], axis), x.dtype)
 
@@ -64,11 +74,12 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
 _OVER_AN_AXIS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "Hardmax": _hardmax,
     "LogSoftmax": ops.log_softmax,
-    "Softmax": ops.softmax,
+    "Softmax": _softmax,
 }
 for _name, _function in _OVER_AN_AXIS.items():
     rule(_name, until=12)(partial(over_later_axes, _function))
     rule(_name)(partial(_along_axis, _function))
+rule("devmem.LogSoftmax")(partial(_along_axis, ops.log_softmax))
 
 
 @rule("BatchNormalization")

@@ -17,6 +17,19 @@ SOFTMAX = Normalization(
 )
 
 
+def _half_exponential(x: Value, n: Value, beta: Value, peak: Value) -> Value:
+    return kl.exp_of_negative(((x - peak) * beta).cast(kl.f16)).cast(kl.f16)
+
+
+def _share_in_halves(x: Value, n: Value, beta: Value, peak: Value, total: Value) -> Value:
+    rounded = total.cast(kl.f16)
+    return _half_exponential(x, n, beta, peak) / kl.select(rounded < math.inf, rounded, total)
+
+
+SOFTMAX_IN_HALVES = Normalization((_PEAK, Statistic(SUM, _half_exponential)), _share_in_halves)
+"""Each step is rounded to f16, except a sum that would overflow."""
+
+
 def _below_peak(x: Value, n: Value, beta: Value, peak: Value, ties: Value) -> Value:
     return kl.select(x - peak == 0.0, 0.0, kl.exp_of_negative((x - peak) * beta))
 
