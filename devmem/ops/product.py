@@ -12,7 +12,7 @@ from devmem.tensor import Tensor
 from devmem_shaders.kernels import product as kernels
 from devmem_shaders.kernels.formula import Output
 from devmem_shaders.kernels.product import Tile
-from devmem_shaders.kernels.product_shared import ACROSS, PANEL, product_in_groups
+from devmem_shaders.kernels.product_shared import ACROSS, PANEL, product_in_groups, stage_bytes
 from devmem_shaders.kernels.window import Window
 from devmem_shaders.sizes import ceil_divide, even_share, round_up
 
@@ -106,7 +106,8 @@ def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
         down = ceil_divide(pixels, members // ACROSS * tile.pixels)
         return groups * down * ceil_divide(filters, ACROSS * tile.filters)
 
-    tiles = [Tile(8, 2, lanes), Tile(8, 1, lanes)] if machine.group_memory >= 20 << 10 else []
+    tiles = [Tile(8, 2, lanes), Tile(8, 1, lanes)]
+    tiles = [each for each in tiles if stage_bytes(each, members) <= machine.group_memory]
     large = (t for t in tiles if workgroups(t) >= machine.units and filters > 32 * t.vectors)
     small = Tile(4, 1, lanes)
     tile = choose("tile", next(large, small), [*tiles, small])

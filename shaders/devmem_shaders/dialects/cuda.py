@@ -4,7 +4,7 @@ from devmem_shaders.dialects.base import Dialect
 from devmem_shaders.dialects.renderer import Source
 from devmem_shaders.types import Type
 
-_VECTORS = {"i": "int4", "u": "uint4", "f": "float4"}
+_VECTORS = {"i": "int", "u": "uint", "f": "float"}
 
 
 class Cuda(Dialect):
@@ -58,7 +58,7 @@ class Cuda(Dialect):
     }
 
     def type(self, type: Type) -> str:
-        return super().type(type) if type.lanes == 1 else _VECTORS[type.kind]
+        return super().type(type) if type.lanes == 1 else f"{_VECTORS[type.kind]}{type.lanes}"
 
     def pack(self, lanes: list[str], type: Type) -> str:
         return f"make_{super().pack(lanes, type)}"
@@ -67,9 +67,11 @@ class Cuda(Dialect):
         parameters = []
         for name, buffer in source.buffers.items():
             pointer = f"{self.type(buffer.element)}*"
-            # This lets loads pass stores, and use the cache for read-only data.
-            read_only = f"const {pointer} __restrict__"
-            parameters.append(f"{pointer if buffer in source.written else read_only} {name}")
+            # This lets loads pass stores. But they would also sink past a barrier that they were
+            # put before in order to arrive early.
+            if buffer not in source.written | source.staged:
+                pointer = f"const {pointer} __restrict__"
+            parameters.append(f"{pointer} {name}")
         lines = [
             *self.called_functions(source),
             f"struct Words {{ int at[{source.words or 1}]; }};",

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from devmem_shaders.ir import ATOMICS, VOID, WRITES, Function, Memory, Node, address_arithmetic
+from devmem_shaders.ir import (
+    ATOMICS,
+    VOID,
+    WRITES,
+    Function,
+    Memory,
+    Node,
+    address_arithmetic,
+    walk,
+)
+from devmem_shaders.lowering.workgroups import has_barrier
 
 if TYPE_CHECKING:
     from devmem_shaders.dialects.base import Dialect
@@ -24,6 +34,9 @@ class Source:
         self.private_arrays = {f"a{k}": array for k, array in enumerate(function.arrays("private"))}
         self.written = set(function.accessed(WRITES))
         self.atomic = set(function.accessed(ATOMICS))
+        rounds = [node for node in function.nodes() if node.op == "loop" and has_barrier(node)]
+        self.staged = {node.attr for node in walk(rounds) if node.touches_tensor}
+        """The buffers that are accessed in a loop with a barrier."""
         self.body = ""
 
 

@@ -1,5 +1,7 @@
 """The product of `product.py` for GPUs: a workgroup stages both factors in its own memory."""
 
+from collections.abc import Iterator
+
 import devmem_shaders as kl
 from devmem_shaders.kernels.extents import extents, remaining
 from devmem_shaders.kernels.formula import Output
@@ -12,6 +14,18 @@ PANEL = 4 * ACROSS
 """The width of packed panels. It is the same for all tiles, so new sizes need no new packing."""
 STAGE = 16
 """Terms of each sum that are staged at a time."""
+_PITCH = STAGE + 4  # padded against bank conflicts
+
+
+def stage_bytes(tile: Tile, members: int) -> int:
+    return 4 * (members // ACROSS * tile.pixels * _PITCH + STAGE * ACROSS * tile.filters)
+
+
+def _seat(member: kl.Value) -> tuple[kl.Value, kl.Value]:
+    """A member's row and first filter. Four neighbours form a square, for pairs to share reads."""
+    square = member // 4
+    row, column = square // (ACROSS // 2), square % (ACROSS // 2)
+    return 2 * row + member // 2 % 2, (2 * column + member % 2) * 4
 
 
 @kl.Kernel
@@ -24,9 +38,11 @@ def product_in_groups(
     depth, panels, width = extents(x)[-1], extents(packed)[1], ACROSS * tile.filters
     terms, rows = window.taps * depth, members // ACROSS
     height = rows * tile.pixels
-    staged_x = kl.group_array(kl.f32, height, STAGE + 4)  # padded against bank conflicts
-    staged_weights = kl.group_array(kl.f32, STAGE, width)
-    row, column = kl.member() // ACROSS, kl.member() % ACROSS * 4
+    # With room for two stages, one is written while the other is read, which saves a barrier.
+    stages = min(2, kl.target().group_memory // stage_bytes(tile, members))
+    staged_x = kl.group_array(kl.f32, stages, height, _PITCH)
+    staged_weights = kl.group_array(kl.f32, stages, STAGE, width)
+    row, column = _seat(kl.member())
 
     def share(count: int, length: int) -> list[tuple[kl.Value, kl.Value]]:
         """The vectors of a staged array that this member fetches."""
@@ -45,7 +61,7 @@ def product_in_groups(
         term = kl.minimum(term, terms - lanes) if terms % STAGE else term
         tap = term // depth if window.taps > 1 else 0
         place, inside = pixel.under(tap)
-        return kl.select(inside & real, x.load((group, *place, term - tap * depth), lanes), 0.0)
+        return x.load((group, *place, term - tap * depth), lanes, when=inside & real)
 
     def fetch(first: kl.Index) -> list[kl.Value]:
         lanes = 1 if depth % 4 else 4
@@ -64,21 +80,38 @@ def product_in_groups(
     start, stop = depth_range(split, splits, terms)
     fetched = [kl.variable(value) for value in fetch(start)]
     targets = [(staged_x, at) for at in x_share] + [(staged_weights, at) for at in weight_share]
+
+    def factors(stage: kl.Index) -> Iterator[kl.Value]:
+        """For each term of a stage: this member's pixels, then its filters."""
+        for term in range(0, STAGE, 4):
+            values = [staged_x.load((stage, row + rows * k, term), 4) for k in range(tile.pixels)]
+            for lane in range(4):
+                weights = [staged_weights.load((stage, term + lane, at), 4) for at in offsets]
+                yield kl.join([*(value[lane] for value in values), *weights])
+
+    def accumulate(term: kl.Value) -> None:
+        for pixel, vectors in enumerate(sums):
+            for total, at in zip(vectors, range(tile.pixels, term.lanes, 4), strict=True):
+                total.set(kl.fma(term[pixel], term[at : at + 4], total))
+
+    # A stage's last term is put off, so that there is work while the next stage's first is read.
+    pending = kl.variable(0.0, kl.f32.with_lanes(tile.pixels + tile.filters))
     for first in kl.loop(start, stop, STAGE):
+        stage = first // STAGE % stages
         for (array, place), variable in zip(targets, fetched, strict=True):
-            array.store(place, variable)
-        kl.barrier()
+            array.store((stage, *place), variable)
         with kl.when(first + STAGE < stop):  # the next stage arrives during this one's arithmetic
             for variable, value in zip(fetched, fetch(first + STAGE), strict=True):
                 variable.set(value)
-        for term in range(0, STAGE, 4):
-            values = [staged_x.load((row + rows * k, term), 4) for k in range(tile.pixels)]
-            for lane in range(4):
-                weights = [staged_weights.load((term + lane, at), 4) for at in offsets]
-                for vectors, value in zip(sums, values, strict=True):
-                    for total, weight in zip(vectors, weights, strict=True):
-                        total.set(kl.fma(value[lane], weight, total))
         kl.barrier()
+        previous = pending.get()
+        for term in factors(stage):
+            accumulate(previous)
+            previous = term
+        pending.set(previous)
+        if stages == 1:
+            kl.barrier()
+    accumulate(pending.get())
     for k, vectors in enumerate(sums):
         pixel = Pixel(down * height + row + rows * k, out.buffer, x, window)
         with kl.when(pixel.exists):
