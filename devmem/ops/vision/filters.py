@@ -84,7 +84,8 @@ def _convolve(
     matrix = np.frombuffer(kernel[1:], np.int16).reshape(kernel[0], -1)
     scale = scale or max(1, abs(int(matrix.sum())))
     taps = factorised(tuple(map(tuple, matrix.tolist())))
-    finish = Quotient(ELEMENT_TYPES[dtype], scale, "even" if nearest else "truncate")
+    rounding = "even" if nearest else "truncate"
+    finish = Quotient(ELEMENT_TYPES[dtype], scale, rounding, may_overflow=True)
     out = empty(x.shape, dtype)
     apply_stencil(x, [out], taps, border_of("convolve", border, fill), finish, scale)
     return out

@@ -11,11 +11,20 @@ from devmem.graph.operator import launch, target
 from devmem.ops.vision.images import channels_of, rows_argument
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.vision.borders import Border
-from devmem_shaders.kernels.vision.stencil import Finish, Layout, Stencil, Taps, stencil
-from devmem_shaders.sizes import ceil_divide
+from devmem_shaders.kernels.vision.stencil import (
+    Finish,
+    Layout,
+    Stencil,
+    Taps,
+    edge_positions,
+    stencil,
+)
+from devmem_shaders.sizes import ceil_divide, round_up
 
 _LINE_BYTES = 16 << 10
 """What all the lines of one invocation may take of a core's first-level cache."""
+_TILE_ELEMENTS = 256
+"""How many elements of lines an invocation in lockstep may compute."""
 
 
 def separable(*pairs: tuple[Taps, Taps], step: int = 1) -> Stencil:
@@ -55,16 +64,26 @@ def apply_stencil(
         line, total = _narrowest_types(taps, headroom)
         lanes = device.lanes(2) * (channels if whole_pixels else 1)
         room = _LINE_BYTES // (len(taps.columns) * line.nbytes * taps.step)
-        span = max(room // lanes, 1) * lanes
+        layout = Layout(channels, lanes, max(room // lanes, 1) * lanes, 1, line, total)
+        across = ceil_divide(width * channels, layout.span)
     else:
-        line = total = kl.i32
-        # Neighbouring invocations store 8 bytes each, unless there is much to keep in registers.
-        light = outs[0].dtype.itemsize == len(taps.columns) == taps.step == 1
-        span = lanes = 4 * channels if whole_pixels else 8 if light and not device.emulated else 4
-    layout = Layout(channels, lanes, span, line, total)
-    grid = height, ceil_divide(width * channels, span)
+        span = 4 * channels if whole_pixels else 4
+        rows = _rows_at_once(taps, channels, span, outs[0])
+        layout = Layout(channels, span, span, rows, kl.i32, kl.i32)
+        across = ceil_divide(x.shape[1] * channels, span * taps.step) + edge_positions(taps, layout)
+        across = round_up(across, device.lockstep if rows > 1 else 1)  # aligns the stores
+    grid = ceil_divide(height, layout.rows), across
     results = tuple(map(rows_argument, outs))
     launch(stencil, grid, rows_argument(x), results, taps, border, layout, finish)
+
+
+def _rows_at_once(taps: Stencil, channels: int, span: int, out: Tensor) -> int:
+    """In lockstep, more rows mean fewer loads, as long as enough invocations remain."""
+    device, (height, width) = target(), out.shape[:2]
+    elements = len(taps.columns) * (span * taps.step + 2 * taps.radii[1] * channels)
+    rows = next((n for n in (8, 4, 2) if n * taps.step * elements <= _TILE_ELEMENTS), 1)
+    invocations = height // rows * (width * channels // span)
+    return rows if height >= 64 and invocations >= 8 * device.lockstep * device.units else 1
 
 
 def _narrowest_types(taps: Stencil, headroom: int) -> tuple[kl.Type, kl.Type]:

@@ -21,8 +21,8 @@ from devmem_shaders.types import Type, i32, u32
 class Dialect(ABC):
     """Subclass this with a table of types, a table of templates and the kernel's outline.
 
-    Lowering leaves scalars of bool, i32, u32 and f32, and four-lane vectors that are only loaded,
-    stored, built and taken apart. Edge cases such as division by zero are already dealt with.
+    Lowering leaves scalars of bool, i32, u32 and f32, and vectors of two or four lanes that are
+    only loaded, stored, built and taken apart. Edge cases such as division by zero are dealt with.
     """
 
     types: ClassVar[Mapping[str, str]]

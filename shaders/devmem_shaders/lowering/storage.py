@@ -1,8 +1,8 @@
 """Gives each memory one element type, so that every access is a plain `memory[index]`.
 
-Memory that is only accessed in aligned fours becomes an array of four-lane vectors. Tensors of
-8- or 16-bit elements become arrays of words: an invocation stores the words that it owns whole,
-and changes its part of a shared word atomically.
+Memory that is only accessed in aligned fours becomes an array of four-lane vectors, or of pairs
+of words for 16 bits. Other tensors of 8- or 16-bit elements become arrays of words: an
+invocation stores the words that it owns whole, and changes its part of a shared word atomically.
 """
 
 from collections import defaultdict
@@ -28,7 +28,9 @@ class ChooseStorage(Rewriter):
             per_word = 32 // memory.element.bits
             if per_word > 1 and memory.space == "buffer":
                 owned = all(_whole(node, per_word) for node in nodes if node.op == "store")
-                if owned or not narrow_stores:
+                if per_word == 2 and all(_whole(node, 4) for node in nodes):
+                    self.memories[memory] = replace(memory, element=u32.with_lanes(2))
+                elif owned or not narrow_stores:
                     self.memories[memory] = replace(memory, element=u32)
             elif per_word == 1 and all(_whole(node, 4) for node in nodes):
                 fours = memory.element.with_lanes(4)
@@ -38,21 +40,24 @@ class ChooseStorage(Rewriter):
 
     def on_load(self, node: Node, index: Value) -> Value:
         memory, type = self.attribute(node), node.type
-        if memory.element.bits != type.bits:
+        element, packed = memory.element, memory.element.bits != type.bits
+        if packed and element.lanes == 1:
             return _unpack(_load_words(memory, index, type), type)
-        step = memory.element.lanes
-        first = _divide(index, step)
-        count = type.lanes // step
-        return join([emit("load", memory.element, first + k, attr=memory) for k in range(count)])
+        step = element.nbytes // type.scalar.nbytes
+        first, count = _divide(index, step), type.lanes // step
+        loaded = join([emit("load", element, first + k, attr=memory) for k in range(count)])
+        return _unpack(list(loaded), type) if packed else loaded
 
     def on_store(self, node: Node, index: Value, value: Value) -> None:
         memory = self.attribute(node)
-        if memory.element.bits != value.type.bits:
+        element, packed = memory.element, memory.element.bits != value.type.bits
+        if packed and element.lanes == 1:
             _store_words(memory, index, value)
             return
-        step = memory.element.lanes
+        step = element.nbytes // value.type.scalar.nbytes
         for k in range(value.lanes // step):
             part = value[k * step : (k + 1) * step]
+            part = join(_pack(part)) if packed else part
             emit("store", VOID, _divide(index, step) + k, part, attr=memory)
 
 
@@ -106,14 +111,18 @@ def _unpack(words: list[Value], type: Type) -> Value:
     return join([(words[word] >> bit).cast(type) for word, bit in places])
 
 
-def _store_words(memory: Memory, index: Value, value: Value) -> None:
-    type = value.type
-    count = ceil_divide(type.nbytes, 4)
-    words, masks = [constant(0, u32)] * count, [constant(0, u32)] * count
+def _pack(value: Value) -> list[Value]:
+    words = [constant(0, u32)] * ceil_divide(value.type.nbytes, 4)
     for number, lane in enumerate(value):
-        word, bit = divmod(number * type.bits, 32)
-        words[word] |= lane.cast(type.unsigned).cast(u32) << bit
-        masks[word] |= type.unsigned.highest << bit
+        word, bit = divmod(number * lane.type.bits, 32)
+        words[word] |= lane.cast(lane.type.unsigned).cast(u32) << bit
+    return words
+
+
+def _store_words(memory: Memory, index: Value, value: Value) -> None:
+    type, words = value.type, _pack(value)
+    count = len(words)
+    masks = [constant((1 << min(8 * type.nbytes - 32 * k, 32)) - 1, u32) for k in range(count)]
     first, shift = _divide(index, 32 // type.bits), _bit_offset(index, type)
     if not _is_zero(shift):
         words, masks = (_shift_up(row, shift)[: count + (type.lanes > 1)] for row in (words, masks))

@@ -1,4 +1,4 @@
-"""Splits vectors into their lanes. Only loads and stores of four-lane elements keep theirs."""
+"""Splits vectors into their lanes. Only loads and stores of vector elements keep theirs."""
 
 from devmem_shaders.ir import VOID, Node
 from devmem_shaders.lowering.rewriter import Rewriter

@@ -41,22 +41,26 @@ class Layout(NamedTuple):
     lanes: int
     """Sums of one kind that are computed at once."""
     span: int
-    """Sums of one kind that an invocation computes."""
+    """Sums of one kind that an invocation computes in each row."""
+    rows: int
+    """Rows that an invocation computes. The outputs have at least so many."""
     line: kl.Type
     total: kl.Type
 
 
 @dataclass(frozen=True)
 class Quotient:
-    """Finishes sums by dividing them and saturating."""
+    """Finishes sums by dividing them."""
 
     element: kl.Type
     divisor: int = 1
     rounding: str = "truncate"
+    may_overflow: bool = False
 
     def __call__(self, sums: list[kl.Value]) -> list[kl.Value]:
         quotients = [divide(total, self.divisor, self.rounding) for total in sums]
-        return [kl.saturate(quotient, self.element) for quotient in quotients]
+        narrow = kl.saturate if self.may_overflow else kl.Value.cast
+        return [narrow(quotient, self.element) for quotient in quotients]
 
 
 def divide(total: kl.Value, divisor: int, rounding: str) -> kl.Value:
@@ -80,14 +84,50 @@ def stencil(
     layout: Layout,
     finish: Finish,
 ) -> None:
-    """The grid is the outputs' rows by their spans. `finish` may merge a pixel's channels."""
-    y, part = kl.position()
-    rows = _Rows(image, y * taps.step, taps, border, layout)
-    sweep = _lines_in_cache if kl.target().serial else _lines_in_registers
-    for vector, read in sweep(rows, part):
+    """The grid is bands of rows by spans, then `edge_positions`. `finish` may merge channels."""
+    band, part = kl.position()
+    top = kl.minimum(band * layout.rows, outs[0].shape[0] - layout.rows)  # the last band overlaps
+
+    def rows_from(y: kl.Value, count: int) -> _Rows:
+        return _Rows(image, y, count, taps, border, layout)
+
+    def results(read: _Reader) -> Iterator[tuple[kl.Buffer, kl.Value]]:
         sums = [_slide(read, kernel, taps.step, layout) for kernel in taps.sums]
-        for out, value in zip(outs, finish(sums), strict=True):
-            store_in_row(out, y, vector * value.lanes, value)
+        return zip(outs, finish(sums), strict=True)
+
+    if kl.target().serial:
+        for vector, read in _lines_in_cache(rows_from(top, 1), part):
+            for out, value in results(read):
+                store_in_row(out, top, vector * value.lanes, value)
+        return
+    length, width = layout.span * taps.step, image.shape[1]
+    left = _edge_spans(taps, layout)
+    right = kl.maximum((width - _margin(taps, layout)) // length, left)
+    with kl.when((part >= left) & (part < right)):
+        for k, read in enumerate(_lines_inside(rows_from(top, layout.rows), part * length)):
+            for out, value in results(read):
+                out.store((top + k, part * value.lanes), value)
+    # The spans at the sides are slow. Positions of their own share them out, a row each.
+    number = part - kl.ceil_divide(width, length)
+    y, edge = top + number % layout.rows, number // layout.rows
+    part = kl.select(edge < left, edge, right + edge - left)
+    with kl.when((number >= 0) & (part * length < width)):
+        for out, value in results(_lines_at_edge(rows_from(y, 1), part * length)):
+            store_in_row(out, y, part * value.lanes, value)
+
+
+def edge_positions(taps: Stencil, layout: Layout) -> int:
+    """How many more positions each band needs in lockstep."""
+    return layout.rows * (2 * _edge_spans(taps, layout) + 1)
+
+
+def _margin(taps: Stencil, layout: Layout) -> int:
+    """The elements that are read on each side of a span, in whole words."""
+    return round_up(taps.radii[1] * layout.channels, 4)
+
+
+def _edge_spans(taps: Stencil, layout: Layout) -> int:
+    return kl.ceil_divide(_margin(taps, layout), layout.span * taps.step)
 
 
 def store_in_row(out: kl.Buffer, y: kl.Value, x: kl.Value, value: kl.Value) -> None:
@@ -111,39 +151,50 @@ def cover(start: kl.Value, stop: kl.Value, lanes: int) -> Iterator[kl.Value]:
 
 
 class _Rows:
-    """The rows of the image around one output row, and the vertical pass over them."""
+    """The rows of the image around some output rows, and the vertical pass over them."""
 
     def __init__(
-        self, image: kl.Buffer, centre: kl.Value, taps: Stencil, border: Border, layout: Layout
+        self,
+        image: kl.Buffer,
+        top: kl.Value,
+        count: int,
+        taps: Stencil,
+        border: Border,
+        layout: Layout,
     ) -> None:
         self.image, self.taps, self.border, self.layout = image, taps, border, layout
         self.height, self.width = image.shape
         self.halo = taps.radii[1] * layout.channels
-        self.wanted = [centre + k for k in range(-taps.radii[0], taps.radii[0] + 1)]
-        self.are_inside = (self.wanted[0] >= 0) & (self.wanted[-1] < self.height)
-
-    def located(self) -> list[kl.Value]:
-        rows = [kl.variable(row) for row in self.wanted]
-        with kl.when(~self.are_inside):
-            for row in rows:
-                row.set(self.border.locate(row.get(), self.height))
+        radius, last = taps.radii[0], (count - 1) * taps.step
+        wanted = [top * taps.step + k for k in range(-radius, last + radius + 1)]
+        self._outer = {k: row for k, row in enumerate(wanted) if not radius <= k <= radius + last}
+        located = {k: kl.variable(row) for k, row in self._outer.items()}
+        with kl.when(outside(wanted[0], self.height) | outside(wanted[-1], self.height)):
+            for row in located.values():
+                row.set(border.locate(row.get(), self.height))
         # The clamp changes no row. It tells the launch which part of the image is read.
-        return [kl.clamp(row, self.wanted[0], self.wanted[-1]) for row in rows]
+        self._located = [
+            kl.clamp(located[k], wanted[0], wanted[-1]) if k in located else row
+            for k, row in enumerate(wanted)
+        ]
 
-    def lines(self, rows: Sequence[kl.Value], x: kl.Value, lanes: int) -> list[kl.Value]:
-        pixels = [self.image.load((row, x), lanes) for row in rows]
-        if rows is not self.wanted:
-            beyond = (outside(row, self.height) for row in self.wanted)
-            pixels = list(map(self.border.filled, pixels, beyond))
-        wide = [vector.cast(self.layout.line) for vector in pixels]
-        zero = kl.constant(0, wide[0].type)
-        return [_weighted(list(zip(taps, wide, strict=True)), zero) for taps in self.taps.columns]
+    def pixels(self, x: kl.Value, lanes: int) -> list[kl.Value]:
+        pixels = [self.image.load((row, x), lanes) for row in self._located]
+        for k, row in self._outer.items():
+            pixels[k] = self.border.filled(pixels[k], outside(row, self.height))
+        return [vector.cast(self.layout.line) for vector in pixels]
 
-    def bordered_lines(self, rows: Sequence[kl.Value], x: kl.Value) -> list[kl.Value]:
+    def lines(self, pixels: Sequence[kl.Value]) -> list[kl.Value]:
+        """Of the output row whose window starts with the first of `pixels`."""
+        zero = kl.constant(0, pixels[0].type)
+        terms = (list(zip(taps, pixels, strict=False)) for taps in self.taps.columns)
+        return [_weighted(each, zero) for each in terms]
+
+    def bordered_lines(self, x: kl.Value) -> list[kl.Value]:
         """One element of each line, from inside the image or not."""
         channels = self.layout.channels
         pixel = self.border.locate(x // channels, self.width // channels)
-        lines = self.lines(rows, pixel * channels + x % channels, 1)
+        lines = self.lines(self.pixels(pixel * channels + x % channels, 1))
         pairs = zip(lines, self.taps.columns, strict=True)
         return [self.border.filled(line, outside(x, self.width), sum(taps)) for line, taps in pairs]
 
@@ -157,7 +208,6 @@ def _lines_in_cache(rows: _Rows, part: kl.Value) -> Iterator[tuple[kl.Value, _Re
     lines = kl.private_array(layout.line, len(rows.taps.columns), length + 2 * margin)
     first = part * length
     end = kl.minimum(first + length, rows.width)
-    located = rows.located()
 
     def keep(x: kl.Value, values: list[kl.Value]) -> None:
         for number, value in enumerate(values):
@@ -166,12 +216,12 @@ def _lines_in_cache(rows: _Rows, part: kl.Value) -> Iterator[tuple[kl.Value, _Re
     start, stop = kl.maximum(first - margin, 0), kl.minimum(end + margin, rows.width)
     stop = kl.select(stop - start < lanes, start, stop)
     for x in cover(start, stop, lanes):
-        keep(x, rows.lines(located, x, lanes))
+        keep(x, rows.lines(rows.pixels(x, lanes)))
     left = kl.maximum(start - (first - halo), 0)
     for k in kl.loop(2 * halo + lanes):  # the few elements that no vector covered
         x = kl.select(k < left, start - left, stop - left) + k
         kl.break_if(x >= end + halo)
-        keep(x, rows.bordered_lines(located, x))
+        keep(x, rows.bordered_lines(x))
 
     def read(x: kl.Value, number: int, shift: int) -> kl.Value:
         return lines.load((number, x + (margin + shift)), layout.lanes * step)
@@ -181,25 +231,28 @@ def _lines_in_cache(rows: _Rows, part: kl.Value) -> Iterator[tuple[kl.Value, _Re
         yield part * (length // stride) + vector, partial(read, vector * stride)
 
 
-def _lines_in_registers(rows: _Rows, part: kl.Value) -> Iterator[tuple[kl.Value, _Reader]]:
-    """Compute just the lines under one vector. Away from the edges, that reads whole words."""
-    halo, length = rows.halo, rows.layout.lanes * rows.taps.step
-    margin = round_up(halo, 4)
-    first = part * length
-    vector = rows.layout.line.with_lanes(length + 2 * halo)
+def _lines_inside(rows: _Rows, first: kl.Value) -> Iterator[_Reader]:
+    """The lines under one span, row after row. Each pixel is loaded once, in whole words."""
+    layout, step = rows.layout, rows.taps.step
+    margin, length = _margin(rows.taps, layout), layout.span * step
+    pixels = rows.pixels(first - margin, length + 2 * margin)
+    pixels = [row[margin - rows.halo : margin + length + rows.halo] for row in pixels]
+    for k in range(layout.rows):
+        yield _reader(rows.lines(pixels[k * step :]), rows.halo)
+
+
+def _lines_at_edge(rows: _Rows, first: kl.Value) -> _Reader:
+    """The lines under one span, element by element. A loop keeps this rare path short."""
+    vector = rows.layout.line.with_lanes(rows.layout.span * rows.taps.step + 2 * rows.halo)
     lines = [kl.variable(0, vector) for _ in rows.taps.columns]
-    inside = (first >= margin) & (first + length + margin <= rows.width) & rows.are_inside
-    with kl.when(inside):
-        values = rows.lines(rows.wanted, first - margin, length + 2 * margin)
-        for line, value in zip(lines, values, strict=True):
-            line.set(value[margin - halo : margin + length + halo])
-    with kl.when(~inside):
-        located = rows.located()
-        for k in kl.loop(vector.lanes):  # a loop keeps this rare path short
-            for line, value in zip(lines, rows.bordered_lines(located, first - halo + k)):  # noqa: B905
-                line.set(kl.join([line[1:], value]))
-    whole = [line.get() for line in lines]
-    yield part, lambda number, shift: whole[number][halo + shift : halo + shift + length]
+    for k in kl.loop(vector.lanes):
+        for line, value in zip(lines, rows.bordered_lines(first - rows.halo + k), strict=True):
+            line.set(kl.join([line[1:], value]))
+    return _reader([line.get() for line in lines], rows.halo)
+
+
+def _reader(lines: list[kl.Value], halo: int) -> _Reader:
+    return lambda number, shift: lines[number][halo + shift : lines[0].lanes - halo + shift]
 
 
 def _slide(read: _Reader, kernel: tuple[Taps, ...], step: int, layout: Layout) -> kl.Value:
