@@ -5,7 +5,7 @@ The tabulated polynomials are minimax fits, with relative errors below 4e-8.
 
 import math
 
-from devmem_shaders.control import when
+from devmem_shaders.control import target, when
 from devmem_shaders.math import (
     clamp,
     copysign,
@@ -33,6 +33,8 @@ _TURNS_PER_RADIAN = (0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A5
 """1 / (2 pi), 32 bits at a time, from its integer part on."""
 _ROUNDER = 1.5 * 2**23
 """A sum with this holds the other term's nearest integer in its low bits."""
+_BIAS = 127
+"""Of an f32's exponent."""
 
 _EXPM1 = (0.500000006, 0.166665431, 0.0416662825, 0.00836656982, 0.00139464239)
 """(exp(r) - 1 - r) / r**2, for |r| <= ln(2) / 2."""
@@ -49,8 +51,8 @@ _ATAN = (
 
 
 def exp(x: Value) -> Value:
-    exponent, excess = _split_exponential(clamp(x, -104.0, 89.0))
-    return _scaled(excess + 1.0, exponent)
+    exponent, excess = _split_exponential(clamp(x, -104.0, 89.0), 2 * _BIAS)
+    return _scaled(excess, exponent)
 
 
 def exp_of_negative(x: Value) -> Value:
@@ -70,18 +72,23 @@ def _moderate_expm1(x: Value) -> Value:
     return fma(excess, scale, scale - 1.0)
 
 
-def _split_exponential(x: Value) -> tuple[Value, Value]:
-    """n and e, where exp(x) = 2**n * (1 + e)."""
-    shifted = fma(x, math.log2(math.e), _ROUNDER)
-    n = shifted - _ROUNDER
-    # Not two `fma`s, which a shader compiler may regroup so that the parts become one again.
-    rest = fma(n, -_LN2_LOW, x - n * _LN2_HIGH)
-    return shifted.bitcast(i32) - 0x4B400000, fma(rest * rest, polynomial(rest, _EXPM1), rest)
+def _split_exponential(x: Value, bias: int = _BIAS) -> tuple[Value, Value]:
+    """n and e, where exp(x) = 2**n * (1 + e). A compiler folds away a later n + bias."""
+    shifted = fma(x, math.log2(math.e), _ROUNDER + bias)
+    n = shifted - (_ROUNDER + bias)
+    # A shader compiler may regroup two `fma`s so that the parts become one again.
+    high = fma(n, -_LN2_HIGH, x) if target().serial else x - n * _LN2_HIGH
+    rest = fma(n, -_LN2_LOW, high)
+    exponent = shifted.bitcast(i32) - (0x4B400000 + bias)
+    return exponent, fma(rest * rest, polynomial(rest, _EXPM1), rest)
 
 
-def _scaled(x: Value, exponent: Value) -> Value:
-    half = exponent >> 1  # two factors, since 2**exponent itself may be out of range
-    return x * power_of_two(half) * power_of_two(exponent - half)
+def _scaled(excess: Value, exponent: Value) -> Value:
+    """2**exponent * (1 + excess), by two factors, since the power itself may be out of range."""
+    both = exponent + 2 * _BIAS
+    first = both << 22 & 0x7F800000
+    scale = first.bitcast(f32)
+    return fma(excess, scale, scale) * ((both << 23) - first).bitcast(f32)
 
 
 def log(x: Value) -> Value:
@@ -118,7 +125,7 @@ def power(x: Value, y: Value) -> Value:
     small = (high * n - whole + (bounded - high) * n) * math.log(2) + bounded * rest
     exponent, excess = _split_exponential(clamp(small, -256.0, 256.0))
     total = clamp(exponent.cast(f32) + whole, -252.0, 252.0)
-    result = _scaled(excess + 1.0, (total + _ROUNDER).bitcast(i32) - 0x4B400000)
+    result = _scaled(excess, (total + _ROUNDER).bitcast(i32) - 0x4B400000)
     extreme = (
         (base == 0.0) | (base == math.inf) | (abs(bounded * fma(n, math.log(2), rest)) > 110.0)
     )
