@@ -7,7 +7,7 @@ from typing import NamedTuple
 import devmem_shaders as kl
 from devmem.graph.operator import affords, choose, empty, is_constant, launch, target
 from devmem.ops.expression import Expression
-from devmem.ops.layout import broadcast, reshaped
+from devmem.ops.layout import broadcast, permuted, picked, reshaped, split
 from devmem.tensor import Tensor
 from devmem_shaders.kernels import product as kernels
 from devmem_shaders.kernels.formula import Output
@@ -19,6 +19,8 @@ from devmem_shaders.sizes import ceil_divide, even_share, round_up
 _LONGEST_SUM = 1 << 15
 """Longer sums are split: they would lose accuracy, and outrun a loop budget."""
 CACHED_WEIGHT_BYTES = 512 << 10
+_MOST_UNPACKED_BYTES = 128 << 10
+"""Rows that span more leave the cache between tiles, unless they are packed."""
 _MOST_SPLITS_FOR_SPEED = 32
 _MOST_PARTIAL_BYTES = 3 << 20
 
@@ -51,7 +53,7 @@ def multiply(
         x, *views = in_one_row([x, *views])
     out = views[0]
     plan = _plan(out, x.shape[-1], window.taps)
-    packed = _pack(filters, bias, plan.panel_width)
+    packed = _panels(filters, bias, plan.panel_width)
     final = epilogue.output([broadcast(each, (1, *out.shape)) for each in views], kl.fixed)
     if plan.splits == 1:
         _launch(final, out, x, packed, window, plan)
@@ -120,8 +122,20 @@ def _splits(terms: int, wanted: int) -> int:
     return ceil_divide(terms, kernels.split_depth(terms, wanted)) if wanted > 1 and terms else 1
 
 
+def _panels(filters: Tensor, bias: Tensor | None, width: int) -> Tensor:
+    """Panels of `width` filters. A small matrix that changes on every run is read where it lies."""
+    _, *window, depth, total = filters.shape
+    is_matrix = window == [1, 1] and bias is None and filters.strides[-1] == 1
+    room = min(_MOST_UNPACKED_BYTES, filters.device.limits.max_binding // 2)
+    small = 0 < depth * filters.strides[-2] * filters.dtype.itemsize <= room
+    if not (target().serial and is_matrix and small) or total % width or is_constant(filters):
+        return _pack(filters, bias, width)
+    matrices = picked(picked(filters, 1, 0), 1, 0)
+    return permuted(split(matrices, 2, total // width), (0, 2, 1, 3))
+
+
 def _pack(filters: Tensor, bias: Tensor | None, width: int) -> Tensor:
-    """Panels of `width` filters, each of which a tile reads from start to end."""
+    """A tile reads each panel from start to end."""
     shared = filters.strides[0] == 0 and (bias is None or bias.strides[0] == 0)
     groups, *taps_and_depth, total = filters.shape
     shape = (ceil_divide(total, width), 1 + prod(taps_and_depth), width)

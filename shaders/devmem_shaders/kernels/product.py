@@ -67,6 +67,7 @@ def product_by_rows(
     """For processors with scalar control flow. A tile lies in one row of the output.
 
     Tiles at the row's ends get code of their own, so that padding costs nothing in the loops.
+    `packed` may lack its row of biases, as a view of a matrix that was never packed does.
     """
     split, group, *rest = kl.position()
     panel, row, column = rest if panels_first else (rest[2], rest[0], rest[1])
@@ -77,10 +78,11 @@ def product_by_rows(
     first_tap = kl.maximum(kl.ceil_divide(-top, window.y.dilation), 0)
     last_tap = kl.minimum(kl.ceil_divide(height - top, window.y.dilation), window.y.size)
     _, panels, terms, _ = extents(packed)
+    bias_rows = terms - window.taps * depth
     columns = kl.ceil_divide(out_width, tile.pixels)
     tiles, number = extents(x)[1] * out_height * columns, row * columns + column
     # While the tiles reread one block of weights, each fetches its share of the next block.
-    ahead = kl.ceil_divide(tile.filters, tiles) if tiles <= _FEW_TILES else 0
+    ahead = kl.ceil_divide(tile.filters, tiles) if bias_rows and tiles <= _FEW_TILES else 0
     next_panel = group * panels + (panel + 1 if panels_first else panels)
     share = number if panels_first else number * panels + panel
     next_block = (next_panel * tile.filters + share * ahead) * terms
@@ -114,12 +116,13 @@ def product_by_rows(
             # The clamp changes nothing, but shows the analysis that no access leaves its row.
             out_x = kl.clamp(column, run.start, run.stop - 1) * tile.pixels
             left = out_x * window.x.stride - window.x.before
-            bias = [kl.select(splits == 1 or split == 0, vector, 0.0) for vector in weights(0)]
+            biased = bias_rows > 0 and (splits == 1 or split == 0)
+            bias = [kl.select(biased, vector, 0.0) for vector in weights(0)]
             sums = [[kl.variable(vector) for vector in bias] for _ in range(pixels)]
             for tap_y in kl.loop(first_tap, last_tap):
                 for taps, inside in runs(inside_by_tap):
                     for tap_x in kl.loop(taps.start, taps.stop):
-                        first = 1 + (tap_y * window.x.size + tap_x) * depth
+                        first = bias_rows + (tap_y * window.x.size + tap_x) * depth
                         y, at = top + tap_y * window.y.dilation, left + tap_x * window.x.dilation
                         accumulate(sums, y, at, first, inside)
             for pixel, vectors in enumerate(sums):

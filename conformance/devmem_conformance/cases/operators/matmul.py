@@ -15,6 +15,7 @@ from devmem_conformance.cases._products import matrix_product
 @case(
     shapes={
         "batches": ((2, 1, 5, 9), (3, 9, 7)),
+        "whole panels": ((3, 17, 9), (3, 9, 64)),
         "one row": ((1, 70), (70, 37)),
         "one column": ((3, 5, 70), (70,)),
         "very long": ((300_001,), (300_001,)),
