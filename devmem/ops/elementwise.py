@@ -128,9 +128,11 @@ def _assign_in_tiles(views: Sequence[Tensor], expression: Expression, axis: int)
     # Each row repeats the formula's code. Eight rows of f32 fill a sector of a GPU's cache.
     most = 4 if expression.terms > 8 else max(_most_lanes(views), 8)
     rows = vector_lanes(height, min(most, bindable_lanes(views, -2)))
+    crossing = {id(x): x for x in sources if x.strides[-2] == 1 and x.strides[-1] not in (0, 1)}
+    pixels = height <= min(rows, 4) and all(x.strides[-1] == height for x in crossing.values())
+    rows = height if pixels else rows
     grid = (*others, ceil_divide(height, rows), ceil_divide(width, lanes))
     wrap = passing(views, len(grid), 2 + expression.numbers)
-    crossing = {id(x): x for x in sources if x.strides[-2] == 1 and x.strides[-1] not in (0, 1)}
     turned = tuple(wrap(swapped(x)) for x in crossing.values())
     output = expression.output(views, lambda x: None if id(x) in crossing else wrap(x))
     launch(
@@ -141,4 +143,5 @@ def _assign_in_tiles(views: Sequence[Tensor], expression: Expression, axis: int)
         rows,
         lanes,
         bool(height % rows or width % lanes),
+        pixels,
     )

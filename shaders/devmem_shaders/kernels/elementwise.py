@@ -42,18 +42,27 @@ def elementwise(out: Output, sweep: Sweep) -> None:
 
 @kl.Kernel
 def elementwise_in_tiles(
-    out: Output, turned: tuple[kl.Buffer, ...], rows: int, lanes: int, ragged: bool
+    out: Output, turned: tuple[kl.Buffer, ...], rows: int, lanes: int, ragged: bool, pixels: bool
 ) -> None:
-    """`turned` have their last two axes swapped. Transposed, they replace the operands of None."""
+    """`turned` have their last two axes swapped. Transposed, they replace the operands of None.
+
+    With `pixels`, they are dense and have `rows` channels, so that a tile is one run of memory.
+    """
     *outer, down, across = kl.position()
     height, width = out.buffer.shape[-2:]
     top, left = down * rows, across * lanes
     columns = [kl.minimum(left + k, width - 1) if ragged else left + k for k in range(lanes)]
     counts = (height - top, width - left) if ragged else (None, None)
-    tiles = [
-        _transposed([x.load((*outer, column, top), rows, count=counts[0]) for column in columns])
-        for x in turned
-    ]
+
+    def rows_of(x: kl.Buffer) -> list[kl.Value]:
+        if not pixels:
+            return _transposed([x.load((*outer, k, top), rows, count=counts[0]) for k in columns])
+        start, length = x.offset((*outer, left, 0)), (width - left) * rows
+        places = range(0, rows * lanes, lanes)
+        run = [x.load(start + k, lanes, count=length - k if ragged else None) for k in places]
+        return [kl.shuffle(run, range(row, rows * lanes, rows)) for row in range(rows)]
+
+    tiles = [rows_of(x) for x in turned]
     for row in range(rows):
         vectors = (tile[row] for tile in tiles)
         operands = tuple(next(vectors) if each is None else each for each in out.operands)

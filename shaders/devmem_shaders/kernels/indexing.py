@@ -9,6 +9,7 @@ from devmem_shaders.kernels.formula import Source
 
 Place = tuple[kl.Index, ...]
 Reader = Callable[[Place, kl.Index | None], kl.Value]
+Decoder = Callable[[kl.Value], kl.Value]
 _MOST_UNROLLED_TAPS = 4
 
 
@@ -31,13 +32,15 @@ def _fetch_nearby(x: kl.Buffer, indices: Sequence[kl.Value], place: Place) -> kl
     return kl.permute(x.load(offset, last.lanes, count=x.shape[len(others)] - start), last - start)
 
 
-def _reader(table: kl.Buffer, row: Place, first: Place, lanes: int) -> Reader:
+def _reader(
+    table: kl.Buffer, row: Place, first: Place, lanes: int, decode: Decoder = lambda value: value
+) -> Reader:
     """Reads a row of a table. If it is the same along the last axis, that is one early load."""
     step = table.strides[-1]
     if isinstance(step, int) and step == 0:
-        value = table[(*row, *first)]
+        value = decode(table[(*row, *first)])
         return lambda place, count: value
-    return lambda place, count: table.load((*row, *place), lanes, count=count)
+    return lambda place, count: decode(table.load((*row, *place), lanes, count=count))
 
 
 @kl.Kernel
@@ -54,10 +57,14 @@ def gather(
 
     `x` may be a part of an axis of this `extent`. With `adds`, out is kept in place of the 0.
     """
-    index_at = _reader(indices, (), sweep.first(out), sweep.lanes)
+
+    def within_part(given: kl.Value) -> kl.Value:
+        index = kl.saturate(given, kl.i32)
+        return kl.select(index < 0, index + extent, index) - first
+
+    index_at = _reader(indices, (), sweep.first(out), sweep.lanes, within_part)
     for place, count in sweep.vectors(out):
-        index = kl.saturate(index_at(place, count), kl.i32)
-        wanted = kl.select(index < 0, index + extent, index) - first
+        wanted = index_at(place, count)
         index = kl.clamp(wanted, 0, x.shape[0] - 1)
         otherwise = out.load(place, sweep.lanes, count=count) if adds else 0
         value = _fetch(x, [index], place, sweep.lanes, count)
