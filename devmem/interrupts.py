@@ -2,7 +2,10 @@
 
 Python raises `KeyboardInterrupt` between any two calls. In its place, a handler looks at the stack
 and, inside such a section, raises when the section returns. So sections cost nothing until then.
-An application's own handler is never replaced.
+
+An application's own handler is never replaced. asyncio, Trio and Twisted install theirs only if
+they find Python's default, so `signal.getsignal` goes on reporting that while this one stands in.
+Installing it only around each section would take two system calls, as long as an allocation.
 """
 
 import gc
@@ -30,8 +33,9 @@ class Resource(Protocol):
 
 resources: weakref.WeakSet[Resource] = weakref.WeakSet()
 _marks: dict[CodeType, bool] = {}
-# `signal.getsignal` wraps this in a search for an enum, which takes as long as an allocation.
-_current_handler = sys.modules["_signal"].getsignal
+# `signal.getsignal` calls this, and then searches an enum for as long as an allocation takes.
+_native_signal: Any = sys.modules["_signal"]
+_current_handler = _native_signal.getsignal
 _SIGINT = int(signal.SIGINT)
 
 
@@ -52,7 +56,13 @@ def watch() -> None:
         _current_handler(_SIGINT) is signal.default_int_handler
         and threading.current_thread() is threading.main_thread()
     ):
+        _native_signal.getsignal = _reported_handler
         signal.signal(_SIGINT, _on_interrupt)
+
+
+def _reported_handler(number: int, /) -> object:
+    handler = _current_handler(number)
+    return signal.default_int_handler if handler is _on_interrupt else handler
 
 
 def held_resources() -> list[Resource]:

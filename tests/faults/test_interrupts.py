@@ -1,5 +1,6 @@
 """Ctrl-C at each call and return of a run. The device goes on, and loses nothing."""
 
+import asyncio
 import gc
 import inspect
 import itertools
@@ -124,3 +125,33 @@ def test_an_applications_handler_stays(cpu):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     cpu.tensor(NUMBERS)
     assert signal.getsignal(signal.SIGINT) is signal.SIG_IGN
+
+
+def test_asyncio_still_cancels_its_main_task(cpu):
+    seen = []
+
+    async def main():
+        cpu.tensor(NUMBERS)
+        press()
+        seen.append("the next await")
+        try:
+            await asyncio.sleep(0)
+        except asyncio.CancelledError:
+            seen.append("cancelled")
+            raise
+
+    cpu.tensor(NUMBERS)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    with pytest.raises(KeyboardInterrupt):
+        asyncio.run(main())
+    assert seen == ["the next await", "cancelled"]
+
+
+def test_sections_are_whole_again_after_asyncio(cpu):
+    cpu.tensor(NUMBERS)
+    asyncio.run(asyncio.sleep(0))
+    seen = []
+    with pytest.raises(KeyboardInterrupt), cpu.connection:
+        press()
+        seen.append("the section's end")
+    assert seen
