@@ -64,14 +64,18 @@ def test_demo_says_how_to_get_missing_backends(cpu, without_network, monkeypatch
     assert "Not available: vulkan. Install '.[vulkan]'." in capsys.readouterr().out
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="moves the cache with XDG_CACHE_HOME")
+def test_networks_are_kept_in_devmems_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("DEVMEM_CACHE", str(tmp_path))
+    assert networks.model_path("mobilenetv3_small", seeded=True).is_relative_to(tmp_path)
+
+
 def test_offline_demo_filters_and_says_why_it_cannot_classify(tmp_path):
     with socket.socket() as closed_port:
         closed_port.bind(("127.0.0.1", 0))
         offline = {
             "HF_ENDPOINT": f"http://127.0.0.1:{closed_port.getsockname()[1]}",
             "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "XDG_CACHE_HOME": str(tmp_path / "cache"),
+            "DEVMEM_CACHE": str(tmp_path / "cache"),
             "no_proxy": "127.0.0.1",
         }
         command = [sys.executable, "-m", "devmem", "demo", "--device", "cpu"]

@@ -1,4 +1,4 @@
-"""Pretrained classifiers from huggingface.co, kept as ONNX files in the user's cache folder."""
+"""Pretrained classifiers from huggingface.co, kept as ONNX files in devmem's cache folder."""
 
 import json
 import math
@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 from numpy.typing import NDArray
 
+from devmem.cache import cache_folder
 from devmem.demo import architectures, light
 from devmem.errors import Error
 
@@ -53,7 +53,7 @@ def labels() -> list[str]:
 
 
 def _cached(filename: str, make: Callable[[], bytes]) -> Path:
-    path = platformdirs.user_cache_path("devmem") / f"networks-v{_CACHE_VERSION}" / filename
+    path = cache_folder() / f"networks-v{_CACHE_VERSION}" / filename
     if not path.exists():
         content = make()
         path.parent.mkdir(parents=True, exist_ok=True)
