@@ -86,7 +86,7 @@ def test_a_new_backend_installs_and_passes_the_memory_level(tmp_path):
     assert main(["new-backend", "acme_2", "-o", str(package)]) == 0
     offline = "--no-deps", "--no-build-isolation", "--no-index"
     output(site, "-m", "pip", "install", *offline, "--target", str(site), str(package))
-    output(site, "-m", "devmem.conformance", "--backend", "acme_2", "--quick", "memory")
+    output(site, "-m", "devmem.conformance", "--backend", "acme_2", "memory")
     result = python(site, "-c", "import devmem; devmem.device('acme_2').tensor([1.0]) * 2.0")
     assert "Acme2Driver.build has no compiler yet for:\nkernel void" in result.stderr
 

@@ -86,3 +86,10 @@ def bare_driver(device: Device) -> Iterator[BareDriver]:
 def aligned_part(owner: NDArray[np.uint8], size: int) -> NDArray[np.uint8]:
     """`size` bytes at a multiple of `size`, which `owner` has if it is twice as long."""
     return owner[-owner.ctypes.data % size :][:size]
+
+
+def importable_page() -> tuple[Array, Array]:
+    """An owner, and a part of it that any device with imports can share."""
+    size = 1 << 16
+    owner = np.zeros(2 * size, np.uint8)
+    return owner, aligned_part(owner, size)

@@ -1,22 +1,11 @@
 """DLPack with NumPy, both ways: shared where the device allows it, and otherwise copied."""
 
-import weakref
-
 import numpy as np
 from numpy.random import Generator
 
-import devmem
 from devmem import Device, errors
 from devmem_conformance import case, check
-from devmem_conformance.cases._common import Array, aligned_part, sample
-
-_PAGE = 1 << 16
-
-
-def _page() -> tuple[Array, Array]:
-    """An owner, and a part of it that any device with imports can share."""
-    owner = np.zeros(2 * _PAGE, np.uint8)
-    return owner, aligned_part(owner, _PAGE)
+from devmem_conformance.cases._common import importable_page, sample
 
 
 @case(quick=True)
@@ -49,7 +38,7 @@ def an_export_is_shared_or_read_only(device: Device) -> None:
 
 @case(quick=True)
 def an_import_is_shared_or_refused_if_a_copy_is_forbidden(device: Device) -> None:
-    _, data = _page()
+    _, data = importable_page()
     copied = device.from_dlpack(data, copy=True)
     with check.raises(errors.CopyNeeded, "contiguous"):
         device.from_dlpack(data[::2], copy=False)
@@ -61,21 +50,3 @@ def an_import_is_shared_or_refused_if_a_copy_is_forbidden(device: Device) -> Non
     data[:] = 5
     check.exact(shared, data, "the shared tensor")
     check.exact(copied, 0 * data, "the copy")
-
-
-@case()
-def a_producer_outlives_its_queued_work_and_no_more(device: Device) -> None:
-    with device.reopen() as own:
-        program = devmem.compile(lambda x: x + x, _page()[1], device=own)
-        results, producers = [], []
-        for number in range(20):
-            owner, data = _page()
-            data[:] = number
-            x = own.from_dlpack(data)
-            results += [program(x) for _ in range(3)]  # the later runs are recorded
-            producers.append(weakref.ref(owner))
-            del owner, data, x
-        own.empty(1)
-        check.equal(sum(alive() is not None for alive in producers), 0, "the producers still held")
-        for number, result in enumerate(results):
-            check.exact(result, np.full(_PAGE, number // 3 * 2, np.uint8))

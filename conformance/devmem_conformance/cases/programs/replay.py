@@ -1,5 +1,6 @@
 """A compiled program gives the same result on every run, from one pool that it never outgrows."""
 
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.random import Generator
 import devmem
 from devmem import Device, errors
 from devmem_conformance import case, check
-from devmem_conformance.cases._common import sample
+from devmem_conformance.cases._common import importable_page, sample
 from devmem_conformance.cases.programs._chain import chain, chain_on_the_host, mix
 
 _LENGTH = 10_001
@@ -131,3 +132,22 @@ def bad_inputs_are_refused_and_harm_nothing(device: Device, rng: Generator) -> N
     with check.raises(errors.BackendUnavailable, "99"):
         devmem.compile(chain, x, device=f"{device.backend}:99")
     check.exact(program(x), chain_on_the_host(x))
+
+
+@case()
+def a_producer_outlives_its_queued_work_and_no_more(device: Device) -> None:
+    with device.reopen() as own:
+        _, example = importable_page()
+        program = devmem.compile(lambda x: x + x, example, device=own)
+        results, producers = [], []
+        for number in range(20):
+            owner, data = importable_page()
+            data[:] = number
+            x = own.from_dlpack(data)
+            results += [program(x) for _ in range(3)]  # the later runs are recorded
+            producers.append(weakref.ref(owner))
+            del owner, data, x
+        own.empty(1)
+        check.equal(sum(alive() is not None for alive in producers), 0, "the producers still held")
+        for number, result in enumerate(results):
+            check.exact(result, np.full_like(example, number // 3 * 2))
