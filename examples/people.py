@@ -3,6 +3,7 @@
 python examples/people.py PHOTO [-o people.png] [--threshold 0.3]
 
 The model knows upright people, seen from head to foot and at least 100 pixels tall.
+It comes with OpenCV 4: pip install "opencv-python-headless<5"
 """
 
 import argparse

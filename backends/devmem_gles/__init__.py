@@ -12,11 +12,13 @@ class GlesBackend(Backend):
     def adapters(self) -> Sequence[Adapter]:
         try:
             from devmem_gles.adapters import list_adapters
+        except ModuleNotFoundError as error:
+            raise BackendUnavailable(f"{error}. Install devmem with its 'gles' extra.") from error
         except (ImportError, AttributeError) as error:  # PyOpenGL raises both for a missing library
             raise BackendUnavailable(
-                f"PyOpenGL cannot load EGL and OpenGL ES: {error}. Install devmem with its 'gles' "
-                "extra and the libraries (Debian: libegl1 libgles2), and leave PYOPENGL_PLATFORM "
-                "unset or 'egl'."
+                f"PyOpenGL cannot load EGL and OpenGL ES ({error}). Install them and your GPU's "
+                "driver or Mesa's (Debian: libegl1 libgles2 libegl-mesa0 libgl1-mesa-dri), and "
+                "leave PYOPENGL_PLATFORM unset or 'egl'."
             ) from error
         return list_adapters()
 

@@ -17,7 +17,8 @@ class VulkanBackend(Backend):
             raise BackendUnavailable(f"{error}. Install devmem with its 'vulkan' extra.") from error
         except OSError as error:
             raise BackendUnavailable(
-                "The Vulkan loader (libvulkan) is missing. On Debian: apt install libvulkan1"
+                "The Vulkan loader (libvulkan) is missing. Install it, glslang, and your GPU's "
+                "driver or Mesa's (Debian: libvulkan1 glslang-tools mesa-vulkan-drivers)."
             ) from error
         return list_adapters()
 

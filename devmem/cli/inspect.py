@@ -8,16 +8,6 @@ import devmem
 from devmem.cli._commands import add_command
 from devmem.errors import InvalidState, LimitExceeded, OutOfDeviceMemory
 
-_FIGURES = {
-    "pool": "pool_bytes",
-    "  if unshared": "unshared_bytes",
-    "constants": "constant_bytes",
-    "inputs, results": "io_bytes",
-    "staging": "staging_bytes",
-    "total": "total_bytes",
-    "  in the first run": "first_run_bytes",
-}
-
 
 def register(commands: Any) -> None:
     summary = "show the memory that an ONNX model needs, and whether it fits each device"
@@ -66,7 +56,7 @@ def _describe(program: devmem.Program) -> bool:
     device, memory = program.device, program.memory
     fits = memory.first_run_bytes <= device.limits.memory
     lines = [f"input {name}: {x.dtype}{list(x.shape)}" for name, x in program.inputs.items()]
-    lines += [f"{label:<18}{getattr(memory, key):>16,} bytes" for label, key in _FIGURES.items()]
+    lines += str(memory).splitlines()
     share = f"{memory.first_run_bytes / device.limits.memory:.1%} of {device.limits.memory:,} bytes"
     lines.append(f"{'Fits' if fits else 'Does not fit'}: {share}.")
     print(f"{device.id}  {device.name}", *lines, sep="\n  ", end="\n\n", flush=True)

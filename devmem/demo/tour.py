@@ -96,6 +96,7 @@ class _Tour:
         columns = ["label", "score", "time", "pool", "unshared"]
         self._tabulate("Classify with ResNet-18", columns, measure)
         self.console.print("Pool: all intermediate tensors. Unshared: the same, without reuse.")
+        self.console.print(f"The model, for `devmem run` and `devmem inspect`: {model}")
 
     def _tabulate(
         self, title: str, columns: Sequence[str], measure: Callable[[devmem.Device], list[str]]

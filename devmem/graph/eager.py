@@ -28,7 +28,7 @@ def run_eagerly(operator: Operator[..., Any], args: tuple[Any, ...], kwargs: dic
         if isinstance(leaf, Tensor):
             return leaf.device.eager.run(key, operator, (args, kwargs), leaves)
     raise DtypeError(
-        f"{operator.name} needs a tensor, which says where it runs. "
+        "An operator needs a tensor among its operands, which says where it runs. "
         "Make one with `devmem.device().tensor(array)`."
     )
 

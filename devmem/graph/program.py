@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -224,17 +225,38 @@ def compile(
     """
     tensors = [example for example in examples if isinstance(example, Tensor)]
     manager = manager_for(device or (tensors[0].device if tensors else None), manager)
-    shaped = [x if isinstance(x, Tensor | Spec) else host_array(x) for x in examples]
+    names = _input_names(function, len(examples))
     return Program(
         function,
-        [Spec(x.shape, x.dtype) for x in shaped],
+        [*map(_spec_of, examples)],
         manager,
+        names,
         memory_limit=memory_limit,
         scratch_manager=scratch_manager,
         retain_weights=retain_weights,
         precision=precision,
         tune=tune,
     )
+
+
+def _spec_of(example: Any) -> Spec:
+    if isinstance(example, tuple) and all(isinstance(item, int) for item in example):
+        raise DtypeError(f"Give the shape {example} as `devmem.Spec({example}, dtype)`.")
+    shaped = example if isinstance(example, Tensor | Spec) else host_array(example)
+    return Spec(shaped.shape, shaped.dtype)
+
+
+def _input_names(function: Callable[..., Any], count: int) -> list[str]:
+    """Those of the function's parameters, unless it takes any number of inputs."""
+    try:
+        names = [*inspect.signature(function, follow_wrapped=False).bind(*range(count)).arguments]
+    except ValueError:  # some built-ins do not tell theirs
+        return []
+    except TypeError as error:
+        raise InvalidArgument(
+            f"compile needs a function, and an example for each of its inputs: {error}."
+        ) from None
+    return names if len(names) == count else []
 
 
 def _signatures_of(examples: Sequence[Spec]) -> tuple[Signature, ...]:

@@ -4,6 +4,7 @@ import collections
 import html
 import itertools
 import json
+import mimetypes
 import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -45,6 +46,9 @@ class MemoryMap:
         return template.replace("{{data}}", data)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        kind, _ = mimetypes.guess_type(path)
+        if kind and kind.startswith(("image/", "application/pdf")):
+            raise InvalidArgument(f"A memory map is a web page. End {path} in .html.")
         Path(path).write_text(self.html(), encoding="utf-8")
 
     def _repr_html_(self) -> str:

@@ -116,3 +116,9 @@ def test_a_bad_shape_is_refused_even_after_an_equal_good_one(cpu, shape):
 
 def test_a_tensor_converts_to_an_array_and_to_another_device(cpu, device):
     assert np.array_equal(device.tensor(cpu.tensor(NUMBERS)), NUMBERS)
+
+
+def test_a_map_is_not_saved_under_a_pictures_name(cpu, tmp_path):
+    with pytest.raises(errors.InvalidArgument, match="web page"):
+        devmem.compile(plus_two, NUMBERS, device=cpu).memory_map().save(tmp_path / "map.png")
+    assert not any(tmp_path.iterdir())

@@ -36,6 +36,18 @@ class MemoryReport:
     first_run_bytes: int
     """The most at any moment. It exceeds the total if packing the weights takes more than a run."""
 
+    def __str__(self) -> str:
+        figures = {
+            "pool": self.pool_bytes,
+            "  if unshared": self.unshared_bytes,
+            "constants": self.constant_bytes,
+            "inputs, results": self.io_bytes,
+            "staging": self.staging_bytes,
+            "total": self.total_bytes,
+            "  in the first run": self.first_run_bytes,
+        }
+        return "\n".join(f"{label:<18}{nbytes:>16,} bytes" for label, nbytes in figures.items())
+
 
 def memory_report(device: Device, schedule: Schedule, temporaries: Temporaries) -> MemoryReport:
     padded, staging = device.allocator.padded, device.limits.staging
