@@ -97,7 +97,6 @@ class Heaps:
         self._blocks.remove(block)
         self._api.destroy("Buffer", block.buffer)
         self._api.FreeMemory(self._api.handle, block.memory, NULL)
-        block.host = None  # whatever still names the block must not keep a caller's memory
 
     def close(self) -> None:
         for block in list(self._blocks):

@@ -67,6 +67,7 @@ def raises(kind: type[Exception], match: str = "") -> Iterator[None]:
         yield
     except kind as error:
         that(re.search(match, str(error)), f"the message {str(error)!r} does not say {match!r}")
+        error.__traceback__ = None  # in Python 3.12 it is a cycle, which keeps the block's tensors
     else:
         raise Mismatch(f"{kind.__name__} was not raised")
 
