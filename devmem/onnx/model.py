@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from devmem.errors import DtypeError, InvalidModel, Unsupported
+from devmem.onnx.files import RawData, parse
 from devmem.onnx.tensors import Array, array_of, dtype_of
 from devmem.spec import Dtype
+from devmem.spill import spilled
 
 OLDEST_OPSET = 9
 """Older models go through onnx's version converter."""
@@ -93,10 +95,10 @@ class Model:
 
 
 def read(source: Source) -> Model:
-    """Nothing in the result refers to the parsed file, so its copy of the weights is freed."""
+    """Nothing in the result refers to the parsed file, and the weights wait on disk."""
     if not isinstance(source, str | os.PathLike | ModelProto):
         raise DtypeError(f"A model is a path or an onnx.ModelProto, not {type(source).__name__}.")
-    proto = source if isinstance(source, ModelProto) else _parse(Path(source))
+    proto, raw = (source, RawData()) if isinstance(source, ModelProto) else parse(Path(source))
     folder = None if isinstance(source, ModelProto) else Path(source).parent
     _check_text(proto)
     if not proto.graph.output or not proto.opset_import:
@@ -105,8 +107,8 @@ def read(source: Source) -> Model:
     if version > NEWEST_OPSET:
         raise Unsupported(f"The model has opset {version}; the newest supported is {NEWEST_OPSET}.")
     if version < OLDEST_OPSET:
-        proto = _upgraded(proto, version)
-    graph = Reader(opsets_of(proto), folder).graph(proto.graph)
+        proto, raw = _upgraded(proto, raw, version), {}
+    graph = Reader(opsets_of(proto), folder).graph(proto.graph, raw)
     if graph.free:
         raise InvalidModel(f"The model uses {', '.join(map(repr, graph.free))}, defined nowhere.")
     inputs = {x.name: _input(x) for x in proto.graph.input if x.name in graph.inputs}
@@ -114,22 +116,12 @@ def read(source: Source) -> Model:
         (_qualified(each.domain, each.name), each.overload): _detached(each)
         for each in proto.functions
     }
+    graph.constants = dict(zip(graph.constants, spilled([*graph.constants.values()]), strict=True))
     return Model(graph, inputs, functions)
 
 
 def opsets_of(proto: ModelProto | FunctionProto) -> Opsets:
     return {_domain(opset.domain): opset.version for opset in proto.opset_import}
-
-
-def _parse(path: Path) -> ModelProto:
-    try:
-        proto = ModelProto()
-        proto.ParseFromString(path.read_bytes())
-        return proto
-    except OSError as error:
-        raise InvalidModel(f"Cannot read {path}: {error.strerror}.") from error
-    except DecodeError as error:
-        raise InvalidModel(f"{path} is truncated, damaged or not an ONNX file.") from error
 
 
 def _check_text(message: Any) -> None:
@@ -146,7 +138,9 @@ def _check_text(message: Any) -> None:
                     _check_text(item)
 
 
-def _upgraded(proto: ModelProto, version: int) -> ModelProto:
+def _upgraded(proto: ModelProto, raw: RawData, version: int) -> ModelProto:
+    for position, data in raw.items():
+        proto.graph.initializer[position].raw_data = bytes(data)
     try:
         return onnx.version_converter.convert_version(proto, OLDEST_OPSET)
     except Exception as error:  # it lets several unrelated C++ exceptions through
@@ -188,10 +182,13 @@ class Reader:
         self._folder = folder
         self._arguments = {argument.name: argument for argument in arguments}
 
-    def graph(self, graph: GraphProto) -> Body:
+    def graph(self, graph: GraphProto, raw: RawData) -> Body:
         if graph.sparse_initializer:
             raise Unsupported("The model has sparse initialisers.")
-        constants = {tensor.name: array_of(tensor, self._folder) for tensor in graph.initializer}
+        constants = {
+            tensor.name: array_of(tensor, self._folder, raw.get(position))
+            for position, tensor in enumerate(graph.initializer)
+        }
         # Old files list their weights among the inputs too.
         inputs = [x.name for x in graph.input if x.name not in constants]
         return self.body(graph.node, constants, inputs, [x.name for x in graph.output])
@@ -244,7 +241,7 @@ class Reader:
             case AttributeProto.TENSOR:
                 return array_of(attribute.t, self._folder)
             case AttributeProto.GRAPH:
-                return self.graph(attribute.g)
+                return self.graph(attribute.g, {})
             case AttributeProto.STRING:
                 return attribute.s.decode(errors="replace")
         return helper.get_attribute_value(_detached(attribute))

@@ -28,8 +28,8 @@ def dtype_of(code: int, what: str) -> Dtype:
     raise Unsupported(f"{what} has the element type {name}, which devmem's tensors cannot hold.")
 
 
-def array_of(tensor: TensorProto, folder: Path | None) -> Array:
-    """The contents, read-only. External data must lie in `folder`."""
+def array_of(tensor: TensorProto, folder: Path | None, raw: memoryview | None = None) -> Array:
+    """The contents, read-only. External data must lie in `folder`. `raw` stands for raw_data."""
     what = f"The tensor {tensor.name!r}"
     if tensor.data_type != TensorProto.DOUBLE:  # shape arithmetic on the host may use these
         dtype_of(tensor.data_type, what)
@@ -42,8 +42,13 @@ def array_of(tensor: TensorProto, folder: Path | None) -> Array:
             raise InvalidModel(f"{what} has its data in another file. Load the model by its path.")
         # onnx reads the data into the message, and the original would keep it until the end.
         tensor = TensorProto.FromString(tensor.SerializeToString())
+        raw = None
     try:
-        array = numpy_helper.to_array(tensor, str(folder or ""))
+        if raw is None or tensor.HasField("segment"):
+            array = numpy_helper.to_array(tensor, str(folder or ""))
+        else:
+            dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            array = np.frombuffer(raw, dtype).reshape(tensor.dims)
     except (onnx.checker.ValidationError, OSError, TypeError, ValueError) as error:
         raise InvalidModel(f"{what} cannot be read: {error}") from error
     array = np.asarray(array, order="C")

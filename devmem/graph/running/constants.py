@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Container, Hashable, Iterator, MutableMapping
 from dataclasses import dataclass
+from heapq import nlargest
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
@@ -15,12 +16,14 @@ from devmem.graph.running.dispatches import launch_now
 from devmem.graph.running.guarded import launch_guarded
 from devmem.graph.schedule import Schedule
 from devmem.region import Region
+from devmem.spill import pieces
 
 if TYPE_CHECKING:
     from devmem.device import Device
 
 Store = MutableMapping[Hashable, Region]
 _WORTH_A_BLOCK = 1 << 20
+_WORTH_A_TRIM = 32 << 20
 
 
 class _Identity:
@@ -110,7 +113,17 @@ def _computing(slots: list[Slot], preparation: list[Launch]) -> list[Launch]:
         if needed.intersection(launch.written):
             needed.update(launch.slots)
             launches.append(launch)
-    return launches[::-1]
+    return _largest_first(slots, launches[::-1])
+
+
+def _largest_first(slots: list[Slot], launches: list[Launch]) -> list[Launch]:
+    """Host memory counts once it is written, so the largest original should meet few results."""
+    linked, early = set(nlargest(1, slots, key=lambda slot: slot.nbytes)), []
+    for launch in reversed(launches):
+        if linked.intersection(launch.slots):
+            linked.update(launch.slots)
+            early.append(launch)
+    return list(dict.fromkeys([*early[::-1], *launches]))
 
 
 def _allocate(device: Device, slots: list[Slot]) -> dict[Slot, Region]:
@@ -135,16 +148,23 @@ def _fill(device: Device, kept: dict[Slot, Region], launches: list[Launch]) -> N
     """The originals pass through the device one at a time, and only their packed forms stay."""
     for slot, region in kept.items():
         if slot.data is not None:
-            region.write(slot.data)
+            _upload(region, slot.data)
     regions, passed = dict(kept), 0
     for launch, starting, ending in _passing(kept, launches):
         for slot in starting:
             regions[slot] = device.allocate(slot.nbytes, name=slot.name)
             passed += slot.nbytes
             if slot.data is not None:
-                regions[slot].write(slot.data)
+                _upload(regions[slot], slot.data)
         (launch_guarded if device.guarded else launch_now)(launch, regions)
         for slot in ending:
             del regions[slot]
+        if any(slot.nbytes >= _WORTH_A_TRIM for slot in ending):
+            device.allocator.trim()
     if passed >= _WORTH_A_BLOCK:
         device.allocator.trim()
+
+
+def _upload(region: Region, data: NDArray[Any]) -> None:
+    for offset, piece in pieces(data):
+        region.subregion(offset, piece.size).write(piece)
