@@ -95,7 +95,7 @@ def the_report_is_exact_and_later_runs_reserve_nothing(device: Device, rng: Gene
 def operands_that_are_packed_on_each_run_are_pooled(device: Device, rng: Generator) -> None:
     with device.reopen(guarded=False) as own:
         a, b = (own.tensor(sample(rng, (32, 32))) for _ in range(2))
-        program = devmem.compile(ops.matmul, a, b)
+        program = devmem.compile(lambda a, b: ops.gemm(a, b, trans_b=True), a, b)
         memory = program.memory
         check.that(memory.pool_bytes >= b.nbytes and not memory.constant_bytes, f"{memory}")
         program(a, b)
@@ -104,7 +104,7 @@ def operands_that_are_packed_on_each_run_are_pooled(device: Device, rng: Generat
             result = program(b, a)
         check.equal(len(trace.memory_map().buffers), 1, "the allocations, with the result's")
         check.equal(own.stats().driver_allocations, before.driver_allocations, "the driver's")
-        check.dot(result, b.numpy() @ a.numpy(), abs(b.numpy()) @ abs(a.numpy()))
+        check.dot(result, b.numpy() @ a.numpy().T, abs(b.numpy()) @ abs(a.numpy().T))
 
 
 @case(lifetimes=["offset", "blob"])
