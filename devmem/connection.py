@@ -98,7 +98,8 @@ class Connection:
         with self as driver:
             cleanups = len(self._deferred)
             _finish(driver, self.queues_in_use)
-            for _ in range(cleanups):
+            while cleanups:
+                cleanups -= 1
                 self._deferred.popleft()(driver)
 
     def defer(self, cleanup: Callable[[AnyDriver], None]) -> None:

@@ -13,7 +13,7 @@ from devmem.connection import Connection
 from devmem.driver import Adapter, Backend
 from devmem.errors import InvalidArgument
 from devmem.graph.context import active
-from devmem.graph.eager import EagerRunner
+from devmem.graph.eager import EagerSchedules
 from devmem.graph.library import KernelLibrary
 from devmem.memory.allocator import CachingAllocator, checked_alignment
 from devmem.memory.shadow import guard, report_leaks
@@ -22,7 +22,7 @@ from devmem.memory.trace import MemoryTrace
 from devmem.queues import Queue, Queues
 from devmem.region import Region, shared_bytes
 from devmem.spec import Spec, dense_form, host_array, whole_number
-from devmem.tensor import Tensor
+from devmem.tensor import Tensor, dense_tensor
 
 if TYPE_CHECKING:
     from devmem.memory.storage import Storage
@@ -52,7 +52,7 @@ class Device:
         self.queues = Queues(self)
         self.allocator = CachingAllocator(self)
         self.kernels = KernelLibrary(self.connection, self.target)
-        self.eager = EagerRunner(self)
+        self.eager = EagerSchedules(self)
         self.guarded = _debugging() if guarded is None else guarded
         """Whether every access of every kernel is checked. `DEVMEM_DEBUG=1` turns it on."""
         if self.guarded:
@@ -93,9 +93,9 @@ class Device:
             return stored_empty(self, Spec(shape, dtype), storage, precision or "f32")
         if context := active():
             return context.empty(self, Spec(shape, dtype))
-        extents, element, strides, nbytes, name = dense_form(shape, dtype)
-        region = Region(self, self.allocator.allocate(nbytes, 1, name), 0, nbytes)
-        return Tensor(self, extents, element, region, strides)
+        form = dense_form(shape, dtype)
+        with self.connection:
+            return dense_tensor(self, form, self.allocator.lease(form.nbytes, form.name))
 
     def tensor(
         self,

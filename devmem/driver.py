@@ -210,6 +210,14 @@ class Driver(ABC, Generic[BlockT, KernelT, TokenT]):
 
     # The remaining hooks are optional.
 
+    def read_array(
+        self, queue: int, block: BlockT, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> NDArray[Any]:
+        """`read` into a new, dense array of at least one element."""
+        out = np.empty(shape, dtype)
+        self.read(queue, block, offset, out.ravel().view(np.uint8))
+        return out
+
     def order(self, queue: int, token: TokenT) -> None:
         """Make a queue's later work wait for another queue's token."""
         self.wait(token)
@@ -239,6 +247,17 @@ class Driver(ABC, Generic[BlockT, KernelT, TokenT]):
     def import_memory(self, memory: Bytes) -> BlockT:
         """Wrap a caller's memory, which respects `import_alignment`. `free` drops the wrapper."""
         raise Unsupported("This backend cannot import memory.")
+
+    def stand_in(self) -> BlockT | None:
+        """A block without memory, if kernels can read any array and finish before a call returns.
+
+        It goes to `lend` and into bindings that are only read, and is simply dropped.
+        """
+        return None
+
+    def lend(self, block: BlockT, array: NDArray[Any]) -> None:
+        """Make a stand-in mean a dense array in the next launch or replay, whenever recorded."""
+        raise Unsupported("This backend has no stand-ins.")
 
     def exchange(self) -> Exchange | None:
         """The hooks that share the API's own objects with other libraries."""

@@ -19,7 +19,7 @@ from devmem.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from devmem.device import Device
-    from devmem.region import Region
+    from devmem.region import Backing
 
 _EVENTS_REMEMBERED = 16
 
@@ -131,7 +131,7 @@ class Queues:
         """The epochs of a span that any queue may have used."""
         return tuple(queue.epoch for queue in self.all) if self.several else ()
 
-    def claim(self, regions: Iterable[Region]) -> int:
+    def claim(self, regions: Iterable[Backing]) -> int:
         """The number of this thread's queue, now ordered after all other uses of the regions.
 
         The caller holds the connection's lock until it has queued its work.

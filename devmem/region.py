@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from devmem.memory.shadow import Shadow
     from devmem.memory.spans import Block
     from devmem.queues import Event
+    from devmem.spec import Dtype, Shape
     from devmem.tensor import Tensor
 
 _BYTE = np.dtype(np.uint8)
@@ -32,6 +33,12 @@ class Backing(Protocol):
 
     def locate(self) -> tuple[Lease, int]:
         """The lease that keeps the bytes, and their offset in its block."""
+
+    def place(self) -> tuple[Block, int]:
+        """The driver's block and the offset in it, while the connection's lock is held.
+
+        The next allocation may move the bytes.
+        """
 
     def shadow(self) -> tuple[Shadow, int]:
         """What guards know of the bytes, and their offset in it. Only a guarded device has this."""
@@ -79,10 +86,6 @@ class Region:
         return shadow, offset + self._offset
 
     def place(self) -> tuple[Block, int]:
-        """The driver's block and the offset in it, while the connection's lock is held.
-
-        The next allocation may move the bytes.
-        """
         backing = self._backing
         if type(backing) is Lease:  # the usual case, on the path of every call
             return backing.span.block, backing.span.offset + self._offset
@@ -130,12 +133,16 @@ class Region:
 
     def read(self) -> Bytes:
         """A copy of the bytes, after the queued work that uses them."""
-        out = np.empty(self.nbytes, _BYTE)
+        return self.read_as((self.nbytes,), _BYTE)
+
+    def read_as(self, shape: Shape, dtype: Dtype) -> NDArray[Any]:
+        """`read` into an array, which the caller knows to be of the region's size."""
         with self.device.connection as driver:
             block, offset = self.place()
-            if out.size:
-                driver.read(self.device.queues.claim((self,)), block.handle, offset, out)
-        return out
+            if not self.nbytes:
+                return np.empty(shape, dtype)
+            queue = self.device.queues.claim((self,))
+            return driver.read_array(queue, block.handle, offset, shape, dtype)
 
     def read_async(self) -> Download:
         """Queue a snapshot of the bytes, and return without waiting. Later work may change them."""

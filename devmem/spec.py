@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -17,6 +17,8 @@ from devmem_shaders.types import ELEMENT_TYPES
 
 Shape = tuple[int, ...]
 Dtype = np.dtype[Any]
+Signature = tuple[Shape, Dtype, bool]
+"""What a schedule assumes of an input: its shape, its dtype and whether it is aligned."""
 
 MAX_RANK = 8
 MAX_ELEMENTS = 2**31 - 2**20
@@ -39,12 +41,14 @@ class Spec:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class DenseForm(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class DenseForm:
     shape: Shape
     dtype: Dtype
     strides: Shape
     nbytes: int
     name: str
+    signature: Signature
 
 
 def dense_form(shape: Any, dtype: Any) -> DenseForm:
@@ -62,7 +66,8 @@ def dense_form(shape: Any, dtype: Any) -> DenseForm:
 def _dense_form(shape: Any, dtype: Any) -> DenseForm:
     spec = Spec(shape, dtype)
     name = f"tensor {spec.dtype}{list(spec.shape)}"
-    return DenseForm(spec.shape, spec.dtype, dense_strides(spec.shape), spec.nbytes, name)
+    strides, signature = dense_strides(spec.shape), (spec.shape, spec.dtype, True)
+    return DenseForm(spec.shape, spec.dtype, strides, spec.nbytes, name, signature)
 
 
 def whole_number(value: Any, what: str) -> int:

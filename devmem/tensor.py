@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import devmem
-from devmem.errors import InvalidState, ShapeError
+from devmem.errors import DtypeError, InvalidState, ShapeError
 from devmem.exchange import DLPACK_HOST
 from devmem.graph.context import active
-from devmem.region import Region
-from devmem.spec import Dtype, Shape, checked_shape, dense_strides
+from devmem.region import Backing, Region
+from devmem.spec import DenseForm, Dtype, Shape, Signature, checked_shape, dense_strides
 from devmem_shaders.kernel import Operand
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Tensor(Operand):
     memory yet. Inside operators it may also be a strided view, `offset` elements into its slot.
     """
 
-    __slots__ = ("device", "dtype", "offset", "shape", "storage", "strides")
+    __slots__ = ("device", "dtype", "offset", "shape", "signature", "storage", "strides")
     __array_ufunc__ = None  # makes `array + tensor` come here
 
     def __init__(
@@ -60,6 +60,7 @@ class Tensor(Operand):
         storage: Region | Slot,
         strides: Shape | None = None,
         offset: int = 0,
+        signature: Signature | None = None,
     ) -> None:
         self.device = device
         self.shape = shape
@@ -67,9 +68,16 @@ class Tensor(Operand):
         self.storage = storage
         self.strides = dense_strides(shape) if strides is None else strides
         self.offset = offset
+        self.signature = signature
+        """What calls look their schedules up by. The first one notes it, if its maker did not."""
 
     def __repr__(self) -> str:
         return f"<Tensor {self.dtype}{list(self.shape)} on {self.device.id}>"
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DtypeError(f"{self} has no axes, and so no length.")
+        return self.shape[0]
 
     def __bool__(self) -> bool:
         raise InvalidState("A tensor has no truth value. Read it with .numpy() first.")
@@ -134,16 +142,24 @@ class Tensor(Operand):
         """What kernels are given in its place."""
         return self
 
+    def sign(self) -> Signature:
+        """Note the `signature` of a tensor that has contents. Moving them never changes it."""
+        self.region.locate()
+        self.signature = self.shape, self.dtype, self.aligned
+        return self.signature
+
     def numpy(self, *, copy: bool = True) -> NDArray[Any]:
         """The elements on the host, after the queued work that writes them.
 
         Without `copy` it is a writable view that keeps the memory alive, if that is mapped.
         """
         region = self.region
-        if copy and self.device.guarded:
+        if not copy:
+            return np.ndarray(self.shape, self.dtype, region.host_view())
+        if self.device.guarded:
             shadow, start = region.shadow()
             shadow.require_written(start, self.nbytes, self.dtype.itemsize)
-        return np.ndarray(self.shape, self.dtype, region.read() if copy else region.host_view())
+        return region.read_as(self.shape, self.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         array = self.numpy(copy=copy is not False)
@@ -204,3 +220,9 @@ class Tensor(Operand):
         if math.prod(resolved) != self.size:
             raise ShapeError(f"Cannot reshape {self.shape} into {shape}.")
         return resolved
+
+
+def dense_tensor(device: Device, form: DenseForm, memory: Backing) -> Tensor:
+    """A tensor that is the whole of an allocation."""
+    region = Region(device, memory, 0, form.nbytes)
+    return Tensor(device, form.shape, form.dtype, region, form.strides, 0, form.signature)

@@ -30,3 +30,21 @@ def test_an_input_that_is_written_may_not_overlap_another(cpu):
             program(first, other)
     assert np.array_equal(program(first, last).numpy(), 3 * NUMBERS)
     assert np.array_equal(first.numpy(), NUMBERS + 1)
+
+
+def test_an_array_that_shows_a_written_input_keeps_its_elements(cpu):
+    def update(state, x):
+        increment(state, state, grid=state.size)
+        return x * 2
+
+    state = cpu.tensor(NUMBERS)
+    program = devmem.compile(update, state, state)
+    assert np.array_equal(program(state, state.numpy(copy=False)).numpy(), 2 * NUMBERS)
+
+
+def test_the_cpu_reads_arrays_without_a_copy(cpu):
+    with cpu.reopen(guarded=False) as own:
+        program = devmem.compile(lambda a, b: a - b, NUMBERS, NUMBERS, device=own)
+        for k in range(3):
+            assert np.array_equal(program(NUMBERS * k, NUMBERS).numpy(), NUMBERS * (k - 1))
+        assert own.stats().peak == NUMBERS.nbytes

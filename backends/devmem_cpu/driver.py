@@ -2,24 +2,38 @@
 
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from devmem.vendor import Adapter, Bytes, Dispatch, Driver, Module, aligned_host_memory, render_llvm
 from devmem_cpu.compiler import Compiler
-from devmem_cpu.team import Team
+from devmem_cpu.team import Command, Team, Work
+
+_MOST_VIEWS = 16
+_DATA_POINTER = object.__basicsize__
+"""Where an array object holds the address of its elements. NumPy's C interface fixes this."""
 
 
-class Block(NamedTuple):
-    memory: Bytes
-    address: int
+class Block:
+    __slots__ = ("address", "memory", "view")
+
+    def __init__(self, memory: Bytes) -> None:
+        self.memory = memory
+        self.address: int = memory.ctypes.data
+
+        @lru_cache(_MOST_VIEWS)  # making one takes longer than copying a small one
+        def view(offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+            return np.ndarray(shape, dtype, memory, offset)
+
+        self.view = view
 
 
-class Recording(NamedTuple):
-    address: int
-    length: int
-    parallel: bool
-    arrays: "list[array[int]]"
-    """The commands, and what they point to."""
+class StandIn(NamedTuple):
+    cell: "array[int]"
+    """The address of the data pointer of the array that it means now."""
 
 
 class CpuDriver(Driver[Block, int, None]):
@@ -31,7 +45,7 @@ class CpuDriver(Driver[Block, int, None]):
         return self.import_memory(aligned_host_memory(nbytes, alignment))
 
     def import_memory(self, memory: Bytes) -> Block:
-        return Block(memory, memory.ctypes.data)
+        return Block(memory)
 
     def free(self, block: Block) -> None:
         """NumPy frees the memory with its last reference."""
@@ -42,11 +56,22 @@ class CpuDriver(Driver[Block, int, None]):
     def host_view(self, block: Block) -> Bytes:
         return block.memory
 
+    def stand_in(self) -> Any:
+        return StandIn(array("Q", [0]))
+
+    def lend(self, block: Any, array: NDArray[Any]) -> None:
+        block.cell[0] = id(array) + _DATA_POINTER
+
     def write(self, queue: int, block: Block, offset: int, data: Bytes) -> None:
         block.memory[offset : offset + data.size] = data
 
     def read(self, queue: int, block: Block, offset: int, out: Bytes) -> None:
         out[:] = block.memory[offset : offset + out.size]
+
+    def read_array(
+        self, queue: int, block: Block, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> NDArray[Any]:
+        return block.view(offset, shape, dtype).copy()
 
     def copy(self, queue: int, target: Block, to: int, source: Block, at: int, size: int) -> None:
         target.memory[to : to + size] = source.memory[at : at + size]
@@ -55,22 +80,20 @@ class CpuDriver(Driver[Block, int, None]):
         functions = [module.function for module in modules]
         return self._compiler.load([*map(render_llvm, functions)], [f.name for f in functions])
 
-    def record(self, dispatches: Sequence[Dispatch]) -> Recording:
-        commands, parallel = array("Q"), False
-        arguments: list[array[int]] = []
+    def record(self, dispatches: Sequence[Dispatch]) -> Work:
+        commands: list[Command] = []
         for kernel, bindings, words, groups, _ in dispatches:
-            buffers = array("Q", [block.address + offset for block, offset, _ in bindings])
-            values = array("i", words)
-            commands.extend((kernel, buffers.buffer_info()[0], values.buffer_info()[0], groups))
-            arguments += buffers, values
-            parallel |= groups > 1
-        return Recording(
-            commands.buffer_info()[0], len(dispatches), parallel, [commands, *arguments]
-        )
+            buffers = array("Q", [offset for _, offset, _ in bindings])
+            for number, (block, _, _) in enumerate(bindings):
+                if type(block) is StandIn:
+                    commands.append(self._team.relocation(buffers, number, block.cell))
+                else:
+                    buffers[number] += block.address
+            commands.append((kernel, buffers, array("i", words), groups))
+        return self._team.prepare(commands)
 
-    def replay(self, queue: int, recording: Recording) -> None:
-        address, length, parallel, _ = recording
-        self._team.run(address, length, parallel)
+    def replay(self, queue: int, recording: Work) -> None:
+        recording()
 
     def launch(self, queue: int, dispatches: Sequence[Dispatch]) -> None:
         self.replay(queue, self.record(dispatches))

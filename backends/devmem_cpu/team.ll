@@ -5,6 +5,7 @@
 ; delays nobody unless it is in the middle of a workgroup.
 
 %Command = type { ptr, ptr, ptr, i64 }    ; kernel, buffers, words, groups
+%Job = type { ptr, i64, [0 x %Command] }  ; team, number of commands, commands
 %Line = type { i64, i64, [14 x i64] }
 ; Line 0 holds the present command (null between lists) and the number of threads, line 1 the
 ; finished workgroups, and line 2 + t what is left of thread t's share and where that share ends.
@@ -96,8 +97,12 @@ done:
 }
 
 ; Runs at least one command, as thread 0.
-define void @lead(ptr %team, ptr %commands, i64 %count) {
+define void @lead(ptr %job) {
 entry:
+  %team = load ptr, ptr %job
+  %count.at = getelementptr %Job, ptr %job, i64 0, i32 1
+  %count = load i64, ptr %count.at
+  %commands = getelementptr %Job, ptr %job, i64 0, i32 2
   %threads.at = getelementptr %Line, ptr %team, i64 0, i32 1
   %threads = load i64, ptr %threads.at
   %finished.at = getelementptr %Line, ptr %team, i64 1
@@ -148,5 +153,17 @@ advance:
   br i1 %remaining, label %start, label %done
 done:
   store atomic ptr null, ptr %team monotonic, align 8
+  ret void
+}
+
+; Called like a kernel. Stores the address of a lent array's bytes where a later command finds it.
+define void @relocate(ptr %arguments, ptr %cell, i32 %group) {
+  %both = load { ptr, i64 }, ptr %arguments
+  %target = extractvalue { ptr, i64 } %both, 0
+  %offset = extractvalue { ptr, i64 } %both, 1
+  %data.at = load ptr, ptr %cell
+  %data = load ptr, ptr %data.at
+  %address = getelementptr i8, ptr %data, i64 %offset
+  store ptr %address, ptr %target
   ret void
 }

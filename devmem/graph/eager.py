@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from numpy import ndarray
+
 from devmem.errors import DtypeError
 from devmem.graph.context import require_device
 from devmem.graph.launch import Launch, Slot, lifetimes, rehoused
-from devmem.graph.running.executable import Executable
-from devmem.graph.schedule import ScheduleBuilder, Signature
+from devmem.graph.running.executable import Executable, Source
+from devmem.graph.schedule import ScheduleBuilder
 from devmem.graph.trees import map_tensors, outline
-from devmem.region import Region
+from devmem.spec import Signature
 from devmem.tensor import Tensor
+from devmem_shaders.types import ELEMENT_TYPES
 
 if TYPE_CHECKING:
     from devmem.device import Device
@@ -23,10 +26,17 @@ _MOST_SCHEDULES = 256
 
 def run_eagerly(operator: Operator[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     leaves: list[Any] = []
-    key = operator, outline(args, leaves), outline(kwargs, leaves) if kwargs else None
+    form = outline(args, leaves)
+    named = (*kwargs, outline(kwargs.values(), leaves)) if kwargs else None
     for leaf in leaves:
         if isinstance(leaf, Tensor):
-            return leaf.device.eager.run(key, operator, (args, kwargs), leaves)
+            device = leaf.device
+            signatures, sources = gather(device, leaves)
+            key = operator, form, named, signatures
+            found = device.eager.cache.get(key)
+            if found is None:
+                found = device.eager.add(key, operator, (args, kwargs), signatures)
+            return found.run(sources)
     raise DtypeError(
         "An operator needs a tensor among its operands, which says where it runs. "
         "Make one with `devmem.device().tensor(array)`."
@@ -40,40 +50,46 @@ def on_device(device: Device, value: Any) -> Tensor:
     return value
 
 
-def gather(device: Device, values: Sequence[Any]) -> tuple[tuple[Signature, ...], list[Region]]:
-    """The signatures and regions of inputs. Arrays are uploaded, and stored tensors converted."""
-    signatures, regions = [], []
+def gather(device: Device, values: Sequence[Any]) -> tuple[tuple[Signature, ...], list[Source]]:
+    """The signatures of inputs, and where their elements are. Stored tensors are converted."""
+    signatures: list[Signature] = []
+    sources: list[Any] = []
     converted: dict[int, Tensor] = {}
     for x in values:
         if type(x) is not Tensor or x.device is not device:
+            if type(x) is ndarray and x.dtype in ELEMENT_TYPES:
+                signatures.append((x.shape, x.dtype, True))
+                sources.append(x)
+                continue
             if id(x) not in converted:
                 converted[id(x)] = on_device(device, x).operand()
             x = converted[id(x)]
-        regions.append(x.region)
-        signatures.append((x.shape, x.dtype, x.aligned))
-    return tuple(signatures), regions
+        signatures.append(x.signature or x.sign())
+        sources.append(x.storage)  # a region, since it could be signed
+    return tuple(signatures), sources
 
 
-class EagerRunner:
+class EagerSchedules:
     def __init__(self, device: Device) -> None:
+        self.cache: dict[Hashable, Executable] = {}
         self._device = device
-        self._cache: dict[Hashable, Executable] = {}
 
     def clear(self) -> None:
-        self._cache.clear()
+        self.cache.clear()
 
-    def run(
-        self, key: Hashable, operator: Operator[..., Any], arguments: Any, leaves: list[Any]
-    ) -> Any:
-        signatures, regions = gather(self._device, leaves)
-        executable = self._cache.get((key, signatures))
-        if executable is None:
-            with self._device.connection:
-                executable = self._lower(operator, arguments, signatures)
-                if len(self._cache) >= _MOST_SCHEDULES:
-                    del self._cache[next(iter(self._cache))]
-                self._cache[key, signatures] = executable
-        return executable.run(regions)
+    def add(
+        self,
+        key: Hashable,
+        operator: Operator[..., Any],
+        arguments: Any,
+        signatures: tuple[Signature, ...],
+    ) -> Executable:
+        with self._device.connection:
+            executable = self._lower(operator, arguments, signatures)
+            if len(self.cache) >= _MOST_SCHEDULES:
+                del self.cache[next(iter(self.cache))]
+            self.cache[key] = executable
+        return executable
 
     def _lower(
         self, operator: Operator[..., Any], arguments: Any, signatures: tuple[Signature, ...]

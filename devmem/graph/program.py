@@ -34,13 +34,13 @@ from devmem.graph.running.configuration import Configuration
 from devmem.graph.running.constants import Store
 from devmem.graph.running.pooling import Managers
 from devmem.graph.running.report import MemoryReport, memory_map
-from devmem.graph.schedule import Schedule, Signature
+from devmem.graph.schedule import Schedule
 from devmem.graph.shrinking import fit
 from devmem.graph.tracing import Graph
 from devmem.graph.weights import RetainedWeights
 from devmem.memory.manager import MemoryManager
 from devmem.memory.map import MemoryMap
-from devmem.spec import Spec, checked_precision, host_array, whole_number
+from devmem.spec import Signature, Spec, checked_precision, host_array, whole_number
 from devmem.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -121,11 +121,11 @@ class Program:
         """Time each launch, on these inputs or else on zeros of the same shapes as `memory`."""
         from devmem.graph.measuring.profile import Profile
 
-        repeats, regions = whole_number(repeats, "repeats"), None
+        repeats, sources = whole_number(repeats, "repeats"), None
         if inputs or named:
-            signatures, regions = gather(self.device, self._arrange(inputs, named))
+            signatures, sources = gather(self.device, self._arrange(inputs, named))
             self._current = self._configure(signatures)
-        return Profile.of(self.device, time_launches(self._latest(), regions, repeats))
+        return Profile.of(self.device, time_launches(self._latest(), sources, repeats))
 
     def trace(self, *examples: Spec) -> Any:
         """The results for such inputs, as tensors without contents. Nothing is built or planned."""
@@ -153,9 +153,9 @@ class Program:
             inputs = self._arrange(inputs, named)
         if active():  # inside another program, it becomes part of that one
             return self._function(*(on_device(self.device, value) for value in inputs))
-        signatures, regions = gather(self.device, inputs)
+        signatures, sources = gather(self.device, inputs)
         found = self._configurations.get(signatures) or self._configure(signatures)
-        results = found.run(regions)
+        results = found.run(sources)
         self._current = found
         return results
 

@@ -16,7 +16,7 @@ from devmem.graph.context import Context
 from devmem.graph.launch import Launch, Slot, lifetimes, slot_of
 from devmem.graph.placement import Placements
 from devmem.graph.trees import map_tensors
-from devmem.spec import Dtype, Shape, Spec, checked_shape, dense_strides
+from devmem.spec import Shape, Signature, Spec, checked_shape, dense_strides
 from devmem.tensor import Tensor
 from devmem_shaders import Kernel
 
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from devmem.device import Device
     from devmem.graph.operator import Operator
 
-Signature = tuple[Shape, Dtype, bool]
-"""What a schedule assumes of an input: its shape, its dtype and whether it is aligned."""
 Picks = dict[str, dict[str, str]]
 """By operator and subject, the `repr` of an alternative that tuning has picked."""
 Offers = dict[str, list[tuple[str, str]]]

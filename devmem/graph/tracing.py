@@ -17,12 +17,12 @@ from devmem.errors import InvalidState, LimitExceeded
 from devmem.graph.context import Context, require_device
 from devmem.graph.launch import Slot, slot_of
 from devmem.graph.operator import Operator, empty, operator
-from devmem.graph.schedule import Picks, Schedule, ScheduleBuilder, Signature
+from devmem.graph.schedule import Picks, Schedule, ScheduleBuilder
 from devmem.graph.trees import map_tensors, tensors_in
 from devmem.graph.weights import RetainedWeights
 from devmem.memory.shadow import origin
 from devmem.region import Region
-from devmem.spec import Dtype, Shape, Spec
+from devmem.spec import Dtype, Shape, Signature, Spec
 from devmem.tensor import Tensor
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """Arguments and results are trees: tuples, lists and dicts with tensors among their leaves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,18 @@ from devmem.errors import DtypeError
 from devmem.tensor import Tensor
 
 _OWN_KEYS = frozenset({int, str, type(None)})
+_LEAVES = Tensor, np.ndarray
+_NUMBERS = float, int, np.generic
+_SEQUENCES = tuple, list
 
 
 def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
     """Replace each tensor and NumPy array."""
-    if isinstance(tree, Tensor | np.ndarray):
+    if isinstance(tree, _LEAVES):
         return function(tree)
     if isinstance(tree, dict):
         return {name: map_tensors(function, item) for name, item in tree.items()}
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, _SEQUENCES):
         items = [map_tensors(function, item) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     return tree
@@ -29,24 +32,24 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return found
 
 
-def outline(tree: Any, leaves: list[Any]) -> Any:
-    """A key for everything but the tensors, which are appended to `leaves`."""
-    if isinstance(tree, (tuple, list)):
-        key: list[Any] = [type(tree)]
-        for item in tree:  # The usual items are spared a call.
-            if type(item) is Tensor:
-                leaves.append(item)
-                key.append(Tensor)
-            else:
-                key.append(item if type(item) in _OWN_KEYS else outline(item, leaves))
-        return tuple(key)
-    if isinstance(tree, (Tensor, np.ndarray)):
-        leaves.append(tree)
-        return Tensor
-    if isinstance(tree, dict):
-        return dict, *tree, outline([*tree.values()], leaves)
-    if isinstance(tree, (int, float, np.generic)):
-        return type(tree), repr(tree)  # Python holds 1, 1.0 and True equal, and 0.0 and -0.0
-    if type(tree).__hash__ is None:
-        raise DtypeError(f"An operator cannot take a {type(tree).__name__}.")
-    return tree
+def outline(items: Iterable[Any], leaves: list[Any]) -> tuple[Any, ...]:
+    """A key for everything in these trees but the tensors, which are appended to `leaves`."""
+    key: list[Any] = []
+    for item in items:
+        kind = type(item)
+        if kind in _OWN_KEYS:
+            key.append(item)
+        elif isinstance(item, _LEAVES):
+            leaves.append(item)
+            key.append(Tensor)
+        elif isinstance(item, _NUMBERS):
+            key.append((kind, repr(item)))  # Python holds 1, 1.0 and True equal, and 0.0 and -0.0
+        elif isinstance(item, _SEQUENCES):
+            key.append((kind, outline(item, leaves)))
+        elif isinstance(item, dict):
+            key.append((dict, *item, outline(item.values(), leaves)))
+        elif kind.__hash__ is None:
+            raise DtypeError(f"An operator cannot take a {kind.__name__}.")
+        else:
+            key.append(item)
+    return tuple(key)

@@ -58,6 +58,20 @@ class CachingAllocator:
         self._strained_at = self._strains = 0
         """The peak at which the budget was last exceeded, and how often it was at that peak."""
 
+    def lease(self, nbytes: int, name: str) -> Lease:
+        """`allocate` for ordinary bytes and a caller who holds the connection's lock.
+
+        A loop asks again for what it has just freed. That needs no search, and changes no peak.
+        """
+        returned = self._returned
+        if returned and not (returned[0].pinned or self.observers):
+            span = returned.pop()
+            if span.requested == nbytes:
+                span.holder = name
+                return Lease(span, returned)
+            returned.append(span)
+        return self.allocate(nbytes, 1, name)
+
     def allocate(
         self,
         nbytes: int,
@@ -72,15 +86,7 @@ class CachingAllocator:
         size = (nbytes + granule - 1) & -granule or granule
         ordinary = alignment <= granule and cached
         with self._connection:
-            returned = self._returned
-            if ordinary and 0 < len(returned) <= 2 and not self.observers:
-                # A loop frees an input and a result, and asks for the same again. No peak changes.
-                oldest, newest = returned[0], returned[-1]
-                if oldest.size == newest.size == size and not (oldest.pinned or newest.pinned):
-                    self._requested += nbytes - returned.popleft().requested
-                    oldest.holder, oldest.requested = name, nbytes
-                    return Lease(oldest, returned)
-            span = self._take_back(size if ordinary else 0) if returned else None
+            span = self._take_back(size if ordinary else 0) if self._returned else None
             if span is None:
                 alignment = max(alignment, granule)
                 span = self._reuse(size, alignment, cached, image)

@@ -17,6 +17,7 @@ from devmem.memory.lease import Lease
 from devmem.memory.lifetimes import Layout
 from devmem.memory.planning import Buffer
 from devmem.memory.shadow import Shadow, with_origin
+from devmem.memory.spans import Block
 from devmem.region import Region
 from devmem.spec import Spec, whole_number
 from devmem.tensor import Tensor
@@ -53,6 +54,10 @@ class _Lifetime:
         region, offset = self.loan.places[self.number]
         lease, start = self.loan.pool.regions[region].locate()
         return lease, start + offset
+
+    def place(self) -> tuple[Block, int]:
+        lease, offset = self.locate()
+        return lease.span.block, offset
 
     def shadow(self) -> tuple[Shadow, int]:
         shadows = self.loan.shadows

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from devmem.interrupts import uninterrupted
 from devmem.memory.shadow import Shadow
-from devmem.memory.spans import Span
+from devmem.memory.spans import Block, Span
 
 
 class Lease:
@@ -17,10 +17,21 @@ class Lease:
         self.span = span
         self._returned = returned
 
+    @classmethod
+    def of_foreign(cls, handle: Any, nbytes: int) -> Lease:
+        """For a block that no allocator knows of, and that needs no freeing."""
+        return cls(Block(handle, nbytes, 1, None, cached=False, imported=True).first, deque())
+
     @uninterrupted
     def __del__(self) -> None:
         # The collector can run this in the middle of an allocation, so it only leaves a note.
-        self._returned.append(self.span)
+        if self.span.pinned:
+            self._returned.appendleft(self.span)  # where the next allocation looks for one
+        else:
+            self._returned.append(self.span)
+
+    def place(self) -> tuple[Block, int]:
+        return self.span.block, self.span.offset
 
     def locate(self) -> tuple[Lease, int]:
         return self, self.span.offset

@@ -119,7 +119,8 @@ def test_each_driver_call_fails_in_turn(device, error):
                 assert not driver.blocks and not driver.recordings, driver.failed
             assert driver.closed
     gc.unfreeze()
-    assert hooks >= {"open", "allocate", "write", "read", "copy", "build", "record", "free", "wait"}
+    assert hooks >= {"open", "allocate", "write", "copy", "build", "record", "free", "wait"}
+    assert "read_array" in hooks
 
 
 def test_a_failure_while_closing_still_closes(cpu):

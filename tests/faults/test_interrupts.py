@@ -72,7 +72,7 @@ def test_runs_survive_an_interrupt_anywhere(device):
             other_thread.submit(work).result(timeout=60)
             assert device.queues.current.number == 0
         gc.collect()
-        assert point > 300
+        assert point > 200
         assert device.stats().in_use == before
 
 

@@ -70,7 +70,7 @@ def test_packing_is_foreseen_and_smaller_inputs_keep_the_packed_weights(cpu):
         memory = program.memory
         alone = devmem.compile(layer, small, device=own)
         assert alone.memory.constant_bytes < memory.constant_bytes  # it packs them differently
-        program(large)
+        program(own.tensor(large))
         before = own.stats()
         assert before.peak == memory.first_run_bytes > memory.total_bytes
         result = program(small).numpy()

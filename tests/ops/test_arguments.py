@@ -16,6 +16,7 @@ REFUSALS = [
     (lambda x: ops.where(x, x, x), errors.DtypeError, "condition must be bool"),
     (lambda x: ops.gelu(x, "erf"), errors.InvalidArgument, "'none' or 'tanh'"),
     (lambda x: bool(x == x), errors.InvalidState, "no truth value"),
+    (lambda x: len(x[0, 0, 0, 0]), errors.DtypeError, "no axes"),
     (lambda x: x[0, 2], errors.OutOfRange, "index 2 is outside an axis of extent 2"),
     (lambda x: x[0, 0, 0, 0, 0], errors.OutOfRange, "does not fit"),
     (lambda x: x[::0], errors.InvalidArgument, "Cannot index"),

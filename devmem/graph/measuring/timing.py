@@ -11,6 +11,7 @@ import numpy as np
 from devmem.driver import Dispatch
 from devmem.graph.launch import Launch
 from devmem.graph.running.configuration import Configuration
+from devmem.graph.running.executable import Executable, Source
 from devmem.graph.running.recordings import discard
 from devmem.region import Region
 
@@ -23,16 +24,20 @@ class Times(NamedTuple):
 
 
 def time_launches(
-    configuration: Configuration, inputs: Sequence[Region] | None, repeats: int
+    configuration: Configuration, inputs: Sequence[Source] | None, repeats: int
 ) -> Times:
     """It runs on copies of the inputs, which kernels may write to. Without inputs, on zeros."""
     executable = configuration.prepare()
-    device, slots = executable.device, configuration.schedule.inputs
     if not executable.steps:
         return Times({}, 0.0)
-    with configuration.acquired(), device.connection as driver, ExitStack() as cleanup:
-        given = [device.allocate(slot.nbytes, name=slot.name) for slot in slots + executable.owned]
-        dispatches = executable.dispatches(given)
+    return configuration.with_pools(lambda given, _: _times(executable, given, repeats), inputs)
+
+
+def _times(executable: Executable, inputs: Sequence[Source] | None, repeats: int) -> Times:
+    device, slots = executable.device, executable.schedule.inputs
+    with device.connection as driver, ExitStack() as cleanup:
+        given = [device.allocate(slot.nbytes, name=slot.name) for slot in executable.owned + slots]
+        dispatches = executable.dispatches(executable.regions(given))
         by_launch: dict[Launch, list[Dispatch]] = {}
         for step, dispatch in zip(executable.steps, dispatches, strict=True):
             by_launch.setdefault(step.launch, []).append(dispatch)
@@ -43,7 +48,7 @@ def time_launches(
                 cleanup.callback(discard, device.connection, recording)
             best = [math.inf] * len(parts)
             for _ in range(1 + repeats):  # drivers finish building at the first launch
-                _reset(given[: len(slots)], inputs)
+                _reset(given[len(executable.owned) :], inputs)
                 device.synchronize()
                 for k, recording in enumerate(recordings):
                     start = time.perf_counter()
@@ -56,9 +61,10 @@ def time_launches(
         return Times(dict(zip(by_launch, each, strict=True)), *least([dispatches]))
 
 
-def _reset(copies: Sequence[Region], inputs: Sequence[Region] | None) -> None:
+def _reset(copies: Sequence[Region], inputs: Sequence[Source] | None) -> None:
     for k, copy in enumerate(copies):
-        if inputs is None:
-            copy.write(np.zeros(copy.nbytes, np.uint8))
+        source = np.zeros(copy.nbytes, np.uint8) if inputs is None else inputs[k]
+        if isinstance(source, Region):
+            copy.copy_from(source.subregion(0, copy.nbytes))
         else:
-            copy.copy_from(inputs[k].subregion(0, copy.nbytes))
+            copy.write(source)

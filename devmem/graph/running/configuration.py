@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from devmem.graph.running.constants import Store
-from devmem.graph.running.executable import Executable
+from devmem.graph.running.executable import Executable, Source
 from devmem.graph.running.pooling import Managers, Temporaries
 from devmem.graph.running.report import memory_report
 from devmem.graph.schedule import Schedule
 from devmem.interrupts import uninterrupted
 from devmem.memory.group import MemoryGroup
 from devmem.region import Region
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Configuration:
@@ -32,43 +36,28 @@ class Configuration:
     def prepared(self) -> bool:
         return self._executable is not None
 
-    @uninterrupted
-    def run(self, inputs: list[Region]) -> Any:
+    def run(self, inputs: list[Source]) -> Any:
         executable = self._executable or self.prepare()
-        if not self._groups:
-            return executable.run(inputs)
-        with self.acquired() as pools:
-            return executable.run(inputs, pools)
+        return self.with_pools(executable.run, inputs) if self._groups else executable.run(inputs)
 
-    def acquired(self) -> _Acquired:
-        return _Acquired(self._groups)
+    @uninterrupted
+    def with_pools(self, work: Callable[[T, list[Region]], R], inputs: T) -> R:
+        """Call `work` with the regions of the pools, while the temporaries are bound to them."""
+        held: list[MemoryGroup] = []
+        pools: list[Region] = []
+        try:
+            for group in self._groups:
+                pools += group.acquire(briefly=True).regions
+                held.append(group)
+            return work(inputs, pools)
+        finally:
+            for group in held:
+                group.release()
 
+    @uninterrupted
     def prepare(self) -> Executable:
         with self._preparing:
             if self._executable is None:
                 pooled = self.temporaries.regions
                 self._executable = Executable(self._device, self.schedule, self._store, pooled)
             return self._executable
-
-
-class _Acquired:
-    """Binds the temporaries for this thread, and gives the regions of their pools."""
-
-    def __init__(self, groups: list[MemoryGroup]) -> None:
-        self._groups = groups
-        self._held: list[MemoryGroup] = []
-
-    def __enter__(self) -> list[Region]:
-        pools: list[Region] = []
-        try:
-            for group in self._groups:
-                pools += group.acquire(briefly=True).regions
-                self._held.append(group)
-        except BaseException:
-            self.__exit__()
-            raise
-        return pools
-
-    def __exit__(self, *_: object) -> None:
-        for group in self._held:
-            group.release()

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
+from numpy import ndarray
+from numpy.typing import NDArray
+
+from devmem.connection import AnyDriver
 from devmem.driver import Dispatch
 from devmem.errors import InvalidArgument
 from devmem.graph.launch import Slot, slot_of
 from devmem.graph.running.constants import Store, prepare
 from devmem.graph.running.dispatches import dispatches_of, steps_of
 from devmem.graph.running.guarded import launch_guarded
-from devmem.graph.running.recordings import Recordings
+from devmem.graph.running.recordings import Places, Recordings
 from devmem.graph.schedule import Schedule
 from devmem.graph.trees import map_tensors, tensors_in
-from devmem.region import Region
-from devmem.tensor import Tensor
+from devmem.memory.lease import Lease
+from devmem.region import Backing, Region
+from devmem.spec import dense_form
+from devmem.tensor import Tensor, dense_tensor
 
 if TYPE_CHECKING:
     from devmem.device import Device
+
+Source = Region | ndarray[Any, Any]
+"""An input's elements. An array serves for one run."""
 
 
 class Executable:
@@ -33,7 +43,10 @@ class Executable:
         self.device = device
         self.schedule = schedule
         self.steps = steps_of(schedule.launches)
-        self.owned = [slot_of(tensor) for tensor in tensors_in(schedule.results)]
+        results = tensors_in(schedule.results)
+        self._forms = [dense_form(x.shape, x.dtype) for x in results]
+        self._single = isinstance(schedule.results, Tensor)
+        self.owned = [slot_of(x) for x in results]
         """The slots that each run allocates."""
         if pooled is None:
             self.owned += schedule.slots("temporary")
@@ -41,6 +54,8 @@ class Executable:
         self._changed = [k for k, slot in enumerate(schedule.inputs) if slot in written]
         self._exclusive = [] if pooled is None else self._changed
         """A program orders and fuses its operators as if its inputs were distinct."""
+        # An array may be a view of a tensor that the run writes, and guards follow only copies.
+        self._stand_ins = {} if self._changed or device.guarded else self._make_stand_ins()
         constants = prepare(device, schedule, store)
         for region in constants.values():
             region.address()  # which keeps it there
@@ -49,49 +64,77 @@ class Executable:
         worthwhile = pooled is not None or device.target.serial
         self._recordings = Recordings(device.connection, record=worthwhile)
 
-    def run(self, inputs: list[Region], pools: Sequence[Region] = ()) -> Any:
+    def run(self, inputs: list[Source], pools: Sequence[Region] = ()) -> Any:
         """Queue one run and give its results. `pools` are those that the caller has acquired."""
         device = self.device
         with device.connection as driver:
-            for number in self._exclusive:
-                _require_unshared(inputs, number)
-            given = inputs.copy()
+            # A list is freed from its end, so the next run is given the same spans again.
+            given: list[Any] = []
             for slot in self.owned:
-                lease = device.allocator.allocate(slot.nbytes, 1, slot.name)
-                given.append(Region(device, lease, 0, slot.nbytes))
-            if device.guarded:
-                regions = self.regions(given)
-                for launch in self.schedule.launches:
-                    launch_guarded(launch, regions)
-            elif self.steps:
-                moving = [*given, *pools] if pools else given
-                key = tuple([region.place() for region in moving])
-                queue = device.queues.claim(moving)
-                if not self._recordings.repeat(driver, queue, key):
-                    dispatches = self.dispatches(given)
-                    self._recordings.add(key, dispatches)
-                    driver.launch(queue, dispatches)
-            for number in self._changed:
-                inputs[number].publish()
-        results = self.schedule.results
-        if type(results) is Tensor:
-            return Tensor(device, results.shape, results.dtype, given[len(inputs)], results.strides)
-        return self._results(iter(given[len(inputs) :]))
+                given.append(device.allocator.lease(slot.nbytes, slot.name))
+            for x in inputs:
+                given.append(self._take_array(driver, x, len(given)) if type(x) is ndarray else x)
+            moving = [*given, *pools] if pools else given
+            parts: list[Any] = []
+            for memory in moving:
+                parts += memory.place()
+            places, queue = tuple(parts), device.queues.claim(moving)
+            recording = self._recordings.ready.get(places)
+            if recording is not None:
+                driver.replay(queue, recording)
+            elif not self._recordings.repeat(driver, queue, places):
+                self._run_afresh(driver, queue, places, given)
+            if self._changed:
+                self._publish(inputs)
+        if self._single:
+            return dense_tensor(device, self._forms[0], given[0])
+        results = map(dense_tensor, repeat(device), self._forms, given)
+        return map_tensors(lambda _: next(results), self.schedule.results)
 
-    def _results(self, regions: Iterator[Region]) -> Any:
-        return map_tensors(
-            lambda x: Tensor(self.device, x.shape, x.dtype, next(regions), x.strides),
-            self.schedule.results,
-        )
+    def regions(self, given: Sequence[Backing]) -> dict[Slot, Region]:
+        """Every slot's region, given the memory of those that a run allocates and of the inputs."""
+        pairs = zip(self.owned + self.schedule.inputs, given, strict=True)
+        return self._lasting | {slot: Region(self.device, x, 0, slot.nbytes) for slot, x in pairs}
 
-    def regions(self, given: Sequence[Region]) -> dict[Slot, Region]:
-        """Every slot's region, given those of the inputs and of what a run allocates."""
-        return self._lasting | dict(zip(self.schedule.inputs + self.owned, given, strict=True))
-
-    def dispatches(self, given: Sequence[Region]) -> list[Dispatch]:
+    def dispatches(self, regions: Mapping[Slot, Region]) -> list[Dispatch]:
         """They hold while the connection's lock is held."""
-        places = {slot: region.place() for slot, region in self.regions(given).items()}
-        return dispatches_of(self.steps, places)
+        return dispatches_of(self.steps, {slot: region.place() for slot, region in regions.items()})
+
+    def _make_stand_ins(self) -> dict[int, Lease]:
+        """For the inputs, by their number among what a run is given."""
+        with self.device.connection as driver:
+            return {
+                number: Lease.of_foreign(handle, slot.nbytes)
+                for number, slot in enumerate(self.schedule.inputs, len(self.owned))
+                if slot.nbytes and (handle := driver.stand_in()) is not None
+            }
+
+    def _take_array(self, driver: AnyDriver, array: NDArray[Any], number: int) -> Backing:
+        """The device reads it where it lies, if it can, and otherwise gets a copy."""
+        stand_in = self._stand_ins.get(number)
+        if stand_in and array.flags.c_contiguous:
+            driver.lend(stand_in.span.block.handle, array)
+            return stand_in
+        return self.device.tensor(array).region
+
+    def _run_afresh(
+        self, driver: AnyDriver, queue: int, places: Places, given: list[Backing]
+    ) -> None:
+        regions = self.regions(given)
+        for number in self._exclusive:
+            _require_unshared([regions[slot] for slot in self.schedule.inputs], number)
+        if self.device.guarded:
+            for launch in self.schedule.launches:
+                launch_guarded(launch, regions)
+        elif self.steps:
+            dispatches = self.dispatches(regions)
+            self._recordings.add(places, dispatches)
+            driver.launch(queue, dispatches)
+
+    def _publish(self, inputs: list[Source]) -> None:
+        for number in self._changed:
+            if isinstance(changed := inputs[number], Region):
+                changed.publish()
 
 
 def _require_unshared(inputs: list[Region], changed: int) -> None:

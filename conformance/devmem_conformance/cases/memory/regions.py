@@ -111,6 +111,7 @@ def tensors_keep_shape_and_dtype(device: Device, rng: Generator) -> None:
     for dtype, shape in itertools.product(ELEMENT_TYPES, [(), (1,), (3, 0), (3, 5, 7)]):
         data = sample(rng, shape, dtype).T
         check.exact(device.tensor(data), data, f"{dtype}{list(shape)}")
+    check.equal([len(device.empty((k, 5))) for k in (0, 3)], [0, 3], "the lengths")
 
 
 @case(quick=True)

@@ -83,11 +83,11 @@ def the_report_is_exact_and_later_runs_reserve_nothing(device: Device, rng: Gene
         program = devmem.compile(_ten_operators, x, device=own)
         memory = program.memory
         check.equal(own.stats().driver_allocations, 0, "the allocations before a run")
-        program(x).numpy()
+        program(own.tensor(x)).numpy()
         first = own.stats()
         check.equal(first.peak + own.limits.staging, memory.total_bytes, "the peak with staging")
         for _ in range(100):
-            program(x).numpy()
+            program(own.tensor(x)).numpy()
         check.equal(own.stats(), first, "the statistics after 100 more runs")
 
 

@@ -44,6 +44,21 @@ def ten_queued_results_are_all_kept(device: Device, rng: Generator) -> None:
 
 
 @case(quick=True)
+def an_array_counts_as_it_is_at_the_call(device: Device, rng: Generator) -> None:
+    """Wherever it lies, and although the device may read it there."""
+    program, memory = devmem.compile(chain, _EXAMPLE, device=device), np.zeros(9 * _LENGTH, "u1")
+    dense, odd = (memory[at:][: 4 * _LENGTH].view("i4") for at in (0, 1))
+    places = dense, odd, dense[::-1], memory[: 8 * _LENGTH].view("i4")[::2]
+    inputs, results = sample(rng, (3 * len(places), _LENGTH), "i4"), []
+    for x, place in zip(inputs, 3 * places, strict=True):
+        place[:] = x
+        results.append(program(np.broadcast_to(place, place.shape)))  # which is read-only
+    memory[:] = 0
+    for number, (result, x) in enumerate(zip(results, inputs, strict=True)):
+        check.exact(result, chain_on_the_host(x), f"result {number}")
+
+
+@case(quick=True)
 def a_result_can_be_the_next_input(device: Device, rng: Generator) -> None:
     program, expected = devmem.compile(chain, _EXAMPLE, device=device), sample(rng, _LENGTH, "i4")
     result = device.tensor(expected)
