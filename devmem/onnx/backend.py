@@ -16,7 +16,7 @@ from onnx.backend import base
 
 from devmem import registry
 from devmem.device import Device
-from devmem.errors import DtypeError, Error, InvalidArgument
+from devmem.errors import Error, InvalidArgument
 from devmem.graph.program import manager_for
 from devmem.onnx import host
 from devmem.onnx.loading import ModelProgram, check_input, runnable
@@ -58,9 +58,7 @@ class PreparedModel(base.BackendRep):
             raise InvalidArgument(f"The model takes these inputs: {', '.join(declared)}.")
         arrays = {name: np.asarray(inputs[name]) for name in declared}
         for name, array in arrays.items():
-            check_input(name, declared[name], array.shape)
-            if array.dtype != declared[name].dtype:
-                raise DtypeError(f"Input {name} must be {declared[name].dtype}, not {array.dtype}.")
+            check_input(name, declared[name], array)
         return arrays
 
     def _program(self, arrays: Mapping[str, Array]) -> ModelProgram:

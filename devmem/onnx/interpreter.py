@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from onnx import FunctionProto
@@ -14,6 +15,7 @@ from devmem.graph.tracing import MAX_NODES
 from devmem.onnx import host, rules  # noqa: F401  (importing the rules registers them)
 from devmem.onnx.model import Body, Model, Node, Opsets, Reader, opsets_of
 from devmem.onnx.rule import Deferred, NeedsValue, Value, on_host, rule_for
+from devmem.onnx.tensors import detached
 
 _DEEPEST_CALL = 64
 
@@ -21,13 +23,16 @@ _DEEPEST_CALL = 64
 def check_support(model: Model) -> None:
     """Name all the operators and attributes that devmem lacks, at once."""
     bodies = [model.graph, *(_function_body(each, ()) for each in model.functions.values())]
-    missing = {gap for body in bodies for node in body.walk() for gap in _gaps(model, node)}
-    if missing:
+    _require_support(model, (node for body in bodies for node in body.walk()))
+
+
+def _require_support(model: Model, nodes: Iterable[Node]) -> None:
+    if missing := {gap for node in nodes for gap in _gaps(model, node)}:
         raise Unsupported(f"devmem does not implement: {', '.join(sorted(missing))}.")
 
 
 def _gaps(model: Model, node: Node) -> list[str]:
-    if node.name == "If" or (node.name, node.proto.overload) in model.functions:
+    if node.name == "If" or model.function_of(node):
         return []
     if rule := rule_for(node):
         return [f"the attribute {name} of {node.name}" for name in rule.unknown_attributes(node)]
@@ -100,7 +105,7 @@ class Interpreter:
             raise LimitExceeded(f"The model expands to more than {MAX_NODES:,} nodes.")
         if node.name == "If":
             return self._body(_branch(node, inputs), scope)
-        if (node.name, node.proto.overload) in self._model.functions:
+        if self._model.function_of(node):
             return self._call(node, inputs, opsets)
         _require_inputs(node, inputs)
         # A function passes on the optional inputs that its caller left out.
@@ -109,8 +114,7 @@ class Interpreter:
         types = host.infer(node, given, opsets)
         if host.foldable(node, given, types):
             return host.fold(node, given, opsets)
-        if gaps := _gaps(self._model, node):
-            raise Unsupported(f"devmem does not implement: {', '.join(gaps)}.")
+        _require_support(self._model, [node])
         if rule := rule_for(node):
             results = rule.apply(node, inputs)
             return results if isinstance(results, tuple | list) else [results]
@@ -131,7 +135,7 @@ class Interpreter:
             self._depth -= 1
 
     def _expand(self, node: Node, types: Sequence[bytes], opsets: Opsets) -> Body:
-        if function := self._model.functions.get((node.name, node.proto.overload)):
+        if function := self._model.function_of(node):
             defaults = list(function.attribute_proto)
         else:
             schema: Any = node.schema
@@ -180,7 +184,6 @@ def _without_missing(node: Node, inputs: Sequence[Any]) -> Node:
     names = tuple("" if x is None else name for name, x in zip(node.inputs, inputs, strict=True))
     if names == node.inputs:
         return node
-    proto = type(node.proto)()
-    proto.CopyFrom(node.proto)
+    proto = detached(node.proto)
     proto.input[:] = names
-    return Node(proto, node.name, names, node.outputs, node.attributes, node.schema)
+    return replace(node, proto=proto, inputs=names)

@@ -9,13 +9,14 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from devmem.device import Device
-from devmem.errors import InvalidArgument, InvalidModel, LimitExceeded, ShapeError
+from devmem.errors import DtypeError, InvalidArgument, InvalidModel, LimitExceeded, ShapeError
 from devmem.graph.program import Program, manager_for
 from devmem.memory.manager import MemoryManager
 from devmem.onnx.interpreter import Interpreter, check_support
 from devmem.onnx.model import Body, Input, Model, Source, read
 from devmem.onnx.patterns import join_normalizations
-from devmem.spec import Shape, Spec
+from devmem.onnx.tensors import Array
+from devmem.spec import Spec
 from devmem.tensor import Tensor
 
 _FIRST_SIDE = 224
@@ -61,7 +62,7 @@ class _Forward:
     def __call__(self, *tensors: Tensor) -> Any:
         inputs = dict(zip(self._model.inputs, tensors, strict=True))
         for name, tensor in inputs.items():
-            check_input(name, self._model.inputs[name], tensor.shape)
+            check_input(name, self._model.inputs[name], tensor)
         results = Interpreter(self._model, self._expansions).run(inputs)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -101,7 +102,10 @@ def runnable(source: Source) -> Model:
     return model
 
 
-def check_input(name: str, declared: Input, shape: Shape) -> None:
+def check_input(name: str, declared: Input, value: Tensor | Spec | Array) -> None:
+    if value.dtype != declared.dtype:
+        raise DtypeError(f"Input {name} must be {declared.dtype}, not {value.dtype}.")
+    shape = value.shape
     wanted = shape if declared.shape is None else declared.shape
     if len(wanted) != len(shape) or any(
         isinstance(size, int) and size != given for size, given in zip(wanted, shape, strict=True)
@@ -113,7 +117,7 @@ def check_input(name: str, declared: Input, shape: Shape) -> None:
 def _example(name: str, declared: Input, shape: Sequence[int] | None) -> Spec:
     if shape is not None:
         example = Spec(shape, declared.dtype)
-        check_input(name, declared, example.shape)
+        check_input(name, declared, example)
         return example
     if declared.shape is None:
         raise ShapeError(f"The model gives no rank for input {name}. Pass its shape in `shapes`.")

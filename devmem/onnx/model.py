@@ -16,7 +16,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from devmem.errors import DtypeError, InvalidModel, Unsupported
 from devmem.onnx.files import RawData, parse
-from devmem.onnx.tensors import Array, array_of, dtype_of
+from devmem.onnx.tensors import Array, array_of, detached, dtype_of
 from devmem.spec import Dtype
 from devmem.spill import spilled
 
@@ -93,6 +93,9 @@ class Model:
     functions: dict[tuple[str, str], FunctionProto]
     """By name and overload."""
 
+    def function_of(self, node: Node) -> FunctionProto | None:
+        return self.functions.get((node.name, node.proto.overload))
+
 
 def read(source: Source) -> Model:
     """Nothing in the result refers to the parsed file, and the weights wait on disk."""
@@ -113,7 +116,7 @@ def read(source: Source) -> Model:
         raise InvalidModel(f"The model uses {', '.join(map(repr, graph.free))}, defined nowhere.")
     inputs = {x.name: _input(x) for x in proto.graph.input if x.name in graph.inputs}
     functions = {
-        (_qualified(each.domain, each.name), each.overload): _detached(each)
+        (_qualified(each.domain, each.name), each.overload): detached(each)
         for each in proto.functions
     }
     graph.constants = dict(zip(graph.constants, spilled([*graph.constants.values()]), strict=True))
@@ -170,10 +173,6 @@ def _qualified(domain: str, operator: str) -> str:
     return f"{domain}.{operator}" if _domain(domain) else operator
 
 
-def _detached(message: Any) -> Any:
-    return type(message).FromString(message.SerializeToString())
-
-
 class Reader:
     def __init__(
         self, opsets: Opsets, folder: Path | None, arguments: Iterable[AttributeProto] = ()
@@ -220,8 +219,8 @@ class Reader:
         node = Node(proto, _qualified(domain, proto.op_type), inputs, outputs, {}, None)
         if domain not in self._opsets:
             raise InvalidModel(f"{node} is from a domain that the model does not import.")
-        if onnx.defs.has(proto.op_type, min(self._opsets[domain], NEWEST_OPSET), domain):
-            version = min(self._opsets[domain], NEWEST_OPSET)
+        version = min(self._opsets[domain], NEWEST_OPSET)
+        if onnx.defs.has(proto.op_type, version, domain):
             node.schema = onnx.defs.get_schema(proto.op_type, version, domain)
         for attribute in original.attribute:
             given = self._arguments.get(attribute.ref_attr_name, attribute)
@@ -244,7 +243,7 @@ class Reader:
                 return self.graph(attribute.g, {})
             case AttributeProto.STRING:
                 return attribute.s.decode(errors="replace")
-        return helper.get_attribute_value(_detached(attribute))
+        return helper.get_attribute_value(detached(attribute))
 
 
 def _constant(node: Node) -> Array:

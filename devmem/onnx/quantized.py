@@ -56,10 +56,10 @@ def factors(x: Value, w: Value, axis: int, terms: int) -> tuple[Quantized, Quant
 
 
 def product_scale(x: Quantized, w: Quantized) -> Any:
-    return _in_f32(x.scale) * _in_f32(w.scale)
+    return _widened(x.scale) * _widened(w.scale)
 
 
-def _in_f32(scale: Any) -> Any:
+def _widened(scale: Any) -> Any:
     if isinstance(scale, Tensor) and scale.dtype != np.float32:
         return ops.cast(scale, "float32")
     return scale.astype(np.float32) if isinstance(scale, np.ndarray) else scale

@@ -41,7 +41,7 @@ def array_of(tensor: TensorProto, folder: Path | None, raw: memoryview | None = 
         if folder is None:
             raise InvalidModel(f"{what} has its data in another file. Load the model by its path.")
         # onnx reads the data into the message, and the original would keep it until the end.
-        tensor = TensorProto.FromString(tensor.SerializeToString())
+        tensor = detached(tensor)
         raw = None
     try:
         if raw is None or tensor.HasField("segment"):
@@ -56,3 +56,8 @@ def array_of(tensor: TensorProto, folder: Path | None, raw: memoryview | None = 
     if isinstance(array.base, np.ndarray):  # or programs would each copy it
         array.base.flags.writeable = False
     return array
+
+
+def detached(message: Any) -> Any:
+    """A copy with memory of its own: any part of a parsed message keeps the whole alive."""
+    return type(message).FromString(message.SerializeToString())

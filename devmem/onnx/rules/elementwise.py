@@ -11,6 +11,7 @@ from devmem import ops
 from devmem.errors import InvalidModel
 from devmem.onnx.rule import Data, Value, on_device, require, rule
 from devmem.onnx.tensors import Array, dtype_of
+from devmem.spec import Dtype
 from devmem.tensor import Tensor
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
@@ -195,11 +196,14 @@ def cast_to(x: Tensor, dtype: DTypeLike) -> Tensor:
 @rule("Cast")
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """`saturate` and `round_mode` concern only 8-bit floats, which are refused."""
-    dtype = dtype_of(to, "The result")
-    # Fused operators hand on f32, so a cast from f16 to f16 still has to round.
-    return x if x.dtype == dtype != np.float16 else ops.cast(on_device(x), dtype)
+    return _converted(x, dtype_of(to, "The result"))
 
 
 @rule("CastLike")
-def cast_like(x: Data, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return cast_to(x, like.dtype)
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return _converted(x, like.dtype)
+
+
+def _converted(x: Value, dtype: Dtype) -> Value:
+    # Fused operators hand on f32, so a cast from f16 to f16 still has to round.
+    return x if x.dtype == dtype != np.float16 else ops.cast(on_device(x), dtype)

@@ -64,7 +64,7 @@ def dequantize(
     return replace(value, dtype=dtype_of(output_dtype, "The result")) if output_dtype else value
 
 
-def _in_f32(x: Value, scale: Value, zero: Value | None, axis: int = 1) -> Quantized:
+def _real(x: Value, scale: Value, zero: Value | None, axis: int = 1) -> Quantized:
     return replace(Quantized.of(on_device(x), scale, zero, axis), dtype=_FLOAT32)
 
 
@@ -110,7 +110,7 @@ def linear_conv(
     group: int = 1,
     **geometry: Unpack[Geometry],
 ) -> Tensor:
-    image, filters = _in_f32(x, x_scale, x_zero), _in_f32(w, w_scale, w_zero, 0)
+    image, filters = _real(x, x_scale, x_zero), _real(w, w_scale, w_zero, 0)
     y = windows.conv(image, filters, _real_bias(bias, image, filters), group=group, **geometry)
     return quantize(y, y_scale, y_zero)
 
@@ -126,7 +126,7 @@ def linear_matmul(
     y_scale: Value,
     y_zero: Value,
 ) -> Tensor:
-    y = neural.matmul(_in_f32(a, a_scale, a_zero, -2), _in_f32(b, b_scale, b_zero, -1))
+    y = neural.matmul(_real(a, a_scale, a_zero, -2), _real(b, b_scale, b_zero, -1))
     return quantize(y, y_scale, y_zero, axis=-2)
 
 
@@ -146,7 +146,7 @@ def linear_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    left, right = _in_f32(a, a_scale, a_zero), _in_f32(b, b_scale, b_zero, 0 if transB else 1)
+    left, right = _real(a, a_scale, a_zero), _real(b, b_scale, b_zero, 0 if transB else 1)
     bias = _real_bias(c, left, right)
     y = neural.gemm(left, right, bias, alpha=alpha, beta=alpha, transA=transA, transB=transB)
     return y if y_scale is None else _to_bytes(y, y_scale, y_zero, a)
@@ -156,24 +156,23 @@ def _real_bias(bias: Tensor | None, x: Quantized, w: Quantized) -> Tensor | None
     return None if bias is None else ops.dequantize(bias, product_scale(x, w), axis=-1)
 
 
-def _binary(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
-    @rule(f"com.microsoft.QLinear{name}")
-    def apply(
-        a: Data,
-        a_scale: Value,
-        a_zero: Value | None,
-        b: Data,
-        b_scale: Value,
-        b_zero: Value | None,
-        y_scale: Value,
-        y_zero: Value | None = None,
-    ) -> Tensor:
-        y = function(_in_f32(a, a_scale, a_zero).tensor(), _in_f32(b, b_scale, b_zero).tensor())
-        return _to_bytes(y, y_scale, y_zero, a)
+def _binary(
+    function: Callable[[Tensor, Tensor], Tensor],
+    a: Data,
+    a_scale: Value,
+    a_zero: Value | None,
+    b: Data,
+    b_scale: Value,
+    b_zero: Value | None,
+    y_scale: Value,
+    y_zero: Value | None = None,
+) -> Tensor:
+    y = function(_real(a, a_scale, a_zero).tensor(), _real(b, b_scale, b_zero).tensor())
+    return _to_bytes(y, y_scale, y_zero, a)
 
 
-_binary("Add", ops.add)
-_binary("Mul", ops.multiply)
+rule("com.microsoft.QLinearAdd")(partial(_binary, ops.add))
+rule("com.microsoft.QLinearMul")(partial(_binary, ops.multiply))
 
 
 def _unary(function: Callable[[Tensor], Tensor], x: Tensor, parameters: tuple[Any, ...]) -> Tensor:
@@ -181,7 +180,7 @@ def _unary(function: Callable[[Tensor], Tensor], x: Tensor, parameters: tuple[An
         raise InvalidModel("It needs a scale for its input and one for its result.")
     x_scale, x_zero, y_scale = parameters[:3]
     y_zero = parameters[3] if len(parameters) == 4 else None
-    return _to_bytes(function(_in_f32(x, x_scale, x_zero).tensor()), y_scale, y_zero, x)
+    return _to_bytes(function(_real(x, x_scale, x_zero).tensor()), y_scale, y_zero, x)
 
 
 @rule("com.microsoft.QLinearGlobalAveragePool")
@@ -224,5 +223,5 @@ def linear_softmax(x: Data, *parameters: Value, opset: int, axis: int = -1) -> T
 def linear_concat(y_scale: Value, y_zero: Value, *triples: Value, axis: int) -> Tensor:
     if not triples or len(triples) % 3:
         raise InvalidModel("It needs a tensor, a scale and a zero point for each part.")
-    parts = [_in_f32(*triples[k : k + 3]) for k in range(0, len(triples), 3)]  # type: ignore[arg-type]
+    parts = [_real(*triples[k : k + 3]) for k in range(0, len(triples), 3)]  # type: ignore[arg-type]
     return ops.concat([quantize(part, y_scale, y_zero) for part in parts], axis)
