@@ -12,10 +12,13 @@ from numpy.typing import NDArray
 
 from devmem.errors import DtypeError, InvalidArgument, ShapeError, Unsupported
 from devmem.graph.program import Program
+from devmem.graph.tracing import Graph
 from devmem.graph.trees import map_tensors, tensors_in
+from devmem.halos import Halo, derive, too_small, try_on_noise
 from devmem.pickling import Recipe
-from devmem.spec import Shape, Spec, whole_number
+from devmem.spec import Spec, whole_number
 from devmem.tensor import Tensor
+from devmem_shaders.sizes import ceil_divide, round_up
 
 if importlib.util.find_spec("dask") is None:
     raise Unsupported("devmem.dask needs Dask. Install devmem with its 'dask' extra.")
@@ -27,8 +30,8 @@ from dask.delayed import delayed
 __all__ = ["map_images", "map_tiles"]
 
 Array = NDArray[Any]
-_SAMPLE_MARGIN = 16
-"""How far beyond the halo the check looks."""
+_SAMPLE_SIDE = 384
+"""Of the tile that is traced. The usual products of strides divide it."""
 
 
 def map_images(program: Program, images: Any) -> Any:
@@ -38,7 +41,7 @@ def map_images(program: Program, images: Any) -> Any:
     """
     example = _only_input(program, images)
     batched = len(example.shape) == images.ndim
-    results = program.trace(Spec((1,) * batched + images.shape[1:], images.dtype))
+    results = program.trace(Spec((1,) * batched + images.shape[1:], images.dtype)).results
     if batched and any(result.shape[:1] != (1,) for result in tensors_in(results)):
         raise ShapeError("The program takes a batch, so each result must start with that axis.")
     images = images.rechunk(dict.fromkeys(range(1, images.ndim), -1))
@@ -48,40 +51,81 @@ def map_images(program: Program, images: Any) -> Any:
 
 
 def map_tiles(
-    program: Program, image: Any, halo: int, *, axes: Sequence[int] = (0, 1), check: bool = True
+    program: Program,
+    image: Any,
+    halo: int | None = None,
+    *,
+    axes: Sequence[int] = (0, 1),
+    check: bool = True,
 ) -> Any:
-    """Run a program on each chunk of one image, with `halo` pixels of its neighbours around it.
+    """Run a program on each chunk of one image, with enough of its neighbours' pixels around it.
 
     The image's own edges get no halo, so the operators' borders apply there as in one whole run.
-    Results must keep the image's size along `axes`. With `check`, two runs on noise in this process
-    refuse a halo that is too small.
+    Results must keep the image's size along `axes`. The halo follows from the program's operators.
+    Give `halo` where it cannot, as for a kernel of your own. `check` refuses one that is too small.
     """
     _only_input(program, image)
-    halo = whole_number(halo, "halo")
+    halo = None if halo is None else whole_number(halo, "halo")
     axes = sorted({whole_number(axis, "An axis") for axis in axes})
     if not axes or axes[-1] >= image.ndim:
         raise ShapeError(f"Cannot tile an image of shape {image.shape} along the axes {axes}.")
-    side = 4 * (halo + _SAMPLE_MARGIN)
-    shape = tuple(side if axis in axes else n for axis, n in enumerate(image.shape))
-    results = program.trace(Spec(shape, image.dtype))
+    side = _SAMPLE_SIDE if len(axes) <= 2 else _SAMPLE_SIDE // 4
+    graphs = [_trace_tile(program, image, axes, n) for n in (side, 2 * side)]
+    if halo is not None and not check:
+        needs = dict.fromkeys(axes, Halo(halo))
+    else:
+        needs = _halos(program, graphs, axes, halo)
+    image = image.rechunk(
+        [_chunks(sizes, needs[k]) if k in axes else -1 for k, sizes in enumerate(image.chunks)]
+    )
+    depth = {
+        k: round_up(x.pixels, x.period) if image.numblocks[k] > 1 else 0 for k, x in needs.items()
+    }
+    results = graphs[0].results
     layouts = [Spec(x.shape, x.dtype) for x in tensors_in(results)]
-    for layout in layouts:
-        if any(layout.shape[axis : axis + 1] != (side,) for axis in axes):
+    arrays = iter(_map(_run_tile, program, overlap(image, depth, "none"), axes, layouts))
+    return map_tensors(lambda _: trim_internal(next(arrays), depth, "none"), results)
+
+
+def _trace_tile(program: Program, image: Any, axes: Sequence[int], side: int) -> Graph:
+    shape = tuple(side if axis in axes else n for axis, n in enumerate(image.shape))
+    graph = program.trace(Spec(shape, image.dtype))
+    for result in tensors_in(graph.results):
+        if any(result.shape[axis : axis + 1] != (side,) for axis in axes):
             raise ShapeError(
                 f"Tiles must keep their size along the axes {axes}, but the program makes "
-                f"{layout.shape} of {shape}."
+                f"{result.shape} of {shape}."
             )
-    if check:
-        _check_halo(program, Spec(shape, image.dtype), axes, halo)
-    chunks = [
-        ensure_minimum_chunksize(min(halo, sum(sizes)), sizes) if axis in axes else -1
-        for axis, sizes in enumerate(image.chunks)
-    ]
-    image = image.rechunk(chunks)
-    depth = {axis: halo if image.numblocks[axis] > 1 else 0 for axis in axes}
-    tiles = overlap(image, depth, "none")
-    arrays = iter(_map(_run_tile, program, tiles, axes, layouts))
-    return map_tensors(lambda _: trim_internal(next(arrays), depth, "none"), results)
+    return graph
+
+
+def _halos(
+    program: Program, graphs: list[Graph], axes: Sequence[int], given: int | None
+) -> dict[int, Halo]:
+    small, large = graphs
+    try:
+        needs = {axis: derive(small, large, axis) for axis in axes}
+    except Unsupported:
+        if given is None:
+            raise
+        try_on_noise(program, Spec(small.inputs[0].shape, small.inputs[0].dtype), axes, given)
+        return dict.fromkeys(axes, Halo(given))
+    if given is not None and given < (needed := max(need.pixels for need in needs.values())):
+        raise too_small(given, needed)
+    return {axis: need._replace(pixels=given or need.pixels) for axis, need in needs.items()}
+
+
+def _chunks(sizes: Sequence[int], halo: Halo) -> tuple[int, ...]:
+    """Near these sizes, but whole periods, and long enough."""
+    periods, rest = divmod(sum(sizes), halo.period)
+    if rest:
+        raise ShapeError(
+            f"The program's strides need a multiple of {halo.period} pixels along each tiled axis, "
+            f"not {sum(sizes)}. Pad the image with `dask.array.pad`."
+        )
+    counts = np.diff(np.cumsum([0, *sizes]) // halo.period).tolist()
+    least = min(ceil_divide(max(halo.pixels, halo.travel), halo.period) + 1, periods)
+    return tuple(count * halo.period for count in ensure_minimum_chunksize(least, counts))
 
 
 def _only_input(program: Program, array: Any) -> Spec:
@@ -138,43 +182,3 @@ def _run_images(images: Array, recipe: Recipe, batched: bool, layouts: list[Spec
         for stack, result in zip(stacks, results, strict=True):
             stack[number : number + 1] = result
     return stacks
-
-
-def _check_halo(program: Program, spec: Spec, axes: Sequence[int], halo: int) -> None:
-    """Move a window by one pixel into other noise. Beyond the halo, its results must not change."""
-
-    def window(start: int, stop: int) -> tuple[slice, ...]:
-        return tuple(slice(start, stop) if k in axes else slice(None) for k in range(axes[-1] + 1))
-
-    first, second = _noise((2, *spec.shape), spec.dtype)
-    start, stop = _SAMPLE_MARGIN, spec.shape[axes[0]] - _SAMPLE_MARGIN
-    second[window(start + 1, stop + 1)] = first[window(start, stop)]
-    pairs = list(zip(_run(program, first), _run(program, second), strict=True))
-
-    def suffices(n: int) -> bool:
-        here, there = window(start + n, stop - n), window(start + n + 1, stop - n + 1)
-        return all(_agree(a[here], b[there]) for a, b in pairs)
-
-    if not suffices(halo):
-        needed = next(filter(suffices, range(halo, (stop - start) // 2)), None)
-        if needed is None:
-            raise InvalidArgument(
-                f"A halo of {halo} is too small by far, or the program's results depend on "
-                "position or on the whole image. Tiles would differ from one whole run."
-            )
-        raise InvalidArgument(f"A halo of {halo} is too small: the program reads {needed} pixels.")
-
-
-def _noise(shape: Shape, dtype: np.dtype[Any]) -> Array:
-    rng = np.random.default_rng(0)
-    noise = rng.random(shape) if dtype.kind == "f" else rng.integers(0, 256, shape)
-    return (noise % 2 if dtype.kind == "b" else noise).astype(dtype)
-
-
-def _agree(a: Array, b: Array) -> bool:
-    if a.dtype.kind != "f":
-        return np.array_equal(a, b)
-    # Sums round differently at other places in a kernel's tile.
-    scale = float(np.abs(a[np.isfinite(a)]).max(initial=0))
-    tolerance = scale * max(1e-4, 2 * float(np.finfo(a.dtype).eps))
-    return np.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True)

@@ -48,7 +48,7 @@ def dask():
     import dask.array as da
     import distributed  # noqa: F401
 
-    tiled = devmem.dask.map_tiles(blur("cpu"), da.from_array(RAMP, 32), halo=2)
+    tiled = devmem.dask.map_tiles(blur("cpu"), da.from_array(RAMP, 32))
     assert np.array_equal(tiled.compute()[:, 2:-2], RAMP[:, 2:-2])
 
 

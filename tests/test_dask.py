@@ -12,6 +12,7 @@ import pytest
 from distributed import Client, LocalCluster, Nanny
 
 import devmem
+import devmem_shaders as kl
 from devmem import errors, ops
 from devmem.dask import map_images, map_tiles
 
@@ -37,9 +38,20 @@ def expected(image):
     return image
 
 
+@devmem.kernel
+def shift_down(out: kl.Buffer, x: kl.Buffer):
+    row, column = kl.position()
+    out[row, column] = x[kl.maximum(row - 3, 0), column]
+
+
+def shifted_by_own_kernel(x):
+    shift_down(out := x.device.empty(x.shape, x.dtype), x, grid=x.shape)
+    return out
+
+
 @pytest.mark.parametrize("chunks", [(40, 50), (47, 128), (3, 127), (96, 128)])
 def test_tiles_equal_one_whole_run(chunks):
-    tiled = map_tiles(compiled(blur_twice), da.from_array(IMAGES[0], chunks), halo=4)
+    tiled = map_tiles(compiled(blur_twice), da.from_array(IMAGES[0], chunks))
     assert (tiled.shape, tiled.dtype) == (IMAGES[0].shape, np.uint8)
     assert np.array_equal(tiled.compute(), expected(IMAGES[0]))
 
@@ -47,7 +59,7 @@ def test_tiles_equal_one_whole_run(chunks):
 def test_tiles_with_channels_and_several_results():
     colour = np.dstack(IMAGES[:3])
     program = compiled(lambda x: {"all": blur_twice(x), "green": blur_twice(x[..., 1])}, colour)
-    (results,) = dask.compute(map_tiles(program, da.from_array(colour, (48, 64, 1)), halo=4))
+    (results,) = dask.compute(map_tiles(program, da.from_array(colour, (48, 64, 1))))
     assert np.array_equal(results["all"], expected(colour))
     assert np.array_equal(results["green"], expected(IMAGES[1]))
 
@@ -65,7 +77,17 @@ def test_images_one_by_one_or_as_batches_of_one():
     ("function", "halo", "message"),
     [
         (blur_twice, 2, "too small: the program reads 4 pixels"),
-        (lambda x: x - x[:1], 4, "the whole image"),
+        (lambda x: x - x[:1], 4, "one row or column over the whole image"),
+        (lambda x: x - x[0], None, "picks one place"),
+        (lambda x: ops.canny(x, 50, 150), None, "canny, whose hysteresis follows an edge"),
+        (lambda x: ops.canny(x, 50, 150), 30, "canny, whose hysteresis follows an edge"),
+        (lambda x: ops.max(x) - x, None, "takes the max along a tiled axis"),
+        (lambda x: ops.cumsum(x, 1), None, "a running sum"),
+        (lambda x: ops.softmax(ops.cast(x, "float32")), None, "a softmax"),
+        (lambda x: ops.flip(x, 0), None, "reverses"),
+        (lambda x: ops.transpose(x), None, "grows with their position"),
+        (lambda x: ops.pad(x, 1, "wrap")[2:, 2:], None, "the opposite one"),
+        (shifted_by_own_kernel, 2, "too small: the program reads 3 pixels"),
         (lambda x: x[::2], 4, "must keep their size"),
         (blur_twice, -1, "whole number"),
     ],
@@ -73,6 +95,43 @@ def test_images_one_by_one_or_as_batches_of_one():
 def test_tiles_that_would_differ_are_refused(function, halo, message):
     with pytest.raises(errors.InvalidArgument, match=message):
         map_tiles(compiled(function), da.from_array(IMAGES[0], 32), halo)
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (shifted_by_own_kernel, "a kernel of your own"),
+        (lambda x: x + np.arange(x.shape[1]).astype(np.uint8), "from the image's size"),
+        (lambda x: ops.pad(x[:50], ((0, x.shape[0] - 50), (0, 0))), "from the image's size"),
+        (lambda x: ops.scale(ops.scale(x, (64, 64)), x.shape), "not a power of two"),
+    ],
+)
+def test_a_halo_that_cannot_be_derived_is_asked_for(function, cause):
+    with pytest.raises(errors.Unsupported, match=f"{cause}.*`halo=`"):
+        map_tiles(compiled(function), da.from_array(IMAGES[0], 32))
+
+
+def test_a_given_halo_serves_a_kernel_of_ones_own():
+    tiled = map_tiles(compiled(shifted_by_own_kernel), da.from_array(IMAGES[0], (48, 64)), 3)
+    assert np.array_equal(tiled.compute(), IMAGES[0][np.maximum(np.arange(96) - 3, 0)])
+
+
+def test_an_unchecked_halo_is_taken_as_given():
+    tiled = map_tiles(compiled(blur_twice), da.from_array(IMAGES[0], (48, 128)), 0, check=False)
+    assert np.array_equal(tiled.compute(), np.vstack([*map(expected, np.split(IMAGES[0], 2))]))
+
+
+def halved_and_doubled(x):
+    return ops.scale(ops.gaussian_pyramid(x, 3)[2], x.shape)
+
+
+def test_strides_move_the_cuts_to_their_multiples():
+    program = compiled(halved_and_doubled)
+    tiled = map_tiles(program, da.from_array(IMAGES[0], ((1, 49, 46), 67)))
+    assert tiled.chunks == ((48, 48), (64, 64))
+    assert np.array_equal(tiled.compute(), program(IMAGES[0]).numpy())
+    with pytest.raises(errors.ShapeError, match="a multiple of 4 pixels"):
+        map_tiles(program, da.from_array(IMAGES[0, :95], 48))
 
 
 def test_a_cluster_of_two_backends_outlives_a_killed_worker(tmp_path):
@@ -121,7 +180,7 @@ def test_a_cluster_of_two_backends_outlives_a_killed_worker(tmp_path):
             (tmp_path / "killed").touch()
             assert np.array_equal(future.result(timeout=120), [*map(expected, IMAGES)])
             traces = [line.split()[:2] for line in (tmp_path / "traces").read_text().splitlines()]
-            tiled = map_tiles(program, da.from_array(IMAGES[0], (48, 64)), halo=4)
+            tiled = map_tiles(program, da.from_array(IMAGES[0], (48, 64)))
             assert np.array_equal(tiled.compute(), expected(IMAGES[0]))
     for_workers = [[name for pid, name in traces if int(pid) == one] for one in workers.values()]
     assert sorted(for_workers) == sorted([["cpu"], [others[0]]])

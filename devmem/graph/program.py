@@ -127,13 +127,13 @@ class Program:
             self._current = self._configure(signatures)
         return Profile.of(self.device, time_launches(self._latest(), sources, repeats))
 
-    def trace(self, *examples: Spec) -> Any:
-        """The results for such inputs, as tensors without contents. Nothing is built or planned."""
+    def trace(self, *examples: Spec) -> Graph:
+        """The operator calls and the results for such inputs. Nothing is built or planned."""
         signatures = _signatures_of(examples)
         self._check(signatures)
         graph = Graph(self.device, signatures)
         graph.trace(self._function)
-        return graph.results
+        return graph
 
     def __reduce__(self) -> tuple[Any, ...]:
         from devmem.pickling import Recipe

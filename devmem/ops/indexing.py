@@ -110,7 +110,7 @@ def pad(x: Tensor, pad_width: Any, mode: str = "constant", value: float = 0) -> 
     check_tensor("pad: x", x)
     one_of("pad: mode", mode, PAD_MODES)
     filler = Expression.number("pad", value, x.dtype)
-    widths = _pad_widths(pad_width, x.ndim)
+    widths = pad_widths(pad_width, x.ndim)
     for axis, (before, after) in enumerate(widths):
         kept = range(max(-before, 0), x.shape[axis] - max(-after, 0))
         if kept.stop < kept.start:
@@ -138,7 +138,7 @@ def pad(x: Tensor, pad_width: Any, mode: str = "constant", value: float = 0) -> 
     return out
 
 
-def _pad_widths(pad_width: Any, rank: int) -> list[tuple[int, int]]:
+def pad_widths(pad_width: Any, rank: int) -> list[tuple[int, int]]:
     try:
         widths = np.broadcast_to(pad_width, (rank, 2))
         if widths.dtype.kind in "iu" or rank == 0:

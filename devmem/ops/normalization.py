@@ -37,7 +37,7 @@ from devmem_shaders.kernels.normalization import (
 from devmem_shaders.kernels.slide import Pooling
 from devmem_shaders.kernels.window import Slide, Window
 
-_RESPONSE_AXES = {"cross_map": (1,), "in_map_1d": (3,), "in_map_2d": (2, 3)}
+RESPONSE_AXES = {"cross_map": (1,), "in_map_1d": (3,), "in_map_2d": (2, 3)}
 
 
 def softmax(x: Tensor, axis: int = -1, beta: float = 1.0) -> Tensor:
@@ -134,7 +134,7 @@ def local_response_norm(
     """
     name = "local_response_norm"
     check_tensor(f"{name}: x", x, rank=4, dtypes=FLOATS)
-    axes = _RESPONSE_AXES[one_of(f"{name}: mode", mode, _RESPONSE_AXES)]
+    axes = RESPONSE_AXES[one_of(f"{name}: mode", mode, RESPONSE_AXES)]
     size = integer(f"{name}: size", size, least=1)
     if size % 2 == 0:
         raise InvalidArgument(f"{name}: size must be odd, not {size}.")
