@@ -23,7 +23,9 @@ def halves_the_pool_and_the_weights(device: Device, rng: Generator) -> None:
     full = devmem.compile(layers, x, device=device)
     half = devmem.compile(layers, x, device=device, precision="float16")
     check.equal(2 * half.memory.pool_bytes, full.memory.pool_bytes, "twice the pool")
-    check.equal(2 * half.memory.constant_bytes, full.memory.constant_bytes, "twice the weights")
+    padding = half.memory.constant_bytes - full.memory.constant_bytes // 2
+    alignment = device.limits.binding_alignment  # of each layer's packed weights
+    check.that(0 <= padding < 3 * alignment, f"the weights take {padding} bytes more than half")
     expected, rounded = x, w.astype(np.float16).astype(np.float64)
     for _ in range(3):
         expected = np.maximum(expected.astype(np.float16) @ rounded, 0)
