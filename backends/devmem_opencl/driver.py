@@ -28,7 +28,7 @@ from devmem_opencl.errors import translated
 from devmem_opencl.images import ImageBlock
 
 _PAGE = 4096
-_MOST_HELD = 64
+_MOST_HELD = 32
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 _MOST_ITEMS = cl.kernel_work_group_info.WORK_GROUP_SIZE
 _COMPLETE = cl.command_execution_status.COMPLETE
@@ -188,11 +188,25 @@ class OpenClDriver(Driver[Block, Kernel, cl.Event]):
         if held := self._held[queue]:
             self._held[queue] = []
             try:
-                self._enqueue(queue, held)
+                # With fewer, somebody is about to wait for them, so the first should start at once.
+                if len(held) >= _MOST_HELD and self._in_host_memory:
+                    self._enqueue_behind_gate(queue, held)
+                else:
+                    self._enqueue(queue, held)
             except (DriverError, OutOfDeviceMemory) as error:
                 # Calls that have already returned would be dropped without a trace.
                 raise DeviceLost(str(error)) from error
         return self._queues[queue]
+
+    @translated
+    def _enqueue_behind_gate(self, queue: int, recording: list[Command]) -> None:
+        """Otherwise PoCL's threads finish each command, sleep, and must be woken for the next."""
+        gate = cl.UserEvent(self._context)
+        try:
+            cl.enqueue_barrier(self._queues[queue], wait_for=[gate])
+            self._enqueue(queue, recording)
+        finally:
+            gate.set_status(_COMPLETE)
 
     @translated
     def _enqueue(self, queue: int, recording: list[Command]) -> None:

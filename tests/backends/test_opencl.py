@@ -141,3 +141,10 @@ def test_a_launch_that_fails_after_its_call_returned_loses_the_device(pocl, monk
                 out.numpy()
         with pytest.raises(DeviceLost):  # rather than the zeros
             out.numpy()
+
+
+def test_many_small_launches_run_in_order(pocl):
+    x = pocl.tensor(np.zeros(4, np.int32))
+    for _ in range(100):
+        x = x + 1
+    assert x.numpy().tolist() == [100] * 4
