@@ -27,7 +27,7 @@ class Case(NamedTuple):
     shape: tuple[int, ...] = (1, 3, 224, 224)
 
 
-_TUNED = [
+TUNED = [
     Case("ResNet-18", "resnet18"),
     Case("ResNet-50", "resnet50"),
     Case("MobileNetV3-small", "mobilenetv3_small"),
@@ -47,9 +47,9 @@ _HELD_OUT = [
 
 def run(bench: Bench) -> None:
     weights = " (seeded random weights)" if bench.seeded_weights else ""
-    for title, cases in (("Networks", _TUNED), ("Networks, held-out shapes", _HELD_OUT)):
+    for title, cases in (("Networks", TUNED), ("Networks, held-out shapes", _HELD_OUT)):
         tables = [(device, bench.table(title + weights, device)) for device in bench.devices]
-        for case, model, inputs in _materials(bench, cases):
+        for case, model, inputs in materials(bench, cases):
             check = close_to(runtimes.onnx_runtime(model, inputs, bench.threads)(), _TOLERANCE)
             for device, table in tables:
                 memory: dict[str, str] = {}
@@ -62,7 +62,7 @@ def run(bench: Bench) -> None:
                 )
 
 
-def _materials(bench: Bench, cases: Sequence[Case]) -> Iterator[tuple[Case, Path, Inputs]]:
+def materials(bench: Bench, cases: Sequence[Case]) -> Iterator[tuple[Case, Path, Inputs]]:
     random = np.random.default_rng(0)
     for case in cases:
         if not bench.wants(case.name):
@@ -70,7 +70,7 @@ def _materials(bench: Bench, cases: Sequence[Case]) -> Iterator[tuple[Case, Path
         if case.network != _MINILM:
             seeded = bench.seeded_weights or case.network not in networks.REPOSITORIES
             image = random.standard_normal(case.shape, np.float32)
-            if not seeded and case in _TUNED:
+            if not seeded and case in TUNED:
                 image = photos.preprocess(photos.sample("chelsea"))
             yield case, networks.model_path(case.network, seeded=seeded), [image]
         elif not bench.seeded_weights:  # It exists only as a download.

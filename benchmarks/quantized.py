@@ -1,4 +1,4 @@
-"""8-bit operators and a network beside ONNX Runtime, which runs on the CPU."""
+"""8-bit operators and networks, beside ONNX Runtime and OpenVINO on the CPU."""
 
 import tempfile
 from collections.abc import Iterator
@@ -6,14 +6,14 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 import devmem
-from benchmarks import runtimes
-from benchmarks.harness import Bench, Run, close_to
+from benchmarks import networks, runtimes
+from benchmarks.harness import Bench, Check, close_to
 from benchmarks.operators import Array, Case, onnx_runtime, with_devmem
 from benchmarks.runtimes.with_onnxruntime import quantized_model
 from devmem import Tensor, ops
-from devmem.demo import networks, photos
 
 _MATRICES = [(1, 1024, 1000), (64, 64, 64), (128, 384, 1536), (1024, 1024, 1024)]
 _CONVOLUTIONS = {
@@ -25,35 +25,43 @@ _CONVOLUTIONS = {
 }
 _SCALE, _ZERO = np.float32(1 / 64), np.uint8(120)
 _OUT_SCALE = np.float32(1 / 2)
+_OPSET = 17
+"""Scales for each channel need 13 or later."""
 
 
 def run(bench: Bench) -> None:
     _operators(bench)
-    if bench.wants("ResNet-18"):
+    tables = [(device, bench.table("8-bit networks", device)) for device in bench.devices]
+    for case, source, inputs in networks.materials(bench, networks.TUNED):
         with tempfile.TemporaryDirectory() as folder:
-            _network(bench, Path(folder, "resnet18.onnx"))
+            model = _quantized(source, Path(folder, "model.onnx"), inputs)
+            check = _as_exact_as_onnx_runtime(source, model, inputs, bench.threads)
+            for device, table in tables:
+                # The other peers would compute in floats.
+                peers = networks.peers(model, inputs, devmem.device("cpu"), bench.threads)
+                ours = partial(networks.with_devmem, model, inputs, device, {})
+                table.compare(case.name, ours=ours, peers=peers, check=check)
 
 
-def _network(bench: Bench, model: Path) -> None:
-    """From a host array to a host array, with u8 activations, which suit ONNX Runtime best."""
-    image = photos.preprocess(photos.sample("chelsea"))
-    source = networks.model_path("resnet18", seeded=bench.seeded_weights)
-    quantized_model(source, model, "QDQ", "QUInt8", [{"image": image}])
-    peer = partial(runtimes.onnx_runtime, model, image, bench.threads)
-    expected = peer()()
+def _quantized(source: Path, target: Path, inputs: list[Array]) -> Path:
+    """As ONNX Runtime advises: u8 activations, whose ranges a transformer finds as it runs."""
+    from onnxruntime import quantization
 
-    def ours(device: devmem.Device) -> Run:
-        program = devmem.onnx.load(model, device)
-        return lambda: program(image).numpy()
+    if len(inputs) > 1:
+        quantization.quantize_dynamic(source, target)
+        return target
+    model = onnx.version_converter.convert_version(onnx.load(source), _OPSET)
+    onnx.save(model, target)
+    samples = [{model.graph.input[0].name: inputs[0]}]
+    return quantized_model(target, target, "QDQ", "QUInt8", samples)
 
-    for device in bench.devices:
-        bench.table("8-bit networks", device).compare(
-            "ResNet-18",
-            ours=partial(ours, device),
-            peers={"ONNX Runtime": peer},
-            # A rounding that falls the other way moves a logit by a few of its 256 steps.
-            check=close_to(expected, 8 * np.ptp(expected) / 255),
-        )
+
+def _as_exact_as_onnx_runtime(
+    source: Path, model: Path, inputs: list[Array], threads: int
+) -> Check:
+    """One rounding that falls the other way spreads, so results are held against the f32 ones."""
+    exact, theirs = (runtimes.onnx_runtime(path, inputs, threads)() for path in (source, model))
+    return close_to(exact, 1.5 * np.abs(theirs - exact).max())
 
 
 def _operators(bench: Bench) -> None:

@@ -16,6 +16,16 @@ bytes, use `table.add`.
 
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.table import NotMeasured, Prepare, Table
-from benchmarks.harness.timing import Run, WrongResult, close_to, repeated
+from benchmarks.harness.timing import Check, Run, WrongResult, close_to, repeated
 
-__all__ = ["Bench", "NotMeasured", "Prepare", "Run", "Table", "WrongResult", "close_to", "repeated"]
+__all__ = [
+    "Bench",
+    "Check",
+    "NotMeasured",
+    "Prepare",
+    "Run",
+    "Table",
+    "WrongResult",
+    "close_to",
+    "repeated",
+]
