@@ -16,7 +16,7 @@ from devmem.graph.operator import constant, empty, launch, target
 from devmem.ops.elementwise import assign, cast
 from devmem.ops.expression import Expression
 from devmem.ops.layout import broadcast, permuted, view
-from devmem.ops.product import CACHED_WEIGHT_BYTES, in_one_row
+from devmem.ops.product import Plan, in_one_row, launch_product
 from devmem.ops.views import copy, dense
 from devmem.spec import Dtype
 from devmem.tensor import Tensor
@@ -61,12 +61,20 @@ def multiply_quantized(
         return
     depthwise = depth == count == 1 and groups > 1
     x_type = x.dtype if depthwise else _best_for_dot_products(x.dtype)
+    shift = _centre(x_type) - _centre(x.dtype)
+    # After a ReLU the zero point is 0, and products of bytes can skip the padding as floats do.
+    skips_padding = not depthwise and isinstance(x_zero, int) and x_zero + shift == 0
     x_zero = x_zero if isinstance(x_zero, Tensor) else constant(x_zero, x.dtype)
-    staged = _staged(x, x_zero, window, x_type, depthwise=depthwise)
-    x_zero = cast(x_zero, _I32) + (_centre(x_type) - _centre(x.dtype))
+    staged = _staged(x, x_zero, Window() if skips_padding else window, x_type, depthwise=depthwise)
+    window = window if skips_padding else window.unpadded()
+    x_zero = cast(x_zero, _I32) + shift
     weights = filters if depthwise else _pack(filters)
     moved = 0 if depthwise else _centre(filters.dtype)
     run = _sum_terms if depthwise else _sum_bytes
+    symmetric = isinstance(filter_zeros, int) and filter_zeros == moved
+    if symmetric and skips_padding:
+        run(out, epilogue, staged, weights, window)
+        return
 
     def sums(shape: Sequence[int], x: Tensor, weights: Tensor, window: Window) -> Tensor:
         result = empty(shape, _I32, (1, 2, 3, 0, 4))
@@ -76,7 +84,7 @@ def multiply_quantized(
     ones = constant(np.ones(staged.shape[-1], x_type))
     ones = broadcast(ones, (groups, 1, height, width, ones.size))
     filter_sums = sums((groups, 1, 1, 1, count), ones, weights, Window(Slide(height), Slide(width)))
-    if isinstance(filter_zeros, int) and filter_zeros == moved:
+    if symmetric:
         exact = Expression(Apply("subtract", (0, 1)), (None, filter_sums * x_zero), _I32)
     else:
         zeros = constant(filter_zeros, _I32) if isinstance(filter_zeros, int) else filter_zeros
@@ -146,8 +154,8 @@ def _largest_tile() -> Tile:
     machine = target()
     # Without an instruction of its own, a dot product needs registers for its widened operands.
     roomy = machine.byte_dot in ("vnni", "sdot")
-    pixels = 8 if machine.emulated else 6 if roomy else 4
-    return Tile(pixels, 4 if roomy and machine.registers >= 32 else 2, machine.lanes())
+    pixels = 8 if machine.emulated else machine.registers // 2 - 2 if roomy else 4
+    return Tile(pixels, 2, machine.lanes())
 
 
 def _pack(filters: Tensor) -> Tensor:
@@ -158,24 +166,21 @@ def _pack(filters: Tensor) -> Tensor:
     shape = (ceil_divide(count, panel_width), height * width, ceil_divide(depth, 4), panel_width)
     packed = empty((groups if filters.strides[0] else 1, *shape), _I32)
     launch(kernels.pack_bytes, (*packed.shape[:4], vectors), packed, filters, lanes)
-    return broadcast(packed, (groups, *shape))
+    rows = packed.reshape(packed.shape[0], shape[0], -1, panel_width)
+    return broadcast(rows, (groups, *rows.shape[1:]))
 
 
 def _sum_bytes(
     out: Tensor, epilogue: Expression, x: Tensor, packed: Tensor, window: Window
 ) -> None:
-    groups, panels, *_, panel_width = packed.shape
-    pixels, (most_pixels, _, lanes) = prod(out.shape[1:4]), _largest_tile()
-    tiles = ceil_divide(pixels, most_pixels)
-    tile = Tile(even_share(pixels, most_pixels), panel_width // lanes, lanes)
-    # Whichever of the weights and the input stays in the cache is the one read repeatedly.
-    panels_first = not target().serial or packed.nbytes // groups > CACHED_WEIGHT_BYTES
-    grid = (groups, panels, tiles) if panels_first else (groups, tiles, panels)
     views = epilogue.views(out)
     if window == Window():
         x, *views = in_one_row([x, *views])
-    operands = epilogue.output(views, kl.fixed), kl.fixed(x), kl.fixed(packed)
-    launch(kernels.product_of_bytes, grid, *operands, window, tile, panels_first)
+    out, panel_width, (most, _, lanes) = views[0], packed.shape[-1], _largest_tile()
+    pixels = out.shape[3] if target().serial else prod(out.shape[1:4])
+    plan = Plan(Tile(even_share(pixels, most), panel_width // lanes, lanes), panel_width, splits=1)
+    output = epilogue.output([broadcast(each, (1, *out.shape)) for each in views], kl.fixed)
+    launch_product(output, out, x, packed, window, plan)
 
 
 def _sum_terms(

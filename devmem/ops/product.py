@@ -18,14 +18,14 @@ from devmem_shaders.sizes import ceil_divide, even_share, round_up
 
 _LONGEST_SUM = 1 << 15
 """Longer sums are split: they would lose accuracy, and outrun a loop budget."""
-CACHED_WEIGHT_BYTES = 512 << 10
+_CACHED_WEIGHT_BYTES = 512 << 10
 _MOST_UNPACKED_BYTES = 128 << 10
 """Rows that span more leave the cache between tiles, unless they are packed."""
 _MOST_SPLITS_FOR_SPEED = 32
 _MOST_PARTIAL_BYTES = 3 << 20
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     tile: Tile
     panel_width: int
     splits: int
@@ -56,11 +56,11 @@ def multiply(
     packed = _panels(filters, bias, plan.panel_width)
     final = epilogue.output([broadcast(each, (1, *out.shape)) for each in views], kl.fixed)
     if plan.splits == 1:
-        _launch(final, out, x, packed, window, plan)
+        launch_product(final, out, x, packed, window, plan)
         return
     # Pixel after pixel, as the result is, so that bands of rows are contiguous.
     partial = kl.fixed(empty((plan.splits, *out.shape), "float32", (2, 3, 4, 0, 1, 5)))
-    _launch(Output(partial, 0, (None,)), out, x, packed, window, plan)
+    launch_product(Output(partial, 0, (None,)), out, x, packed, window, plan)
     lanes = target().lanes()
     grid = *out.shape[:-1], ceil_divide(out.shape[-1], lanes)
     launch(kernels.sum_splits, grid, final, partial, lanes)
@@ -72,7 +72,7 @@ def in_one_row(tensors: list[Tensor]) -> list[Tensor]:
     return tensors if any(row is None for row in rows) else [row for row in rows if row is not None]
 
 
-def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
+def _plan(out: Tensor, depth: int, taps: int) -> Plan:
     machine, (groups, batch, height, width, filters) = target(), out.shape
     lanes, pixels = machine.lanes(), batch * height * width
     needed = ceil_divide(depth * taps, _LONGEST_SUM)
@@ -81,10 +81,10 @@ def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
         vectors = choose("vectors", min(2, widest), range(1, min(4, widest) + 1))
         most = min(14, (machine.registers - 2) // vectors - 1)
         tile = Tile(even_share(width, most), vectors, lanes)
-        return _Plan(tile, tile.filters, _splits(depth, needed))
+        return Plan(tile, tile.filters, _splits(depth, needed))
     if machine.emulated:  # a load costs as much as dozens of multiplications, and a spill little
         tile = Tile(even_share(pixels, 16), min(4, ceil_divide(filters, lanes)), lanes)
-        return _Plan(tile, tile.filters, _splits(depth, needed))
+        return Plan(tile, tile.filters, _splits(depth, needed))
 
     def busy(workers: int, wanted: int, terms: int) -> int:
         """Splits that keep the device busy, as long as each has enough terms to sum."""
@@ -101,7 +101,7 @@ def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
             PANEL if filters >= 16 else round_up(filters, lanes),
         )
         invocations = groups * ceil_divide(pixels, tile.pixels) * ceil_divide(filters, lanes)
-        return _Plan(tile, width, _splits(depth, busy(invocations, 256 * machine.units, depth)))
+        return Plan(tile, width, _splits(depth, busy(invocations, 256 * machine.units, depth)))
     members = 256 if machine.group_size >= 256 else 128
 
     def workgroups(tile: Tile) -> int:
@@ -114,7 +114,7 @@ def _plan(out: Tensor, depth: int, taps: int) -> _Plan:
     small = Tile(4, 1, lanes)
     tile = choose("tile", next(large, small), [*tiles, small])
     splits = _splits(depth * taps, busy(workgroups(tile), 2 * machine.units, depth * taps))
-    return _Plan(tile, PANEL, splits, members)
+    return Plan(tile, PANEL, splits, members)
 
 
 def _splits(terms: int, wanted: int) -> int:
@@ -147,8 +147,8 @@ def _pack(filters: Tensor, bias: Tensor | None, width: int) -> Tensor:
     return broadcast(packed, (groups, *shape))
 
 
-def _launch(
-    output: Output, out: Tensor, x: Tensor, packed: Tensor, window: Window, plan: _Plan
+def launch_product(
+    output: Output, out: Tensor, x: Tensor, packed: Tensor, window: Window, plan: Plan
 ) -> None:
     groups, batch, height, width, filters = out.shape
     tile, pixels, panels = plan.tile, batch * height * width, packed.shape[1]
@@ -160,11 +160,12 @@ def _launch(
         launch(product_in_groups, grid, *operands, plan.members, group=plan.members)
     elif target().serial:
         # Whichever of the weights and the input stays in the cache is the one read repeatedly.
-        panels_first = packed.nbytes // groups > CACHED_WEIGHT_BYTES
+        panels_first = packed.nbytes // groups > _CACHED_WEIGHT_BYTES
         tiles = batch * height, ceil_divide(width, tile.pixels)
         grid = (panels, *tiles) if panels_first else (*tiles, panels)
         launch(kernels.product_by_rows, (plan.splits, groups, *grid), *operands, panels_first)
     else:
         down, across = ceil_divide(pixels, tile.pixels), ceil_divide(filters, tile.filters)
         grid = plan.splits, groups, down, across
-        launch(kernels.product_in_registers, grid, *operands, 1 if x.shape[-1] % 4 else 4)
+        step = 1 if x.shape[-1] % 4 or x.dtype.kind != "f" else 4
+        launch(kernels.product_in_registers, grid, *operands, step)

@@ -1,6 +1,5 @@
-"""Convolutions and matrix products of integers. A matrix product has a window of one tap.
-
-Their input is padded beforehand, because its padding is a zero point and not 0.
+"""What products of integers need beyond `product.py`: padding that is not 0, words of weights,
+and sums term by term.
 
     x        (groups, batch, height, width, depth)
     out      (groups, batch, height, width, filters)
@@ -108,32 +107,6 @@ class _Pixels:
 
 
 @kl.Kernel
-def product_of_bytes(
-    out: Output, x: kl.Buffer, packed: kl.Buffer, window: Window, tile: Tile, panels_first: bool
-) -> None:
-    """Four channels at a time, with the processor's dot products."""
-    group, first, second = kl.position()
-    panel, number = (first, second) if panels_first else (second, first)
-    pixels = _Pixels(number, tile.pixels, out.buffer, window)
-    zeros = kl.constant(0, kl.i32.with_lanes(tile.lanes))
-    sums = [[kl.variable(zeros) for _ in range(tile.vectors)] for _ in range(tile.pixels)]
-    for tap, sources in pixels.taps():
-        for word in kl.loop(packed.shape[3]):
-            places = [(group, panel, tap, word, k * tile.lanes) for k in range(tile.vectors)]
-            row = [packed.load(place, tile.lanes) for place in places]
-            for vectors, source in zip(sums, sources, strict=True):
-                values = x.load((group, *source, 4 * word), 4)
-                for total, weights in zip(vectors, row, strict=True):
-                    total.set(kl.dot(values, weights, total))
-    filters = extents(out.buffer)[-1]
-    for own, place, vectors in zip(pixels.own, pixels.places, sums, strict=True):
-        with kl.when(own):
-            for k, total in enumerate(vectors):
-                at = panel * tile.filters + k * tile.lanes
-                out.store((group, *place, at), total.get(), remaining(filters, at, tile.filters))
-
-
-@kl.Kernel
 def product_of_terms(
     out: Output,
     x: kl.Buffer,
@@ -145,8 +118,8 @@ def product_of_terms(
 ) -> None:
     """One channel at a time, each product rounded by `shift` bits.
 
-    `x` has a last axis along the filters, so that depthwise filters each read their own channel.
-    `filters` is (groups, taps, depth, filters).
+    `x` is padded already. It has a last axis along the filters, so that depthwise filters each
+    read their own channel. `filters` is (groups, taps, depth, filters).
     """
     group, number, part = kl.position()
     pixels = _Pixels(number, tile.pixels, out.buffer, window)

@@ -6,10 +6,11 @@ All kernels of this family take
     packed   (groups, panels, 1 + taps * depth, panel width): the bias, then the weights
     out      (splits, groups, batch, height, width, filters)
 
-Each split sums its own part of the depth, and `sum_splits` adds them up.
+Each split sums its own part of the depth, and `sum_splits` adds them up. `packed` may lack the row
+of biases. If x is of bytes, each row of `packed` holds words with the weights of four channels.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import devmem_shaders as kl
@@ -43,6 +44,11 @@ def split_depth(depth: int, splits: int) -> int:
     return kl.ceil_divide(depth, 16 * splits) * 16
 
 
+def _multiply_add(x: kl.Buffer) -> tuple[int, Callable[[kl.Value, kl.Value, kl.Value], kl.Value]]:
+    """How many channels go with each row of weights, and what adds their products to a sum."""
+    return (4, kl.dot) if x.dtype.is_integer else (1, kl.fma)
+
+
 @kl.Kernel
 def pack_filters(packed: kl.Buffer, filters: kl.Buffer, bias: kl.Buffer | None, lanes: int) -> None:
     """`filters` is (groups, window height, window width, depth, filters)."""
@@ -67,12 +73,12 @@ def product_by_rows(
     """For processors with scalar control flow. A tile lies in one row of the output.
 
     Tiles at the row's ends get code of their own, so that padding costs nothing in the loops.
-    `packed` may lack its row of biases, as a view of a matrix that was never packed does.
     """
     split, group, *rest = kl.position()
     panel, row, column = rest if panels_first else (rest[2], rest[0], rest[1])
     splits, _, _, out_height, out_width, filters = extents(out.buffer)
-    _, _, height, width, depth = extents(x)
+    word, multiply_add = _multiply_add(x)
+    height, width, depth = *extents(x)[2:4], extents(x)[-1] // word
     image, out_y = row // out_height, row % out_height
     top = out_y * window.y.stride - window.y.before
     first_tap = kl.maximum(kl.ceil_divide(-top, window.y.dilation), 0)
@@ -82,7 +88,8 @@ def product_by_rows(
     columns = kl.ceil_divide(out_width, tile.pixels)
     tiles, number = extents(x)[1] * out_height * columns, row * columns + column
     # While the tiles reread one block of weights, each fetches its share of the next block.
-    ahead = kl.ceil_divide(tile.filters, tiles) if bias_rows and tiles <= _FEW_TILES else 0
+    in_blocks = extents(packed)[-1] == packed.strides[2]
+    ahead = kl.ceil_divide(tile.filters, tiles) if in_blocks and tiles <= _FEW_TILES else 0
     next_panel = group * panels + (panel + 1 if panels_first else panels)
     share = number if panels_first else number * panels + panel
     next_block = (next_panel * tile.filters + share * ahead) * terms
@@ -103,9 +110,10 @@ def product_by_rows(
             if ahead:
                 packed.prefetch(next_block + (first + channel) * ahead)
             for pixel in inside:
-                value = x[group, image, y, left + pixel * window.x.stride, channel]
+                place = group, image, y, left + pixel * window.x.stride, channel * word
+                value = x.load(place, word)
                 for total, weight in zip(sums[pixel], row, strict=True):
-                    total.set(kl.fma(value, weight, total))
+                    total.set(multiply_add(value, weight, total))
 
     shapes = [
         _tile_shape(at, tile.pixels, out_width, width, window.x)
@@ -117,7 +125,7 @@ def product_by_rows(
             out_x = kl.clamp(column, run.start, run.stop - 1) * tile.pixels
             left = out_x * window.x.stride - window.x.before
             biased = bias_rows > 0 and (splits == 1 or split == 0)
-            bias = [kl.select(biased, vector, 0.0) for vector in weights(0)]
+            bias = [kl.select(biased, vector, 0) for vector in weights(0)]
             sums = [[kl.variable(vector) for vector in bias] for _ in range(pixels)]
             for tap_y in kl.loop(first_tap, last_tap):
                 for taps, inside in runs(inside_by_tap):
@@ -175,10 +183,12 @@ class Pixel:
 def product_in_registers(
     out: Output, x: kl.Buffer, packed: kl.Buffer, window: Window, tile: Tile, step: int
 ) -> None:
-    """For invocations in lockstep that share nothing. It reads `step` channels at a time."""
+    """For invocations in lockstep that share nothing. It reads `step` rows at a time."""
     split, group, down, across = kl.position()
     splits, *_, filters = extents(out.buffer)
-    depth, panel_width = extents(x)[-1], extents(packed)[-1]
+    word, multiply_add = _multiply_add(x)
+    depth, (_, _, terms, panel_width) = extents(x)[-1] // word, extents(packed)
+    bias_rows = terms - window.taps * depth
     first_filter = across * tile.filters
     pixels = [Pixel(down * tile.pixels + k, out.buffer, x, window) for k in range(tile.pixels)]
 
@@ -187,18 +197,19 @@ def product_in_registers(
         places = [(group, panel, row, at + k * tile.lanes) for k in range(tile.vectors)]
         return [packed.load(place, tile.lanes) for place in places]
 
-    bias = [kl.select(splits == 1 or split == 0, vector, 0.0) for vector in weights(0)]
+    biased = bias_rows > 0 and (splits == 1 or split == 0)
+    bias = [kl.select(biased, vector, 0) for vector in weights(0)]
     sums = [[kl.variable(vector) for vector in bias] for _ in pixels]
     for tap in kl.loop(window.taps) if window.taps > 1 else [0]:
         sources = [pixel.under(tap) for pixel in pixels]
         for channel in kl.loop(*depth_range(split, splits, depth), step):
-            rows = [weights(1 + tap * depth + channel + k) for k in range(step)]
+            rows = [weights(bias_rows + tap * depth + channel + k) for k in range(step)]
             for vectors, (place, inside) in zip(sums, sources, strict=True):
-                values = kl.select(inside, x.load((group, *place, channel), step), 0.0)
+                values = kl.select(inside, x.load((group, *place, channel * word), step * word), 0)
                 for k, total in enumerate(vectors):
                     partial = total.get()
-                    for value, row in zip(values, rows, strict=True):
-                        partial = kl.fma(value, row[k], partial)
+                    for lane, row in zip(range(0, values.lanes, word), rows, strict=True):
+                        partial = multiply_add(values[lane : lane + word], row[k], partial)
                     total.set(partial)
     for pixel, vectors in zip(pixels, sums, strict=True):
         with kl.when(pixel.exists):

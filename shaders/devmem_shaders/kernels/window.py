@@ -33,6 +33,9 @@ class Window(NamedTuple):
     def taps(self) -> int:
         return self.y.size * self.x.size
 
+    def unpadded(self) -> "Window":
+        return Window(*(slide._replace(before=0, after=0) for slide in self))
+
 
 def runs(items: Sequence[T]) -> Iterator[tuple[range, T]]:
     """Each run of equal items, with its indices."""

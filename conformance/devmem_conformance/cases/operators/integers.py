@@ -51,6 +51,16 @@ def gemm_lowp_is_exact(device: Device, rng: Generator, shape: tuple[int, int, in
     check.exact(ops.gemm_lowp(device.tensor(a), b, a_zero=3, b_zero=250), expected)
 
 
+@case(types=[("uint8", 0, 0), ("int8", -128, 5), ("int8", 0, 0)])
+def padding_with_the_zero_point_of_a_relu(device: Device, rng: Generator, types: Any) -> None:
+    dtype, x_zero, w_zero = types
+    x, w = _random(rng, (2, 8, 5, 17), dtype), _random(rng, (21, 8, 3, 3), "int8")
+    options: dict[str, Any] = {"pads": (1, 2, 0, 1), "dilations": (1, 2)}
+    terms = _products(x.astype(np.int32) - x_zero, w.astype(np.int32) - w_zero, **options)
+    result = ops.quantized_conv2d(device.tensor(x), w, x_zero, w_zero, **options)
+    check.exact(result, terms.sum(-1).astype(np.int32))
+
+
 @case()
 def gemm_lowp_reaches_the_ends_of_i32(device: Device) -> None:
     a, b = device.tensor(np.full((1, 33_025), 255, np.uint8)), np.full((33_025, 2), 255, np.uint8)
