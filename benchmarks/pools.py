@@ -26,7 +26,7 @@ from devmem.errors import LimitTooSmall
 from devmem.memory.lifetimes import take_turns
 from devmem_shaders.sizes import round_up
 
-_NETWORKS = {
+NETWORKS = {
     "ResNet-18": "resnet18",
     "ResNet-50": "resnet50",
     "VGG-19": "vgg19",
@@ -44,10 +44,10 @@ def run(bench: Bench) -> None:
         pools = bench.table("Default pools (seeded weights)", device, unit="MiB")
         totals = bench.table("total_bytes, and the growth of processes", device, unit="MiB")
         limits = bench.table("Time under a limit, against the default pool", device)
-        for case in filter(bench.wants, _NETWORKS):
-            model = networks.model_path(_NETWORKS[case], seeded=True)
+        for case in filter(bench.wants, NETWORKS):
+            model = networks.model_path(NETWORKS[case], seeded=True)
             buffers = activations(model)
-            bound = devmem.plan(buffers, time_limit=0).lower_bound
+            bound = bound_of(buffers)
             shapes = {_input_name(model): _IMAGE.shape}
             load = partial(devmem.onnx.load, model, device, shapes=shapes)
             default = load()
@@ -99,6 +99,10 @@ def activations(path: Path) -> list[devmem.Buffer]:
         for value in (*graph.input, *graph.value_info, *graph.output)
     }
     return [devmem.Buffer(a, b + 1, round_up(sizes[name], 64)) for name, (a, b) in spans.items()]
+
+
+def bound_of(buffers: list[devmem.Buffer]) -> int:
+    return devmem.plan(buffers, time_limit=0).lower_bound
 
 
 def _add(table: Table, case: str, ours: int, peers: dict[str, int]) -> None:

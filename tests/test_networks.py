@@ -7,7 +7,8 @@ import onnxruntime
 import pytest
 
 import devmem
-from devmem.demo import photos
+from benchmarks import pools
+from devmem.demo import networks, photos
 
 TOLERANCE = 1e-3
 MIB = 1 << 20
@@ -70,3 +71,21 @@ def test_one_program_serves_odd_sizes_and_batches_in_turn(device, network):
 
     for shape in [(3, 75, 53), (1, 224, 224), (3, 75, 53)]:
         assert_matches_onnx_runtime(program, model, noise(*shape))
+
+
+@pytest.mark.longest
+@pytest.mark.parametrize("name", pools.NETWORKS.values())
+def test_runs_in_a_quarter_of_the_bound(device, name):
+    model, images = networks.model_path(name, seeded=True), noise(1, 224, 224)
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    feed = {session.get_inputs()[0].name: images}
+    [expected] = session.run(None, feed)
+    limit = pools.bound_of(pools.activations(model)) // 4
+
+    shapes = dict.fromkeys(feed, images.shape)
+    program = devmem.onnx.load(model, device, shapes=shapes, memory_limit=limit)
+
+    assert program.memory.pool_bytes <= limit
+    tolerance = TOLERANCE * max(1, np.abs(expected).max())
+    for _ in range(2):  # the second run is a replay, in a pool that the first has dirtied
+        np.testing.assert_allclose(program(images).numpy(), expected, rtol=0, atol=tolerance)
