@@ -95,7 +95,8 @@ def _plan(out: Tensor, depth: int, taps: int) -> Plan:
             splits //= 2
         return max(needed, splits)
 
-    if pixels < 8 or filters < 16 or depth == 0:
+    # Bands advance by whole workgroups, so each holds many pixels. A tight limit rules that out.
+    if pixels < 8 or filters < 16 or depth == 0 or not affords(4 * filters * min(pixels, 64)):
         tile, width = (
             Tile(min(pixels, 4), 1, lanes),
             PANEL if filters >= 16 else round_up(filters, lanes),
