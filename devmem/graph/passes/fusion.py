@@ -14,6 +14,8 @@ from devmem.tensor import Tensor
 
 _MOST_TERMS = 48
 _MOST_SCALARS = 8
+_MOST_TENSORS = 6
+_MOST_EPILOGUE_TENSORS = 4
 
 
 def fuse(graph: Graph) -> None:
@@ -96,10 +98,11 @@ class _Fuser:
         return self._producers.get(slot) if same_work and self._uses[slot] == 1 else None
 
     def _fits(self, node: Node, expression: Expression) -> bool:
-        own = 1 if node.operator is evaluate else 3  # the result; two more for a product's factors
+        alone = node.operator is evaluate
+        own = 1 if alone else 3  # the result; two more for a product's factors
         return (
             own + len(expression.tensors) <= self._graph.device.target.bindings
-            and len(expression.tensors) <= 4
+            and len(expression.tensors) <= (_MOST_TENSORS if alone else _MOST_EPILOGUE_TENSORS)
             and len(expression.operands) - len(expression.tensors) <= _MOST_SCALARS
             and expression.terms <= _MOST_TERMS
         )
