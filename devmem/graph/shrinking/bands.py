@@ -5,7 +5,7 @@ touches. Those that a later band needs too, the halo, are carried over: nothing 
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +46,7 @@ class Segment:
     def __init__(self, launches: Sequence[Strips], inner: set[Slot]) -> None:
         """`inner` are the temporaries that no other launch uses."""
         self._launches = launches
+        self._totals = [strips.count for strips in launches]
         self._dependences: list[list[_Dependence]] = [[] for _ in launches]
         self._followers: list[list[int]] = [[] for _ in launches]
         users: dict[Slot, list[int]] = {}
@@ -60,45 +61,70 @@ class Segment:
 
     def runs(self, bands: int) -> Iterator[Run]:
         """Each launch takes about 1/`bands` of its strips at a time; later ones lag behind."""
-        totals = [strips.count for strips in self._launches]
-        before = [0] * len(totals)
-        while before != totals:
+        before = [0] * len(self._totals)
+        while before != self._totals:
             after = self._advance(before, bands)
-            runs = {
-                k: Run(strips, range(before[k], after[k]), {}, {})
-                for k, strips in enumerate(self._launches)
-                if after[k] > before[k]
-            }
-            for slot, users in self._users.items():
-                if active := [k for k in users if k in runs]:
-                    start, keep = (
-                        min([self._launches[k].ahead[slot][done[k]] for k in users])
-                        for done in (before, after)
-                    )
-                    stop = max([self._launches[k].behind[slot][after[k]] for k in users])
-                    runs[active[0]].opens[slot] = _lines(start, stop)
-                    runs[active[-1]].closes[slot] = _lines(keep, stop)
-            yield from runs.values()
+            yield from self._band(before, after)
             before = after
 
-    def _advance(self, done: list[int], bands: int) -> list[int]:
-        """Demand flows from the last launches backward, and then results flow forward."""
-        launches = self._launches
-        most = [
-            min(at + ceil_divide(x.count, bands), x.count)
-            for at, x in zip(done, launches, strict=True)
+    def midway_bytes(self, bands: int) -> int:
+        """A quick guess at `peak_bytes` that errs low: what one band in the middle holds."""
+        halfway = [
+            total if dependences else total // 2
+            for total, dependences in zip(self._totals, self._dependences, strict=True)
         ]
+        before = self._advance(self._supply([0] * len(halfway), halfway), bands)
+        held = {slot: len(self._needed(slot, before, before)) for slot in self._users}
+        live = peak = sum(held.values())
+        for run in self._band(before, self._advance(before, bands)):
+            for slot, part in (*run.opens.items(), *run.closes.items()):
+                live += len(part) - held[slot]
+                held[slot], peak = len(part), max(peak, live)
+        return peak
+
+    def _advance(self, done: list[int], bands: int) -> list[int]:
+        most = [
+            min(at + ceil_divide(total, bands), total)
+            for at, total in zip(done, self._totals, strict=True)
+        ]
+        return self._supply(done, self._demand(done, most))
+
+    def _demand(self, done: list[int], most: list[int]) -> list[int]:
+        """The last launches want to reach `most`, and the others as far as that needs."""
         wanted = list(done)
-        for k in reversed(range(len(launches))):
-            last = all(done[j] == launches[j].count for j in self._followers[k])
+        for k in reversed(range(len(done))):
+            last = all(done[j] == self._totals[j] for j in self._followers[k])
             wanted[k] = most[k] if last else min(wanted[k], most[k])
             for earlier, ahead, behind in self._dependences[k] if wanted[k] > done[k] else []:
                 wanted[earlier] = max(wanted[earlier], bisect_left(ahead, behind[wanted[k]]))
-        reached: list[int] = []
+        return wanted
+
+    def _supply(self, done: list[int], wanted: list[int]) -> list[int]:
+        """How far each launch gets on the results of those before it."""
+        reached = list(wanted)
         for k, dependences in enumerate(self._dependences):
-            allowed = [bisect_right(d.behind, d.ahead[reached[d.earlier]]) - 1 for d in dependences]
-            reached.append(max(done[k], min([wanted[k], *allowed])))
+            for earlier, ahead, behind in dependences if wanted[k] > done[k] else []:
+                if behind[reached[k]] > ahead[reached[earlier]]:
+                    reached[k] = max(done[k], bisect_right(behind, ahead[reached[earlier]]) - 1)
         return reached
+
+    def _band(self, before: list[int], after: list[int]) -> Iterable[Run]:
+        runs = {
+            k: Run(strips, range(before[k], after[k]), {}, {})
+            for k, strips in enumerate(self._launches)
+            if after[k] > before[k]
+        }
+        for slot, users in self._users.items():
+            if active := [k for k in users if k in runs]:
+                runs[active[0]].opens[slot] = self._needed(slot, before, after)
+                runs[active[-1]].closes[slot] = self._needed(slot, after, after)
+        return runs.values()
+
+    def _needed(self, slot: Slot, before: list[int], after: list[int]) -> range:
+        """The bytes that are touched by the time of `after`, and not done with at `before`."""
+        users, launches = self._users[slot], self._launches
+        start = min([launches[k].ahead[slot][before[k]] for k in users])
+        return _lines(start, max([launches[k].behind[slot][after[k]] for k in users]))
 
 
 def _lines(start: int, stop: int) -> range:

@@ -1,15 +1,15 @@
 """Chooses which launches run in bands, and in how many, to stay below a peak at the least cost.
 
 It is a shortest path from the first launch to the last, whose edges are banded segments. Finding
-a segment's peak takes a simulation, so an edge waits in the queue under a guess at its cost, and is
-simulated only when nothing looks cheaper.
+a segment's peak takes a simulation, so an edge waits in the queue under a guess at its cost. It is
+simulated only when nothing looks cheaper, and a single band from its middle fits.
 """
 
 from __future__ import annotations
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cache, cached_property
 from itertools import accumulate, count
 from math import inf
@@ -23,6 +23,10 @@ from devmem.graph.shrinking.strips import Strips
 _BAND_COUNTS = (2, 3, 4, 5, 7, 10, 14, 20, 28, 40, 56, 80, 128, 256, 512)
 _MOST_CUTS = 8
 _LONGEST_SEGMENT = 256
+_LONGEST_CALM = 16
+"""A segment reaches at most this far into launches that fit without bands."""
+_GUESSED_BANDS = 8
+"""About how many bands the guesses at one segment simulate."""
 _MOST_RUNS = 40_000
 """How many runs one search may simulate, besides some for each launch. It bounds compile time."""
 
@@ -48,8 +52,21 @@ class _Edge(NamedTuple):
     before: Choice
     launches: range
     bands: int
-    fewer: Banding | None = None
-    """The last attempt at this segment, which did not fit."""
+    failed_at: float = inf
+    """The peak of the last attempt at this segment, with fewer bands."""
+
+
+class _Allowance:
+    """Counts work as if nothing were cached from other searches, so that it cannot alter one."""
+
+    def __init__(self, runs: int) -> None:
+        self.runs = runs
+        self._charged: set[Hashable] = set()
+
+    def charge(self, subject: Hashable, runs: int) -> None:
+        if subject not in self._charged:
+            self._charged.add(subject)
+            self.runs -= runs
 
 
 class BandSearch:
@@ -67,6 +84,7 @@ class BandSearch:
         self._strips = cache(lambda k: Strips(launches[k]))
         self._outer_bytes = cache(self._count_outer_bytes)
         self._segment = cache(self._make_segment)
+        self._rough_peak = cache(self._guess_peak)
         self._banding = cache(self._simulate)
 
     @cached_property
@@ -87,7 +105,7 @@ class BandSearch:
         still_to_pay = list(accumulate(reversed(least), initial=0.0))[::-1]
         queue: list[tuple[float, int, Choice | _Edge]] = [(still_to_pay[0], 0, Choice())]
         order, settled = count(1), set[int]()
-        allowance = _MOST_RUNS + 100 * len(self.launches)
+        allowance = _Allowance(_MOST_RUNS + 100 * len(self.launches))
 
         def push(edge: _Edge) -> None:
             span = edge.launches
@@ -95,7 +113,7 @@ class BandSearch:
             cost = edge.before.microseconds + guess + still_to_pay[span.stop]
             heapq.heappush(queue, (cost, next(order), edge))
 
-        while queue and queue[0][0] <= budget and allowance > 0:
+        while queue and queue[0][0] <= budget and allowance.runs > 0:
             item = heapq.heappop(queue)[2]
             if isinstance(item, Choice):
                 following = bisect_left(above, item.covered)
@@ -106,16 +124,12 @@ class BandSearch:
                     for span in self._candidates(item.covered, above[following], target):
                         push(_Edge(item, span, self._first_count(span, target)))
             elif item.launches.stop not in settled:
-                allowance -= len(item.launches) * min(item.bands, 64)
-                banding = self._banding(item.launches, item.bands)
-                if banding.peak <= target:
-                    spent = item.before.microseconds + banding.microseconds
-                    choice = Choice((*item.before.bandings, banding), spent)
-                    heapq.heappush(
-                        queue, (spent + still_to_pay[choice.covered], next(order), choice)
-                    )
-                elif bands := _next_count(item.fewer, banding, target):
-                    push(item._replace(bands=bands, fewer=banding))
+                outcome = self._attempt(item, target, allowance)
+                if isinstance(outcome, Choice):
+                    cost = outcome.microseconds + still_to_pay[outcome.covered]
+                    heapq.heappush(queue, (cost, next(order), outcome))
+                elif outcome:
+                    push(outcome)
         return None
 
     def peak_of(self, choice: Choice) -> int:
@@ -130,6 +144,24 @@ class BandSearch:
             launches[span.start : span.stop] = launches_of([*self._segment(span).runs(bands)])
         return launches
 
+    def _attempt(self, edge: _Edge, target: int, allowance: _Allowance) -> Choice | _Edge | None:
+        """The longer choice if the edge fits, else the edge with more bands if those might."""
+        before, span, bands, failed_at = edge
+        allowance.charge(span, _GUESSED_BANDS * len(span))
+        if self._rough_peak(span, _BAND_COUNTS[-1]) > target:
+            return None
+        if self._rough_peak(span, bands) <= target:
+            banding = self._banding(span, bands)
+            allowance.charge(banding, min(bands, 64) * len(span))
+            if banding.peak <= target:
+                spent = before.microseconds + banding.microseconds
+                return Choice((*before.bandings, banding), spent)
+            # Rounding to whole strips makes the peak fall in steps, so few bands prove little.
+            if bands == _BAND_COUNTS[-1] or (bands >= 14 and banding.peak >= failed_at):
+                return None
+            failed_at = banding.peak
+        return _Edge(before, span, _count_from(bands + 1), failed_at)
+
     def _candidates(self, done: int, first: int, target: int) -> Iterator[range]:
         """Segments around a launch, between cuts that few bytes cross."""
         starts = self._cuts(range(first, done - 1, -1), target)
@@ -142,13 +174,16 @@ class BandSearch:
         """A further cut is worthwhile if it is narrower, or covers more that is above target."""
         cuts: list[int] = []
         narrowest = lately = target
+        calm = 0
         for cut in places[:_LONGEST_SEGMENT]:
             if self._crossing[cut] < (lately if len(cuts) < _MOST_CUTS else narrowest):
                 cuts.append(cut)
                 lately = self._crossing[cut]
                 narrowest = min(narrowest, lately)
             if places.step > 0 and cut < len(self._live) and self._live[cut] > target:
-                lately = target
+                lately, calm = target, 0
+            elif places.step > 0 and (calm := calm + 1) > _LONGEST_CALM:
+                break
         return cuts
 
     def _first_count(self, span: range, target: int) -> int:
@@ -168,6 +203,9 @@ class BandSearch:
         inner = {x for x in slots if self._spans[x][0] in span and self._spans[x][-1] in span}
         return Segment([self._strips(k) for k in span], inner)
 
+    def _guess_peak(self, span: range, bands: int) -> int:
+        return self._outer_bytes(span) + self._segment(span).midway_bytes(bands)
+
     def _simulate(self, span: range, bands: int) -> Banding:
         runs = list(self._segment(span).runs(bands))
         cost = sum(self._overheads[run.strips.launch] + estimates.carrying(run) for run in runs)
@@ -177,17 +215,3 @@ class BandSearch:
 
 def _count_from(least: float) -> int:
     return next((bands for bands in _BAND_COUNTS if bands >= least), _BAND_COUNTS[-1])
-
-
-def _next_count(fewer: Banding | None, latest: Banding, target: int) -> int | None:
-    """How many bands to try next. A peak is about a floor, the halos, plus a share of the rest."""
-    if latest.bands == _BAND_COUNTS[-1]:
-        return None
-    if fewer is None:
-        return _count_from(latest.bands + 1)
-    shared = (fewer.peak - latest.peak) / (1 / fewer.bands - 1 / latest.bands)
-    floor = latest.peak - shared / latest.bands
-    if floor < target:
-        return _count_from(min(max(shared / (target - floor), latest.bands + 1), 4 * latest.bands))
-    # Rounding to whole strips makes the peak fall in steps, so a small count proves little.
-    return _count_from(2 * latest.bands) if shared > 0 or latest.bands < 14 else None
