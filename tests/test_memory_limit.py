@@ -1,11 +1,16 @@
 """Bands under `memory_limit`: what they reach, and what a limit that is too small gets."""
 
 import cv2
+import h100
 import numpy as np
 import pytest
 
 import devmem
+import devmem_cuda
+from benchmarks import pools
 from devmem import ops
+from devmem.demo import networks
+from devmem.device import Device
 from devmem.errors import InvalidArgument, LimitTooSmall
 
 
@@ -59,3 +64,46 @@ def test_the_limit_holds_for_other_shapes(cpu):
 def test_a_limit_is_a_number_of_bytes(cpu, limit):
     with pytest.raises(InvalidArgument, match="memory_limit must be a whole number"):
         devmem.compile(ops.relu, np.zeros(4, np.float32), device=cpu, memory_limit=limit)
+
+
+@pytest.fixture
+def gpu():
+    """It plans programs, and cannot run them."""
+    with Device("cuda", 0, devmem_cuda.backend, h100.adapter()) as device:
+        yield device
+
+
+def test_resnet50_fits_a_quarter_of_its_bound_on_a_gpu(gpu):
+    model = networks.model_path("resnet50", seeded=True)
+    limit = pools.bound_of(pools.activations(model)) // 4
+    program = devmem.onnx.load(model, gpu, shapes={"image": (1, 3, 224, 224)}, memory_limit=limit)
+    assert program.memory.pool_bytes <= limit
+
+
+def test_scratch_keeps_the_default_pool_within_the_bound_on_a_gpu(gpu):
+    x, w = devmem.Spec((1, 64, 224, 224), "float32"), np.ones((64, 64, 3, 3), np.float32)
+
+    def network(x):
+        return ops.conv2d(ops.relu(ops.conv2d(x, w, pads=1)), w, pads=1)
+
+    assert devmem.compile(network, x, device=gpu).memory.pool_bytes <= 2 * x.nbytes
+
+
+def test_a_dense_block_is_exact_under_every_limit(cpu):
+    rng = np.random.default_rng(0)
+    x = rng.integers(-3, 4, (1, 4, 96, 24)).astype(np.float32)
+    stem = rng.integers(-1, 2, (32, 4, 1, 1)).astype(np.float32)
+    layers = [rng.integers(-1, 2, (8, 8 * k, 3, 3)).astype(np.float32) for k in (4, 5, 6)]
+
+    def network(x):
+        x = ops.max_pool(ops.conv2d(x, stem), 2, strides=2)
+        for w in layers:
+            x = ops.concat([x, ops.clip(ops.conv2d(ops.relu(x), w, pads=1), -9, 9)], 1)
+        return ops.global_max_pool(x) + ops.sum(x, (2, 3), keepdims=True)
+
+    expected = network(cpu.tensor(x)).numpy()
+    joined = 56 * 48 * 12 * 4
+    for limit in (3 * joined, 3 * joined // 2, 9 * joined // 8):
+        program = devmem.compile(network, x, device=cpu, memory_limit=limit)
+        assert program.memory.pool_bytes <= limit
+        np.testing.assert_array_equal(program(x).numpy(), expected)

@@ -37,10 +37,12 @@ class Placements:
     def resolve(self, affords: Callable[[int], bool]) -> dict[Hashable, Tensor]:
         """For each result's key, the tensor to write.
 
-        A whole is alive from its first part on. Under a tight limit, copying may need less.
+        A whole is alive from its first part on. Under a limit that part is copied in later, which
+        also lets a chain of bands end with it. Under the tightest limits, all parts are.
         """
         wholes = {part.whole for part in self._parts.values()}
         views: dict[Slot, Tensor] = {}
+        first_parts: dict[Slot, Slot] = {}
         for slot, (_, result) in reversed(self._results.items()):  # wholes before their parts
             part = self._parts.get(slot)
             axes = _axes_in(part.seen_as, result) if part and slot.varies else None
@@ -49,8 +51,12 @@ class Placements:
                 strides = tuple(0 if axis is None else whole.strides[axis] for axis in axes)
                 offset = whole.offset + part.start * whole.strides[part.axis]
                 views[slot] = _like(result, slot_of(whole), strides, offset)
-            elif slot in wholes and affords(slot.nbytes):
+                first_parts[slot_of(whole)] = slot
+            elif slot in wholes and affords(slot.nbytes // 16):
                 views[slot] = _like(result, replace(slot, varies=False), result.strides, 0)
+        for storage, slot in first_parts.items():
+            if not affords(2 * storage.nbytes):
+                del views[slot]
         return {self._results[slot][0]: view for slot, view in views.items()}
 
 

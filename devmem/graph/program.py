@@ -182,18 +182,19 @@ class Program:
                 return self._configurations[signatures]
             graph = Graph(self.device, signatures, self._weights)
             graph.trace(self._function)
+            bound = graph.peak_bytes()
             fuse(graph)
             isolate_kernel_operands(graph)
             set_precision(graph, self._precision)
             if self._tune:
                 tune(graph)
-            configuration = Configuration(self._fit(graph), self._managers, self._store)
+            configuration = Configuration(self._fit(graph, bound), self._managers, self._store)
             if len(self._configurations) >= _MOST_CONFIGURATIONS:
                 del self._configurations[next(iter(self._configurations))]
             self._configurations[signatures] = configuration
             return configuration
 
-    def _fit(self, graph: Graph) -> Schedule:
+    def _fit(self, graph: Graph, bound: int) -> Schedule:
         """Smaller inputs use the pools and weights that there are. Larger ones may get more."""
         known = (self._largest, *self._configurations.values())
         ran = (found for found in known if found and found.prepared)
@@ -201,7 +202,7 @@ class Program:
         keep_pools = self._managers.frozen
         if largest and sum(tensor.nbytes for tensor in graph.inputs) <= largest.input_bytes:
             keep_pools, graph.choices = True, largest.schedule.choices
-        return fit(graph.schedule, self._managers, self._limit, keep_pools=keep_pools)
+        return fit(graph.schedule, self._managers, self._limit, bound=bound, keep_pools=keep_pools)
 
 
 def compile(

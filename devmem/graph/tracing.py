@@ -123,6 +123,19 @@ class Graph(Context):
         readers.append({slot_of(x) for x in tensors_in(self.results)})
         return Counter(slot for slots in readers for slot in slots)
 
+    def peak_bytes(self) -> int:
+        """The most that the inputs and the values that follow from them take at once."""
+        alive = {slot_of(x) for x in tensors_in(self.results) if slot_of(x).varies}
+        held = peak = sum(slot.nbytes for slot in alive)
+        for node in reversed(self.nodes):
+            used = {slot for slot in map(slot_of, node.inputs + node.outputs) if slot.varies}
+            held += sum(slot.nbytes for slot in used - alive)
+            peak = max(peak, held)
+            made = used.intersection(map(slot_of, node.outputs))
+            held -= sum(slot.nbytes for slot in made)
+            alive |= used
+        return peak
+
     def schedule(self, room: float = inf) -> Schedule:
         builder = ScheduleBuilder(self.device, room=room)
         builder.choices = {} if room < inf else dict(self.choices)

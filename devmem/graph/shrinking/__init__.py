@@ -1,9 +1,11 @@
 """Passes that change what is alive at once, so that a pool can go below a planner's bound."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from math import inf
 from typing import NamedTuple
@@ -18,24 +20,33 @@ from devmem.graph.shrinking.search import BandSearch, Choice
 
 _SMALL_POOL = 256 << 10
 """Below this, bands save too little to be worth finding unasked."""
+_LARGE_SCRATCH = 4 << 20
+"""Scratch may lift a pool above the bound only below this. A GPU's split sums need that."""
 _FREE_SLOWDOWN = 0.02
 """What bands may cost by the estimate. Their better use of caches wins at least this back."""
 _STEP = 0.85
 _FINE_STEP = 0.97
 _MOST_PLANS = 4
-_MOST_VARIANTS = 5
+_ROOMS = (4, 2, 1, 1 / 2, 1 / 4, 0)
+"""An operator's room for scratch, in limits. Bands divide scratch, so it may exceed the limit."""
 
 _Measure = Callable[[Schedule], int]
 """The bytes of a schedule's pools."""
 
 
 def fit(
-    lower: Callable[[float], Schedule], managers: Managers, limit: int | None, *, keep_pools: bool
+    lower: Callable[[float], Schedule],
+    managers: Managers,
+    limit: int | None,
+    *,
+    bound: int,
+    keep_pools: bool,
 ) -> Schedule:
     """The schedule with as small a pool as costs no speed, or the fastest within `limit`.
 
-    `lower` gives the program's schedule when each operator has so much room for scratch. With
-    `keep_pools`, one that fits the pools as they are comes first.
+    `lower` gives the program's schedule when each operator has so much room for scratch. `bound` is
+    what the graph as written holds at once. With `keep_pools`, a schedule that fits the pools as
+    they are comes first.
     """
     device, built = managers.transitions.device, managers.built_bytes
 
@@ -47,31 +58,48 @@ def fit(
 
     if keep_pools and built and (limit is None or built <= limit):
         with suppress(LimitTooSmall):
-            return _fit(lower, partial(measure, grown=True), built)
-    return _fit(lower, measure, limit)
+            return _fit(lower, partial(measure, grown=True), built, bound)
+    return _fit(lower, measure, limit, bound)
 
 
-def _fit(lower: Callable[[float], Schedule], measure: _Measure, limit: int | None) -> Schedule:
+def _fit(
+    lower: Callable[[float], Schedule], measure: _Measure, limit: int | None, bound: int
+) -> Schedule:
     fastest = _Variant(lower(inf), measure)
-    schedule = fastest.for_free()
+    schedule = fastest.apply(fastest.free)
+    hungry = schedule.most_scratch > max(bound, _LARGE_SCRATCH)
+    if hungry and (limit is None or limit > bound) and measure(schedule) > bound:
+        with suppress(LimitTooSmall):
+            return _fastest_within(bound, fastest, lower)
     if limit is None or measure(schedule) <= limit:
         return schedule
-    fitting: list[_Option] = []
-    variant = fastest
-    for attempts_left in reversed(range(_MOST_VARIANTS)):
-        fitting += filter(None, [variant.within(limit)])
-        if len(fitting) == 2 or not variant.schedule.most_scratch:
-            break
-        # Do without the hungriest algorithm. Bands divide scratch, so it may exceed the limit.
-        room = min(0.95 * variant.schedule.most_scratch, 4 * limit) if attempts_left > 1 else 0
-        variant = _Variant(lower(room), measure)
-    if fitting:
-        return min(fitting, key=lambda option: option.microseconds).schedule
+    return _fastest_within(limit, fastest, lower)
+
+
+def _fastest_within(limit: int, fastest: _Variant, lower: Callable[[float], Schedule]) -> Schedule:
+    best: _Option | None = None
+    for variant in _ever_leaner(fastest, lower, limit):
+        if option := variant.within(limit):
+            if best and best.microseconds <= option.microseconds:
+                break
+            best = option
+    if best:
+        return best.schedule
     smallest = min((each.smallest() for each in dict.fromkeys([fastest, variant])), key=_size)
-    smallest = min(smallest, _Option(schedule, measure(schedule), 0), key=_size)
     if smallest.pool_bytes > limit:
         raise LimitTooSmall(limit, smallest.pool_bytes)
     return smallest.schedule
+
+
+def _ever_leaner(
+    variant: _Variant, lower: Callable[[float], Schedule], limit: int
+) -> Iterator[_Variant]:
+    """Each does without at least the hungriest algorithm of the one before."""
+    yield variant
+    for room in _ROOMS:
+        if hungriest := variant.schedule.most_scratch:
+            variant = _Variant(lower(min(0.95 * hungriest, room * limit)), variant.measure)
+            yield variant
 
 
 class _Option(NamedTuple):
@@ -91,14 +119,16 @@ class _Variant:
         launches = write_in_place(order_for_memory(schedule.launches))
         self.schedule = replace(schedule, launches=launches)
         self._search = BandSearch(launches)
-        self._measure = measure
+        self.measure = measure
 
-    def for_free(self) -> Schedule:
+    @cached_property
+    def free(self) -> Choice:
+        """The smallest that costs no speed."""
         if self._search.peak * _STEP < _SMALL_POOL:
-            return self.schedule
+            return Choice()
         budget = _FREE_SLOWDOWN * self._search.microseconds
         *_, best = self._descend(self._search.peak, _STEP, _SMALL_POOL, budget)
-        return self._apply(best)
+        return best
 
     def within(self, limit: int) -> _Option | None:
         """A plan has gaps, so a peak below the limit may not be enough."""
@@ -109,7 +139,7 @@ class _Variant:
         """It is the same for every limit, so the figure in an error is one that works."""
         *_, coarse = self._descend(self._search.peak, _STEP)
         *_, fine = coarse, *self._descend(int(self._search.peak_of(coarse) * 0.93), 0.93)
-        return min(self._option(coarse), self._option(fine), key=_size)
+        return min(map(self._option, dict.fromkeys([coarse, fine, self.free])), key=_size)
 
     def _descend(
         self, target: int, step: float, floor: int = 0, budget: float = inf
@@ -120,10 +150,10 @@ class _Variant:
             peak = self._search.peak_of(found)
             target = min(peak - 1, int(peak * step))
 
-    def _apply(self, choice: Choice) -> Schedule:
+    def apply(self, choice: Choice) -> Schedule:
         return replace(self.schedule, launches=self._search.apply(choice))
 
     def _option(self, choice: Choice) -> _Option:
-        schedule = self._apply(choice)
+        schedule = self.apply(choice)
         time = self._search.microseconds + choice.microseconds
-        return _Option(schedule, self._measure(schedule), time)
+        return _Option(schedule, self.measure(schedule), time)
