@@ -105,6 +105,20 @@ def suppression_is_greedy(device: Device, rng: Generator, scale_step: float | No
         check.exact(kept.numpy(), features.suppressed(hits, distance), f"what {distance} keeps")
 
 
+@case(geometry={"small": _SMALL, "uneven": _UNEVEN})
+def a_small_image_passes_every_step(device: Device, rng: Generator, geometry: HogGeometry) -> None:
+    """Small enough for an interpreter of kernels, with hits for several merges and teams."""
+    size = np.add(geometry.window, np.multiply(geometry.block_stride, (5, 6)))
+    image, models = sample(rng, size.tolist(), "uint8"), _models(rng, geometry)
+    x = device.tensor(image)
+    expected = features.hog_descriptor(image, geometry).reshape(-1, geometry.length)
+    check.within(ops.hog_descriptor(x, geometry), expected, 1e-4, "the descriptors")
+    _check_hits(ops.hog_detect(x, models, -np.inf).numpy(), image, models, -np.inf)
+    hits = ops.hog_detect(x, models, -np.inf, scale_step=1.5).numpy()
+    kept = ops.hog_detect(x, models, -np.inf, scale_step=1.5, nms=True, min_distance=5)
+    check.exact(kept.numpy(), features.suppressed(hits, 5), "what suppression keeps")
+
+
 @case()
 def no_hit_is_lost_to_the_loop_budget(device: Device, rng: Generator) -> None:
     (model,) = _models(rng, _SMALL)

@@ -59,6 +59,21 @@ def colour_frames_are_tracked_in_all_channels(device: Device, rng: Generator) ->
     check.that(found.sum() >= 12, "points were lost")
 
 
+@case(
+    variant={
+        "grey": ((), {"window": 21, "levels": 1}),
+        "colour": ((3,), {"window": 7, "levels": 2, "border": "constant", "border_value": 120}),
+    }
+)
+def small_frames_are_tracked(device: Device, rng: Generator, variant: Any) -> None:
+    """Small enough for an interpreter of kernels. The points lie inside, at corners and outside."""
+    channels, options = variant
+    frames = features.waves(rng, (17, 19, *channels), (0.6, -0.4))
+    points = np.array([(9, 8), (0, 0), (18, 16), (-99, 8)], np.float32)
+    found = _compare(device, frames, points, iterations=3, **options)
+    check.equal(found[[0, -1]].tolist(), [1, 0], "the first and the last status")
+
+
 @case()
 def hopeless_points_get_status_0(device: Device, rng: Generator) -> None:
     old, new = map(device.tensor, features.waves(rng, (97, 131), _SHIFT))
