@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 from typing import NamedTuple
@@ -52,7 +52,7 @@ def _operands(launch: Launch, regions: Mapping[Slot, Region]) -> list[_Operand]:
 
 
 def _check(launch: Launch, operands: list[_Operand], regions: Mapping[Slot, Region]) -> None:
-    ledger, first_words = _ledger(operands)
+    ledger, first_words = _ledger(operands, launch.build.module.writes)
     try:
         ledger = _probe(launch, ledger, tuple(x.incomplete for x in operands), regions)
     except (KernelError, LimitExceeded) as error:  # the ledger is one binding too many, or too big
@@ -69,13 +69,18 @@ def _check(launch: Launch, operands: list[_Operand], regions: Mapping[Slot, Regi
             operand.written[marks.view(bool)] = True
 
 
-def _ledger(operands: list[_Operand]) -> tuple[NDArray[np.int32], list[int]]:
-    """Operands that are the same elements share their bits."""
+def _ledger(
+    operands: list[_Operand], writes: Sequence[bool]
+) -> tuple[NDArray[np.int32], list[int]]:
+    """Operands that are the same elements share their bits, unless only one of them is written.
+
+    The bits of one that is only read then never change, so the probe's loads race with nothing.
+    """
     header = np.zeros(HEADER_WORDS + WORDS_PER_TENSOR * len(operands), np.int32)
     parts, first_words, end = [header], [], header.size
     known: dict[tuple[int, ...], int] = {}
-    for _, written, _, incomplete in operands:
-        key = written.ctypes.data, *written.shape
+    for (_, written, _, incomplete), changes in zip(operands, writes, strict=True):
+        key = changes, written.ctypes.data, *written.shape
         if key not in known:
             bits = np.packbits(
                 written.all(axis=1) if incomplete else np.zeros(0, bool), bitorder="little"

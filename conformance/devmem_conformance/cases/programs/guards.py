@@ -151,6 +151,22 @@ def discarded_lanes_may_be_unwritten(device: Device) -> None:
 
 
 @devmem.kernel
+def _extend(out: kl.Buffer, x: kl.Buffer, count: kl.Int) -> None:
+    out[kl.index() + count] = x[kl.index()] + count
+
+
+@case()
+def a_tensor_may_be_completed_from_itself(device: Device) -> None:
+    with _guarded(device) as own:
+        x = own.empty(_LENGTH, "int32")
+        x.region.write(_DATA[:50])
+        with check.raises(errors.UnwrittenRead, "reads element 50 of"):
+            _extend(x, x, 49, grid=51)  # another invocation writes it, in no certain order
+        _extend(x, x, 50, grid=50)
+        check.exact(x, _DATA)
+
+
+@devmem.kernel
 def _neighbours(out: kl.Buffer, x: kl.Buffer) -> None:
     i = kl.index()
     out[i] = x[kl.maximum(i - 77, 0)] + x[kl.minimum(i + 77, x.shape[0] - 1)]
