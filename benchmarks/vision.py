@@ -26,6 +26,7 @@ class Case(NamedTuple):
     """Takes the image and the last call's results, whose memory it uses again."""
     tolerance: int = 0
     colour: bool = False
+    signed: bool = False
 
 
 def run(bench: Bench) -> None:
@@ -48,6 +49,8 @@ def compare_cases(
                 if not bench.wants(f"{name} {label}"):
                     continue
                 image = colour if case.colour else grey
+                if case.signed:
+                    image = (image.astype(np.int16) - 128) * 8  # the range of a 3x3 Sobel's results
                 expected = case.theirs(image, [None] * 3)
                 on_opencl = device.backend == "opencl"
                 peer = partial(_umat, device.name) if on_opencl else _opencv
@@ -87,7 +90,7 @@ def _cases(cv2: Any, height: int, width: int) -> dict[str, Case]:
         return [x := cv2.pyrDown(x, out[level]) for level in range(3)]
 
     gaussian = Case(ops.gaussian5x5, lambda x, out: [cv2.GaussianBlur(x, (5, 5), 0, out[0])])
-    return {
+    cases = {
         "gaussian5x5": gaussian,
         "gaussian5x5 colour": gaussian._replace(colour=True),
         "pyramid of 4": Case(lambda x: ops.gaussian_pyramid(x, 4)[1:], pyramid),
@@ -112,6 +115,8 @@ def _cases(cv2: Any, height: int, width: int) -> dict[str, Case]:
             ops.to_grey, lambda x, out: [cv2.cvtColor(x, cv2.COLOR_RGB2GRAY, out[0])], colour=True
         ),
     }
+    scales = {name: case for name, case in cases.items() if name.startswith("scale")}
+    return cases | {f"int16 {name}": case._replace(signed=True) for name, case in scales.items()}
 
 
 def _devmem(case: Case, image: NDArray[np.uint8], device: devmem.Device, mode: str) -> Run:

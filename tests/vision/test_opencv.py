@@ -120,6 +120,13 @@ def test_scale_of_other_dtypes(cpu, dtype, interpolation):
         check_scale(image, cpu.tensor(image), size, interpolation)
 
 
+@pytest.mark.parametrize("value", [-32768, 32767])
+def test_int16_stays_flat_at_the_ends_of_its_range(cpu, value):
+    x = cpu.tensor(np.full((36, 54), value, np.int16))
+    for size, interpolation in [((18, 27), "area"), ((6, 8), "area"), ((80, 77), "bilinear")]:
+        assert_array_equal(ops.scale(x, size, interpolation).numpy(), value)
+
+
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("norm", ["l1", "l2"])
 @pytest.mark.parametrize(("aperture", "gain"), [(3, 1), (5, 12), (7, 160)])

@@ -12,13 +12,11 @@ from devmem.ops.checks import integers, one_of
 from devmem.ops.vision import tables
 from devmem.ops.vision.images import (
     as_rows,
-    border_of,
     channels_of,
     check_border,
     check_image,
     rows_argument,
 )
-from devmem.ops.vision.stencils import apply_stencil, separable
 from devmem.ops.vision.tables import Blend
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.vision.resample import (
@@ -26,17 +24,21 @@ from devmem_shaders.kernels.vision.resample import (
     Arithmetic,
     Axis,
     RowBounds,
+    halve,
     resample,
     resample_by_lines,
+    resample_by_pixels,
 )
-from devmem_shaders.kernels.vision.stencil import Quotient
 from devmem_shaders.sizes import ceil_divide
 
 _MOST_TAPS_IN_32_BITS = 16
-"""On both axes together. With 12-bit weights they are then off by less than half a grey level."""
+"""On both axes together. Sums with 12-bit weights are then off by less than half a grey level,
+and those of int16 in f32 by less than a tenth of a unit."""
 _MOST_TAPS_IN_ONE_PASS = 4096
 _WIDEST_WINDOW = 4
 """Vectors among which permuting lanes beats reading them one by one."""
+_BUILT_IN_TAPS = 0, 2
+"""The usual numbers of taps get builds of their own. All others share one."""
 MAX_SIDE = 1 << 20
 
 
@@ -70,7 +72,7 @@ def scale(
     out = empty((*sizes, *x.shape[2:]), x.dtype)
     axes = list(zip(source, sizes, strict=True))
     averages = interpolation != "nearest" and sampling != "top_left"
-    if averages and x.dtype == np.uint8 and all(old == 2 * new for old, new in axes):
+    if averages and x.dtype.kind != "f" and all(old == 2 * new for old, new in axes):
         _halve(x, out)
     elif interpolation == "nearest":
         _blend(x, out, *(tables.nearest(*axis, sampling == "center") for axis in axes))
@@ -84,9 +86,13 @@ def scale(
 
 
 def _halve(x: Tensor, out: Tensor) -> None:
-    """The commonest ratio needs no tables. The integers are the same."""
-    pairs = separable(((0, 1, 1), (0, 1, 1)), step=2)
-    apply_stencil(x, [out], pairs, border_of("scale", "replicate", 0), Quotient(kl.u8, 4, "up"), 2)
+    """The commonest ratio needs no tables."""
+    machine, channels = target(), channels_of(x)
+    total = kl.u16 if x.dtype == np.uint8 and machine.serial else kl.i32
+    lanes = channels * (machine.lanes(total.nbytes) if machine.serial else 4)
+    span = LINE // lanes * lanes if machine.serial else lanes
+    grid = out.shape[0], ceil_divide(out.shape[1] * channels, span)
+    launch(halve, grid, rows_argument(x), rows_argument(out), total, channels, lanes, span)
 
 
 def _blend(
@@ -94,7 +100,9 @@ def _blend(
 ) -> None:
     channels = channels_of(x)
     total, bits = _precision(x, rows.taps + columns.taps)
-    arithmetic = Arithmetic(total, 2 * (bits or 0), kl.runtime(fill) if fill else None)
+    arithmetic = Arithmetic(
+        total, 2 * (bits or 0), x.dtype.kind != "f", kl.runtime(fill) if fill else None
+    )
     if (rows.taps + 1) * (columns.taps + 1) > _MOST_TAPS_IN_ONE_PASS:
         # Few outputs of very many pixels each: an axis at a time keeps invocations short.
         by_rows, by_columns = (rows, None), (None, columns)
@@ -112,7 +120,7 @@ def _blend(
 def scale_in_256ths(x: Tensor, out: Tensor) -> None:
     """Resize a u8 image into `out`, bilinearly, with the weights of OpenCV's INTER_LINEAR_EXACT."""
     rows, columns = (tables.linear(x.shape[k], out.shape[k], True, "replicate") for k in range(2))
-    _resample(x, out, channels_of(x), (rows, columns), Arithmetic(kl.u32, 16, None), 8)
+    _resample(x, out, channels_of(x), (rows, columns), Arithmetic(kl.u32, 16, True, None), 8)
 
 
 def _precision(x: Tensor, taps: int) -> tuple[kl.Type, int | None]:
@@ -121,7 +129,9 @@ def _precision(x: Tensor, taps: int) -> tuple[kl.Type, int | None]:
         return kl.f32, None
     if taps == 0:
         return kl.i32, 0
-    return (kl.u32, 12) if x.dtype == np.uint8 and taps <= _MOST_TAPS_IN_32_BITS else (kl.i64, 23)
+    if taps > _MOST_TAPS_IN_32_BITS:
+        return kl.i64, 23
+    return (kl.u32, 12) if x.dtype == np.uint8 else (kl.f32, None)
 
 
 def _resample(
@@ -136,35 +146,47 @@ def _resample(
     source, (height, width) = as_rows(x), as_rows(out).shape
     rows = blends[0] or tables.unchanged(height)
     columns = blends[1] or tables.unchanged(width // channels)
-    column_table = columns.table(channels, bits, max(target().lanes(), 4))
-    arguments = (
-        kl.general(source),
-        rows_argument(out),
-        _axis(rows, kl.general(constant(rows.table(1, bits, 1)))),
-        _axis(columns, constant(column_table)),
-        _row_bounds(rows.first),
-        arithmetic,
-        channels,
-    )
+
+    def run(kernel: kl.Kernel, span: int, multiple: int, *options: int) -> None:
+        launch(
+            kernel,
+            (height, ceil_divide(width, span)),
+            kl.general(source),
+            rows_argument(out),
+            _axis(rows, kl.general(constant(rows.table(1, bits, 1)))),
+            _axis(columns, constant(columns.table(channels, bits, multiple))),
+            _row_bounds(rows.first),
+            arithmetic,
+            channels,
+            *options,
+        )
+
     lanes = target().lanes(arithmetic.total.nbytes)
     # The source pixels from one output pixel to the next, at most.
     pitch = int(np.diff(columns.first).max(initial=0)) or 1
     room = LINE - (columns.taps + 4 + 2 * pitch) * channels - 2 * lanes
     span = room // pitch // lanes * lanes
-    if target().serial and source.shape[1] >= lanes and span > 0:
-        vectors = column_table[0].reshape(-1, lanes)
-        reach = (vectors.max(axis=1) - vectors[:, 0]).max() + max(columns.taps, 1) * channels
-        window = ceil_divide(int(reach), lanes) if reach <= _WIDEST_WINDOW * lanes else 0
-        sparse = not window and columns.taps * channels <= lanes < (pitch - 1) * channels
-        grid = height, ceil_divide(width, span)
-        launch(resample_by_lines, grid, *arguments, span, window, sparse)
+    serial = target().serial and source.shape[1] >= lanes
+    window = _window(columns, channels, lanes) if serial else 0
+    if serial and not window and columns.taps in _BUILT_IN_TAPS:
+        lanes = max(lanes // channels, 1) * channels
+        mask = (1 << (source.shape[1] - 1).bit_length()) - 1
+        run(resample_by_pixels, LINE // lanes * lanes, lanes, lanes, mask)
+    elif serial and span > 0:
+        run(resample_by_lines, span, lanes, span, window)
     else:
-        launch(resample, (height, ceil_divide(width, 4)), *arguments)
+        run(resample, 4, 4)
+
+
+def _window(columns: Blend, channels: int, lanes: int) -> int:
+    """The vectors of a row that hold all taps of a vector of outputs, or 0 if they are too many."""
+    vectors = columns.table(channels, 0, lanes)[0].reshape(-1, lanes)
+    reach = int((vectors.max(axis=1) - vectors[:, 0]).max()) + max(columns.taps, 1) * channels
+    return ceil_divide(reach, lanes) if reach <= _WIDEST_WINDOW * lanes else 0
 
 
 def _axis(blend: Blend, table: Any) -> Axis:
-    """The usual numbers of taps are built in. All others share one build."""
-    return Axis(table, blend.taps if blend.taps in (0, 2) else kl.runtime(blend.taps))
+    return Axis(table, blend.taps if blend.taps in _BUILT_IN_TAPS else kl.runtime(blend.taps))
 
 
 def _row_bounds(first: NDArray[np.int64]) -> RowBounds:

@@ -74,6 +74,7 @@ def other_dtypes(device: Device, rng: Generator, dtype: str) -> None:
     _compare(device, rng, _GROW[:2], dtype, border="constant", border_value=-7)
     _compare(device, rng, _SHRINK[2:3], dtype, interpolation="area")
     _compare(device, rng, _SHRINK[:1], dtype, interpolation="nearest")
+    _compare(device, rng, [((38, 70, 3), (19, 35)), ((5, 901, 3), (3, 37))], dtype)
 
 
 @case(form=[(3, "rgb"), (4, "bgr")])

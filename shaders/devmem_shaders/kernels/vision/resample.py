@@ -1,14 +1,16 @@
 """Resampling by tables: each output is a weighted sum over a box of the source."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import devmem_shaders as kl
 from devmem_shaders.kernels.vision.stencil import cover, store_in_row
 
 LINE = 4096
 """Elements of a source row that one position may cover in `resample_by_lines`."""
+_ROUNDER = 1.5 * 2**23
+"""Adding this to an f32 rounds it, and leaves the integer in the low bits."""
 
 
 class Axis(NamedTuple):
@@ -22,6 +24,8 @@ class Arithmetic(NamedTuple):
     total: kl.Type
     shift: int
     """Fractional bits that are rounded off at the end."""
+    finite: bool
+    """Whether no pixel can be infinite or NaN."""
     fill: kl.Value | None
     """A constant border, which makes up whatever the weights lack."""
 
@@ -34,6 +38,8 @@ class Arithmetic(NamedTuple):
             total += self.fill.cast(self.total) * (1 << self.shift)
         if self.shift:
             total = total + (1 << self.shift - 1) >> self.shift
+        if self.total.kind == "f" and element.kind != "f":
+            total = (total + _ROUNDER).bitcast(kl.i32)
         return total.cast(element)
 
 
@@ -87,13 +93,11 @@ def resample_by_lines(
     channels: kl.Int,
     span: kl.Int,
     window: int,
-    sparse: bool,
 ) -> None:
     """Each position blends its source rows into a line, then makes `span` outputs from that.
 
     All the taps of a vector of outputs lie within `window` vectors of the line. At 0, they
-    lie too far apart, and are read one by one. If they are `sparse`, the line is made only under
-    each pixel's taps, which fit one vector. A source row has at least one vector.
+    lie too far apart, and are read one by one. A source row has at least one vector.
     """
     y, part = kl.position()
     lanes = kl.target().lanes(arithmetic.total.nbytes)
@@ -109,11 +113,7 @@ def resample_by_lines(
     def source(x: kl.Value, dy: kl.Index) -> kl.Value:
         return arithmetic.start(image.load((top + dy, x), lanes))
 
-    def under_pixels() -> Iterator[kl.Value]:
-        for pixel in kl.loop(first // channels, kl.ceil_divide(end, channels)):
-            yield kl.clamp(columns.table[0, pixel * channels], start, stop - lanes)
-
-    for x in under_pixels() if sparse else cover(start, stop, lanes):
+    for x in cover(start, stop, lanes):
         line.store(x - start, _blend(rows, y, 1, partial(source, x), arithmetic, lanes))
 
     def pick(left: list[kl.Value], dx: kl.Index) -> kl.Value:
@@ -138,6 +138,63 @@ def resample_by_lines(
         store_in_row(out, y, x, arithmetic.finish(total, out.dtype))
 
 
+@kl.Kernel
+def resample_by_pixels(
+    image: kl.Buffer,
+    out: kl.Buffer,
+    rows: Axis,
+    columns: Axis,
+    bounds: RowBounds,
+    arithmetic: Arithmetic,
+    channels: int,
+    lanes: int,
+    mask: kl.Int,
+) -> None:
+    """For taps that lie far apart. Each pixel's are one load, and `lanes` holds whole pixels.
+
+    A position makes as many whole vectors as fit `LINE`. The columns' taps are a constant number.
+    """
+    y, part = kl.position()
+    top, span = bounds.first_row(rows, y), LINE // lanes * lanes
+    covered = max(cast(int, columns.taps), 1) * channels
+
+    def pick(taps: kl.Value, dx: kl.Index) -> kl.Value:
+        return arithmetic.start(
+            taps[[k for k in range(taps.lanes) if k % covered // channels == dx]]
+        )
+
+    def along_row(x: kl.Value, lefts: list[kl.Value], dy: kl.Index) -> kl.Value:
+        taps = kl.join([image.load((top + dy, left), covered) for left in lefts])
+        return _blend(columns, x, lanes, partial(pick, taps), arithmetic)
+
+    for x in kl.loop(part * span, kl.minimum((part + 1) * span, out.shape[1]), lanes):
+        # The mask changes no column. It bounds what is read, for less than a clamp costs.
+        lefts = [columns.table[0, x + k] & mask for k in range(0, lanes, channels)]
+        total = _blend(rows, y, 1, partial(along_row, x, lefts), arithmetic, lanes)
+        store_in_row(out, y, x, arithmetic.finish(total, out.dtype))
+
+
+@kl.Kernel
+def halve(
+    image: kl.Buffer, out: kl.Buffer, total: kl.Type, channels: int, lanes: int, span: int
+) -> None:
+    """Each position makes `span` means of 2x2 pixels, `lanes` at a time. Halves round up."""
+    y, part = kl.position()
+    left = [k for k in range(2 * lanes) if k // channels % 2 == 0]
+
+    def mean(x: kl.Value, count: kl.Value | None) -> kl.Value:
+        upper, lower = (image.load((2 * y + k, 2 * x), 2 * lanes, count=count) for k in range(2))
+        sums = upper.cast(total) + lower.cast(total)
+        return (sums[left] + sums[[k + channels for k in left]] + 2 >> 2).cast(out.dtype)
+
+    for x in kl.loop(part * span, kl.minimum((part + 1) * span, out.shape[1]), lanes):
+        room = out.shape[1] - x
+        with kl.when(room >= lanes):
+            out.store((y, x), mean(x, None))
+        with kl.when(room < lanes):
+            store_in_row(out, y, x, mean(x, 2 * room))
+
+
 def _blend(
     axis: Axis,
     at: kl.Value,
@@ -152,9 +209,8 @@ def _blend(
     total = kl.variable(0, arithmetic.total.with_lanes(lanes or weights))
     for k in range(axis.taps) if isinstance(axis.taps, int) else kl.loop(axis.taps):
         weight = axis.table.load((k + 1, at), weights)
-        if arithmetic.total.kind == "f":  # a tap that does not count may be infinite
-            weight = weight.bitcast(kl.f32)
-            total += kl.select(weight == 0.0, 0.0, tap(k) * weight)
-        else:
-            total += tap(k) * weight.cast(arithmetic.total)
+        real = arithmetic.total.kind == "f"
+        weight = weight.bitcast(kl.f32) if real else weight.cast(arithmetic.total)
+        term = tap(k) * weight
+        total += term if arithmetic.finite else kl.select(weight == 0.0, 0.0, term)
     return total.get()
