@@ -1,15 +1,16 @@
 """Argument checks that many operators share."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Collection, Sequence, Sized
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from devmem.errors import DtypeError, InvalidArgument, ShapeError
-from devmem.spec import MAX_RANK, Dtype
+from devmem.spec import MAX_RANK, Dtype, checked_dtype
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.window import Slide
 
@@ -19,6 +20,7 @@ TensorLike: TypeAlias = Tensor | NDArray[Any]
 FLOATS = ("float16", "float32")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 NUMBERS = (*FLOATS, *INTEGERS)
+_LARGEST = (1 << 30) - 1
 
 
 def with_host_options(function: Callable[P, T]) -> Callable[P, T]:
@@ -29,12 +31,12 @@ def with_host_options(function: Callable[P, T]) -> Callable[P, T]:
             return [*map(listed, option)]
         return option.tolist() if isinstance(option, np.ndarray) else option
 
-    @functools.wraps(function, updated=())
     def call(x: Any, *args: Any, **kwargs: Any) -> T:
         options = {name: listed(option) for name, option in kwargs.items()}
         return function(x, *map(listed, args), **options)
 
-    return call  # type: ignore[return-value]
+    wrapper: Callable[..., T] = functools.update_wrapper(call, function, updated=())
+    return wrapper
 
 
 def check_tensor(
@@ -79,15 +81,24 @@ def one_of(what: str, value: T, choices: Collection[T]) -> T:
     return value
 
 
-def integers(what: str, value: Any, count: int, *, least: int) -> tuple[int, ...]:
+def dtype_among(what: str, dtype: DTypeLike, choices: Collection[str]) -> Dtype:
+    found = checked_dtype(dtype)
+    if found not in choices:
+        raise DtypeError(f"{what} must be {_either(choices)}, not {found}.")
+    return found
+
+
+def integers(
+    what: str, value: Any, count: int, *, least: int, most: int = _LARGEST
+) -> tuple[int, ...]:
     """`count` integers, given one by one or as one for all."""
     try:
         numbers = tuple(map(operator.index, value if np.iterable(value) else [value] * count))
     except TypeError:
         numbers = ()
-    if len(numbers) != count or not all(least <= number < 1 << 30 for number in numbers):
+    if len(numbers) != count or not all(least <= number <= most for number in numbers):
         amount = "an integer" if count == 1 else f"one or {count} integers"
-        raise InvalidArgument(f"{what} must be {amount} from {least} to 2**30, not {value!r}.")
+        raise InvalidArgument(f"{what} must be {amount} from {least:,} to {most:,}, not {value!r}.")
     return numbers
 
 
@@ -96,8 +107,8 @@ def count_of(value: Any) -> int:
     return len(value) if isinstance(value, Sized) else 1
 
 
-def integer(what: str, value: Any, *, least: int) -> int:
-    return integers(what, value, 1, least=least)[0]
+def integer(what: str, value: Any, *, least: int, most: int = _LARGEST) -> int:
+    return integers(what, value, 1, least=least, most=most)[0]
 
 
 def slides_of(
@@ -118,6 +129,12 @@ def slides_of(
 def real(what: str, value: Any) -> float:
     if not isinstance(value, int | float | np.integer | np.floating):
         raise DtypeError(f"{what} must be a number, not {value!r}.")
+    return float(value)
+
+
+def positive(what: str, value: Any) -> float:
+    if not 0 < real(what, value) < math.inf:
+        raise InvalidArgument(f"{what} must be positive and finite, not {value}.")
     return float(value)
 
 

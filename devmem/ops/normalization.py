@@ -1,6 +1,5 @@
 """Normalising operators."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from devmem.ops.checks import (
     check_tensor,
     integer,
     one_of,
+    positive,
     ranks_from,
     real,
 )
@@ -51,9 +51,8 @@ def log_softmax(x: Tensor, axis: int = -1, beta: float = 1.0) -> Tensor:
 
 def _softmax(name: str, kind: Normalization, x: Tensor, axis: int, beta: float) -> Tensor:
     check_tensor(f"{name}: x", x, dtypes=FLOATS)
-    if not 0 < real(f"{name}: beta", beta) < math.inf:
-        raise InvalidArgument(f"{name}: beta must be positive and finite, not {beta}.")
-    return normalized(x, (axis_of(name, axis, x.ndim),), kind, float(beta))
+    beta = positive(f"{name}: beta", beta)
+    return normalized(x, (axis_of(name, axis, x.ndim),), kind, beta)
 
 
 def l2_normalize(x: Tensor, axis: int = -1, epsilon: float = 0.0) -> Tensor:

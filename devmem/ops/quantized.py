@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from devmem.errors import DtypeError, InvalidArgument, ShapeError
+from devmem.errors import InvalidArgument, ShapeError
 from devmem.graph.operator import empty, operator
 from devmem.ops import integer_product
 from devmem.ops.checks import (
@@ -15,6 +15,8 @@ from devmem.ops.checks import (
     axis_of,
     check_shape,
     check_tensor,
+    dtype_among,
+    integer,
     ranks_from,
     real,
 )
@@ -24,7 +26,7 @@ from devmem.ops.expression import Expression
 from devmem.ops.integer_convolution import correlate_quantized
 from devmem.ops.layout import broadcast
 from devmem.ops.views import reshape
-from devmem.spec import Shape, checked_dtype
+from devmem.spec import Dtype, Shape
 from devmem.tensor import Tensor
 from devmem_shaders.kernels import rounding
 from devmem_shaders.kernels.formula import Apply
@@ -46,9 +48,7 @@ def quantize(
 ) -> Tensor:
     """round(x / scale) + zero, saturated. Vectors of scales and zero points run along `axis`."""
     check_tensor("quantize: x", x, dtypes=FLOATS)
-    dtype = checked_dtype(dtype)
-    if dtype not in _QUANTIZED:
-        raise DtypeError(f"quantize: dtype must be one of {', '.join(_QUANTIZED)}, not {dtype}.")
+    dtype = dtype_among("quantize: dtype", dtype, _QUANTIZED)
     scale, zero = _scale("quantize: scale", scale), _zero("quantize: zero", zero, dtype)
     operands = x, _along("quantize: scale", scale, x, axis), _along("quantize: zero", zero, x, axis)
     formula = Apply(ELEMENT_TYPES[dtype], (Apply(rounding.quantize, (0, 1, 2)),))
@@ -65,9 +65,7 @@ def dequantize(
 ) -> Tensor:
     """(x - zero) * scale. Vectors of scales and zero points run along `axis`."""
     check_tensor("dequantize: x", x, dtypes=(*_QUANTIZED, "int32"))
-    dtype = checked_dtype(dtype)
-    if dtype not in FLOATS:
-        raise DtypeError(f"dequantize: dtype must be float16 or float32, not {dtype}.")
+    dtype = dtype_among("dequantize: dtype", dtype, FLOATS)
     scale = _along("dequantize: scale", _scale("dequantize: scale", scale), x, axis)
     zero = _along("dequantize: zero", _zero("dequantize: zero", zero, x.dtype), x, axis)
     operands = (x, scale) if isinstance(zero, int) and zero == 0 else (x, scale, zero)
@@ -111,13 +109,13 @@ def gemm_lowp(
                 "gemm_lowp takes one output stage: scale, or multiplier and shift."
             )
         operands = (
-            _integer("gemm_lowp: out_offset", 0 if out_offset is None else out_offset),
-            _integer("gemm_lowp: multiplier", 1 if multiplier is None else multiplier),
-            _integer("gemm_lowp: shift", 0 if shift is None else shift, 0, 63),
+            _integer_of("gemm_lowp: out_offset", 0 if out_offset is None else out_offset, _I32),
+            _integer_of("gemm_lowp: multiplier", 1 if multiplier is None else multiplier, _I32),
+            integer("gemm_lowp: shift", 0 if shift is None else shift, least=0, most=63),
         )
         stage = Expression(Apply(rounding.shift_to_byte, (0, 1, 2, 3)), (None, *operands), u8)
     elif scale is not None:
-        zero = _integer("gemm_lowp: out_zero", 0 if out_zero is None else out_zero, 0, 255)
+        zero = _integer_of("gemm_lowp: out_zero", 0 if out_zero is None else out_zero, u8)
         factor = real("gemm_lowp: scale", scale)
         stage = Expression(Apply(rounding.scale_to_byte, (0, 1, 2)), (None, factor, zero), u8)
     elif out_zero is not None:
@@ -188,16 +186,15 @@ def _matmul_arguments(
     return a_zero, _zero(f"{name}: b_zero", b_zero, b.dtype, b.shape[-1]), batch
 
 
-def _integer(what: str, value: Any, low: int = -(2**31), high: int = 2**31 - 1) -> int:
-    if not isinstance(value, int | np.integer) or not low <= value <= high:
-        raise InvalidArgument(f"{what} must be an integer from {low} to {high}, not {value!r}.")
-    return int(value)
+def _integer_of(what: str, value: Any, dtype: Dtype) -> int:
+    limits = np.iinfo(dtype)
+    return integer(what, value, least=limits.min, most=limits.max)
 
 
-def _zero(what: str, zero: Any, dtype: np.dtype[Any], count: int | None = None) -> Zero:
+def _zero(what: str, zero: Any, dtype: Dtype, count: int | None = None) -> Zero:
     """One zero point, or a vector of `count`."""
     if not isinstance(zero, Tensor | np.ndarray):
-        return _integer(what, zero, np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return _integer_of(what, zero, dtype)
     check_tensor(what, zero, rank=(0, 1), dtypes=[dtype])
     if zero.size != 1 and count is not None:
         check_shape(what, zero, [count])

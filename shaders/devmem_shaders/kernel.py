@@ -174,7 +174,8 @@ class Kernel:
     def _runtime_types(self) -> list[Type | None]:
         hints = typing.get_type_hints(self.function, include_extras=True)
         names = inspect.signature(self.function).parameters
-        return [{Int: i32, Float: f32}.get(hints.get(name)) for name in names]  # type: ignore[arg-type]
+        types: dict[object, Type] = {Int: i32, Float: f32}
+        return [types.get(hints.get(name)) for name in names]
 
     def bind(self, arguments: Sequence[Any]) -> Call:
         arguments = list(arguments)

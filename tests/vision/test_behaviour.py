@@ -74,7 +74,7 @@ def test_a_wrong_border_is_named(cpu, name, options, cause):
         (lambda x: ops.convolve(x, BOX, -1), "scale must be an integer from 0"),
         (lambda x: ops.convolve(x, BOX, dtype="float32"), "uint8 or int16"),
         (lambda x: ops.gaussian5x5(x, rounding="up"), "rounding must be"),
-        (lambda x: ops.gaussian_pyramid(x, 0), "levels must be from 1"),
+        (lambda x: ops.gaussian_pyramid(x, 0), "levels must be an integer from 1"),
         (lambda x: ops.sobel(x, 4), "size must be 3, 5 or 7"),
         (lambda x: ops.sobel(x, axes="z"), "axes must be"),
         (lambda x: ops.scale(x, (0, 5)), "size must be"),

@@ -192,8 +192,8 @@ def test_200_sizes_share_their_builds(cpu, target):
         ({"block_stride": 0}, "block_stride must be"),
         ({"window": (128, 64, 3)}, "window must be one or 2 integers"),
         ({"bins": 0}, "bins must be an integer"),
-        ({"bins": 65}, "bins may be at most 64"),
-        ({"window": 128, "block": 128}, "block may be at most 64"),
+        ({"bins": 65}, "bins must be .* to 64"),
+        ({"window": 128, "block": 128}, "block must be .* to 64"),
         ({"cell": 1}, "at most 1,024, not 2,304"),
         ({"sigma": 0}, "sigma must be positive"),
         ({"clip": np.nan}, "clip must be positive"),
@@ -222,7 +222,7 @@ def test_a_wrong_geometry_is_named(options, cause):
         (lambda x: ops.hog_detect(x, PEOPLE, np.nan), "threshold must be a number"),
         (lambda x: ops.hog_detect(x, PEOPLE, min_distance=-1), "min_distance must be from 0"),
         (lambda x: ops.hog_detect(x, PEOPLE, scale_step=1), "scale_step must be above 1"),
-        (lambda x: ops.hog_detect(x, PEOPLE, levels=10**6), "levels may be at most 256"),
+        (lambda x: ops.hog_detect(x, PEOPLE, levels=10**6), "levels must be .* to 256"),
     ],
 )
 def test_a_wrong_parameter_is_named(cpu, call, cause):

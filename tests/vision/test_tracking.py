@@ -119,7 +119,7 @@ def test_200_sizes_share_their_builds(cpu, target):
         ({"window": 1}, "window must be an integer from 3"),
         ({"window": 111}, "at most 109"),
         ({"levels": 0}, "levels must be an integer from 1"),
-        ({"iterations": 1001}, "iterations may be at most 1,000"),
+        ({"iterations": 1001}, "iterations must be .* to 1,000"),
         ({"epsilon": np.nan}, "epsilon must be 0 or more"),
         ({"min_eigenvalue": -1}, "min_eigenvalue must be 0 or more"),
         ({"termination": "never"}, "termination must be 'both'"),

@@ -9,11 +9,10 @@ from numpy.typing import DTypeLike
 import devmem_shaders as kl
 from devmem.errors import DtypeError, InvalidArgument, ShapeError
 from devmem.graph.operator import empty, launch, operator, target
-from devmem.ops.checks import FLOATS, integers, one_of, real
+from devmem.ops.checks import FLOATS, dtype_among, integers, one_of, real
 from devmem.ops.layout import narrowed, view
 from devmem.ops.vision.images import channels_of, check_image, rows_argument
 from devmem.ops.vision.scaling import scale
-from devmem.spec import checked_dtype
 from devmem.tensor import Tensor
 from devmem_shaders.kernels.vision.pixels import Grey, Normalised, convert_pixels
 from devmem_shaders.sizes import ceil_divide
@@ -60,8 +59,7 @@ def network_input(
         )
     if min(deviations) <= 0:
         raise InvalidArgument(f"network_input: std must be positive, not {std}.")
-    if checked_dtype(dtype).name not in FLOATS:
-        raise DtypeError(f"network_input: dtype must be float16 or float32, not {dtype}.")
+    dtype = dtype_among("network_input: dtype", dtype, FLOATS)
     if crop is not None and not 0 < real("network_input: crop", crop) <= 1:
         raise InvalidArgument(f"network_input: crop must be above 0 and at most 1, not {crop}.")
     height, width = (

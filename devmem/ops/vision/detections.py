@@ -69,6 +69,7 @@ def suppress(
 
 
 def _clear(words: Tensor) -> None:
+    """One build serves every size, where `assign` would take five."""
     launch(kernels.clear, [ceil_divide(words.size, _share())], kl.general(words), _share())
 
 

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from devmem.errors import DtypeError, InvalidArgument, ShapeError
 from devmem.graph.operator import empty, operator
-from devmem.ops.checks import integer, one_of
+from devmem.ops.checks import dtype_among, integer, one_of
 from devmem.ops.vision.images import border_of, check_image
 from devmem.ops.vision.stencils import apply_stencil, factorised, separable
 from devmem.spec import Dtype, checked_dtype
@@ -79,8 +79,7 @@ def _convolve(
     check_image("convolve", x)
     scale = integer("convolve: scale", scale, least=0)
     nearest = one_of("convolve: rounding", rounding, _ROUNDINGS) == "nearest"
-    if dtype not in (np.uint8, np.int16):
-        raise DtypeError(f"convolve: dtype must be uint8 or int16, not {dtype}.")
+    dtype_among("convolve: dtype", dtype, ("uint8", "int16"))
     matrix = np.frombuffer(kernel[1:], np.int16).reshape(kernel[0], -1)
     scale = scale or max(1, abs(int(matrix.sum())))
     taps = factorised(tuple(map(tuple, matrix.tolist())))
@@ -117,10 +116,7 @@ def _gaussian_pyramid(
     x: Tensor, levels: int, rounding: str, border: str, border_value: int
 ) -> list[Tensor]:
     check_image("gaussian_pyramid", x)
-    if not isinstance(levels, int | np.integer) or not 1 <= levels <= _MAX_LEVELS:
-        raise InvalidArgument(
-            f"gaussian_pyramid: levels must be from 1 to {_MAX_LEVELS}, not {levels!r}."
-        )
+    levels = integer("gaussian_pyramid: levels", levels, least=1, most=_MAX_LEVELS)
     one_of("gaussian_pyramid: rounding", rounding, _ROUNDINGS)
     border_of("gaussian_pyramid", border, border_value)
     images = [x]

@@ -99,11 +99,7 @@ def _criteria(
     iterations: int, epsilon: float, termination: str, min_eigenvalue: float
 ) -> flow.Criteria:
     one_of("optical_flow: termination", termination, ("both", "iterations", "epsilon"))
-    iterations = integer("optical_flow: iterations", iterations, least=1)
-    if iterations > _MOST_ITERATIONS:
-        raise InvalidArgument(
-            f"optical_flow: iterations may be at most {_MOST_ITERATIONS:,}, not {iterations:,}."
-        )
+    iterations = integer("optical_flow: iterations", iterations, least=1, most=_MOST_ITERATIONS)
     for name, value in (("epsilon", epsilon), ("min_eigenvalue", min_eigenvalue)):
         if not 0 <= real(f"optical_flow: {name}", value) < math.inf:
             raise InvalidArgument(f"optical_flow: {name} must be 0 or more, not {value}.")

@@ -42,7 +42,7 @@ def hog_gradient(
 @operator
 def hog_descriptor(
     x: Tensor,
-    geometry: HogGeometry = HogGeometry(),  # noqa: B008 (it is immutable)
+    geometry: HogGeometry = HogGeometry(),
     window_stride: Size | None = None,
     *,
     border: str = "reflect101",

@@ -152,9 +152,7 @@ def _checked_models(models: Any) -> list[HogModel]:
 
 
 def _factors(scale_step: float | None, levels: int) -> Iterator[float]:
-    levels = integer("hog_detect: levels", levels, least=1)
-    if levels > _MOST_LEVELS:
-        raise InvalidArgument(f"hog_detect: levels may be at most {_MOST_LEVELS}, not {levels}.")
+    levels = integer("hog_detect: levels", levels, least=1, most=_MOST_LEVELS)
     if scale_step is not None and not 1 < real("hog_detect: scale_step", scale_step) < math.inf:
         raise InvalidArgument(f"hog_detect: scale_step must be above 1, not {scale_step}.")
     factor = 1.0

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from devmem.errors import DtypeError, InvalidArgument
-from devmem.ops.checks import integer, integers, one_of, real
+from devmem.ops.checks import integer, integers, one_of, positive
 from devmem_shaders.kernels.vision.hog import Block, Gradient
 
 Size = tuple[int, int]
@@ -37,15 +37,18 @@ class HogGeometry:
     clip: float = 0.2
 
     def __post_init__(self) -> None:
-        for name in ("window", "block", "block_stride", "cell"):
-            size = integers(f"HogGeometry: {name}", getattr(self, name), 2, least=1)
-            object.__setattr__(self, name, size)
-        object.__setattr__(self, "bins", integer("HogGeometry: bins", self.bins, least=1))
+        checked: dict[str, Any] = {
+            name: integers(f"HogGeometry: {name}", getattr(self, name), 2, least=1, most=_LARGEST)
+            for name in ("block", "block_stride", "cell")
+        }
+        checked["window"] = integers("HogGeometry: window", self.window, 2, least=1)
+        checked["bins"] = integer("HogGeometry: bins", self.bins, least=1, most=_LARGEST)
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
         gradient_of("HogGeometry", self.gamma, self.signed)
         one_of("HogGeometry: norm", self.norm, ("l2hys", "l2", "l1"))
-        for name, value in (("sigma", self._sigma), ("clip", self.clip)):
-            if not 0 < real(f"HogGeometry: {name}", value) < math.inf:
-                raise InvalidArgument(f"HogGeometry: {name} must be positive, not {value}.")
+        positive("HogGeometry: sigma", self._sigma)
+        positive("HogGeometry: clip", self.clip)
         if problem := self._misfit():
             raise InvalidArgument(f"HogGeometry: {problem}.")
 
@@ -60,9 +63,6 @@ class HogGeometry:
                 f"blocks of {self.block} at the block_stride {self.block_stride} do not span "
                 f"the window {self.window} exactly"
             )
-        for name in ("block", "block_stride", "bins"):
-            if np.max(getattr(self, name)) > _LARGEST:
-                return f"{name} may be at most {_LARGEST}, not {getattr(self, name)}"
         if self.block_values > _MOST_BLOCK_VALUES:
             return (
                 f"a block's cells times the bins may be at most {_MOST_BLOCK_VALUES:,}, "

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
 from devmem_shaders.buffers import Buffer, private_array
 from devmem_shaders.control import loop
@@ -48,12 +49,12 @@ class SerialiseWorkgroup(Rewriter):
                     self._save(node, self.replaced[node])
         self._member, self._turn = None, set()
 
-    def argument(self, node: Node) -> Value | None:
+    def argument(self, node: Node) -> Any:
         if node.op == "variable":
             return None
         if node in self._saved and node not in self._turn:
             return self._restore(node)
-        return super().argument(node)  # type: ignore[no-any-return]
+        return super().argument(node)
 
     def on_member(self, node: Node) -> Value | None:
         return self._member
