@@ -29,6 +29,7 @@ class Build:
 class KernelLibrary:
     def __init__(self, connection: Connection, target: Target) -> None:
         self.builds: dict[Hashable, Build] = {}
+        self._probes: dict[Hashable, tuple[Build, int | None]] = {}
         self._connection = connection
         self._target = target
 
@@ -40,14 +41,18 @@ class KernelLibrary:
             found = self.builds.setdefault(key, Build(module))
         return found
 
-    def probe(self, build: Build, incomplete: tuple[bool, ...]) -> Build:
-        """The kernel that checks this one's accesses, when some operands are partly unwritten."""
-        key, buffers = (build, incomplete), build.module.buffers
-        if key not in self.builds:
-            function = Probe(build.module.traced, buffers, {*compress(buffers, incomplete)}).run()
-            self.builds[key] = Build(Module(function, self._target))
-        self.build([self.builds[key]])
-        return self.builds[key]
+    def probe(self, build: Build, incomplete: tuple[bool, ...]) -> tuple[Build, int | None]:
+        """The kernel that checks this one's accesses, when some operands are partly unwritten.
+
+        It comes with the number of the operand that lodges in its ledger, if one does.
+        """
+        key, module = (build, incomplete), build.module
+        if key not in self._probes:
+            partial = {*compress(module.buffers, incomplete)}
+            probe = Probe(module.traced, module.buffers, partial, self._target.bindings)
+            self._probes[key] = Build(Module(probe.run(), self._target)), probe.lodger
+        self.build([self._probes[key][0]])
+        return self._probes[key]
 
     @interruptible
     def build(self, builds: Iterable[Build]) -> None:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from devmem.device import Device
 
 _ALLOCATED_AT = ", allocated at "
+_A_PILE = 100
+"""At exit a program's globals still hold its tensors, so only so many alike count as a leak."""
 _INTERNAL = ("devmem", "devmem_shaders", "contextlib", "functools")
 _guarded: weakref.WeakSet[Device] = weakref.WeakSet()
 
@@ -97,11 +99,12 @@ class ShadowKeeper:
         pass
 
 
-def report_leaks(device: Device) -> None:
+def report_leaks(device: Device, least: int = 1) -> None:
+    """Warn of each name and line that has at `least` so many live allocations."""
     if device.connection.usable and device.connection.opened:
         gc.collect()
         device.eager.clear()
-        if holders := device.holders():
+        if holders := [holder for holder in device.holders() if holder.allocations >= least]:
             text = f"{device.id} closes with memory still allocated:{listing(holders, 50)}"
             warnings.warn(text, LeakWarning, stacklevel=3)
 
@@ -115,4 +118,4 @@ def guard(device: Device) -> None:
 
 def _report_all() -> None:
     for device in list(_guarded):
-        report_leaks(device)
+        report_leaks(device, _A_PILE)

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx.parser
 import pytest
-from probes import NUMBERS, plus_two
+from probes import NUMBERS, plus_two, run_script
 
 import devmem
 from devmem import errors
@@ -122,3 +122,13 @@ def test_a_map_is_not_saved_under_a_pictures_name(cpu, tmp_path):
     with pytest.raises(errors.InvalidArgument, match="web page"):
         devmem.compile(plus_two, NUMBERS, device=cpu).memory_map().save(tmp_path / "map.png")
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("count", "reported"), [(3, False), (100, True)])
+def test_only_a_pile_of_tensors_is_a_leak_at_exit(count, reported):
+    script = f"""
+        import sys, devmem
+        sys.stderr = sys.stdout
+        kept = [devmem.device("cpu").empty(5) for _ in range({count})]
+    """
+    assert ("LeakWarning" in run_script(script, DEVMEM_DEBUG="1")) == reported

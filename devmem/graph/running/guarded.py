@@ -17,7 +17,7 @@ from devmem.graph.running.dispatches import launch_now
 from devmem.memory.shadow import Shadow, calling_line
 from devmem.region import Region
 from devmem.tensor import Tensor
-from devmem_shaders.lowering.probe import HEADER_WORDS, WORDS_PER_TENSOR, Fault
+from devmem_shaders.lowering.probe import HEADER_WORDS, LODGER_WORD, WORDS_PER_TENSOR, Fault
 
 
 class _Operand(NamedTuple):
@@ -55,7 +55,7 @@ def _check(launch: Launch, operands: list[_Operand], regions: Mapping[Slot, Regi
     ledger, first_words = _ledger(operands, launch.build.module.writes)
     try:
         ledger = _probe(launch, ledger, tuple(x.incomplete for x in operands), regions)
-    except (KernelError, LimitExceeded) as error:  # the ledger is one binding too many, or too big
+    except (KernelError, LimitExceeded) as error:  # no binding for the ledger, or too small a one
         warnings.warn(f"Guards cannot check {_who(launch)}: {error}", RuntimeWarning, 2)
         ledger[first_words[0] :] = -1
     if ledger[0]:
@@ -100,7 +100,12 @@ def _probe(
     regions: Mapping[Slot, Region],
 ) -> NDArray[np.int32]:
     device, module = launch.device, launch.build.module
-    build = device.kernels.probe(launch.build, incomplete)
+    build, lodger = device.kernels.probe(launch.build, incomplete)
+    if lodger is not None:
+        extent = launch.extents()[lodger]
+        elements = regions[launch.slots[lodger]].subregion(extent.start, len(extent)).read()
+        ledger[LODGER_WORD] = ledger.size + launch.operands[lodger].offset - extent.start // 4
+        ledger = np.concatenate([ledger, elements.view(np.int32)])
     slot = Slot(ledger.nbytes, "temporary", "the guards' ledger")
     tensors = dict(zip(module.grid.operands, launch.operands, strict=True))
     tensors[len(module.traced.buffers)] = Tensor(device, ledger.shape, ledger.dtype, slot)

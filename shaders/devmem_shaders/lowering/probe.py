@@ -6,8 +6,11 @@ needs no binding, which leaves one for the probe's ledger, of i32:
 | words         | contents                                                                        |
 |---------------|---------------------------------------------------------------------------------|
 | 0, 1          | the first fault: 1 + 3 x tensor + `Fault`, or 0; and the element's index        |
-| 2 + 3k, ...   | tensor k's first valid index, the one past its last, and its first word of bits |
+| 2             | the word that holds the lodger's element 0                                      |
+| 3 + 3k, ...   | tensor k's first valid index, the one past its last, and its first word of bits |
 | the rest      | for each tensor, a bit for each valid element: whether it was ever written      |
+
+If every binding plays a part, one tensor of i32 is the lodger: a copy of it follows the bits.
 """
 
 from collections import Counter
@@ -25,7 +28,8 @@ from devmem_shaders.sizes import ceil_divide
 from devmem_shaders.types import i32, u32
 from devmem_shaders.values import Value, constant, select, variable
 
-HEADER_WORDS = 2
+LODGER_WORD = 2
+HEADER_WORDS = 3
 WORDS_PER_TENSOR = 3
 
 
@@ -42,7 +46,9 @@ class Probe(Rewriter):
     follows each one's, so that an access of no lanes has a word to name.
     """
 
-    def __init__(self, function: Function, tensors: list[Memory], incomplete: set[Memory]) -> None:
+    def __init__(
+        self, function: Function, tensors: list[Memory], incomplete: set[Memory], bindings: int
+    ) -> None:
         ledger = Memory(i32, "buffer")
         super().__init__(replace(function, buffers=[*function.buffers, ledger]))
         self._ledger = Buffer(ledger, i32, (), ())
@@ -51,6 +57,10 @@ class Probe(Rewriter):
         self._incomplete = incomplete
         self._masked = _masked_loads(function, incomplete)
         self._needed = _Slice(function, [choice.args[0] for choice in self._masked]).needed
+        bound = {node.attr for node in self._needed if node.touches_tensor}
+        words = (k for k, tensor in enumerate(tensors) if tensor.element == i32)
+        self.lodger = next(words, None) if len(bound) >= bindings else None
+        """Its number among the tensors."""
 
     def body(self) -> None:
         self._bounds = {
@@ -80,9 +90,13 @@ class Probe(Rewriter):
 
     def _perform(self, node: Node, inside: Value) -> None:
         args = [self.argument(arg) for arg in node.args]
+        access = node
+        if self.lodger is not None and node.attr is self._tensors[self.lodger]:
+            access = replace(node, attr=self._ledger.memory)
+            args[0] = args[0] + self._ledger[LODGER_WORD]
         result = None if node.op == "store" else variable(constant(0, node.type))
         with when(inside):
-            value = self.copy(node, *args)
+            value = self.copy(access, *args)
             if result is not None:
                 result.set(value)
         if result is not None:

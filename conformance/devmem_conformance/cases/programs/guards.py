@@ -37,6 +37,14 @@ def _follow(out: kl.Buffer, links: kl.Buffer) -> None:
 
 
 @devmem.kernel
+def _chase(count: kl.Buffer, a: kl.Buffer, b: kl.Buffer, c: kl.Buffer) -> None:
+    """The data of all four bindings steers it, which leaves the probe none of its own."""
+    with kl.when(c[b[a[kl.index()]]] >= 0):
+        turn = count.atomic_add(0, 1)
+        count[1 + turn] = turn
+
+
+@devmem.kernel
 def _add_vectors(out: kl.Buffer, x: kl.Buffer, count: kl.Int) -> None:
     i = 16 * kl.index() + 3
     out.store(i, x.load(i, 16, count=count - i) + 1, count=count - i)
@@ -115,6 +123,17 @@ def places_that_depend_on_data_are_checked(device: Device, rng: Generator) -> No
         with check.raises(errors.OutOfBounds, "follow.*reads element 200 of"):
             _follow(out, links, grid=_LENGTH)
         check.exact(links, order, "what the stopped kernel would have changed")
+
+
+@case()
+def a_kernel_that_every_binding_steers_is_checked(device: Device) -> None:
+    with _guarded(device) as own:
+        count = own.tensor(np.zeros(1 + _LENGTH, np.int32))
+        a, b, c = (own.tensor(_DATA) for _ in range(3))
+        _chase(count, a, b, c, grid=_LENGTH)
+        check.exact(count, np.append(_LENGTH, _DATA).astype(np.int32))
+        with check.raises(errors.OutOfBounds, "chase.*writes element 101 of"):
+            _chase(count, a, b, c, grid=1)
 
 
 @case()
