@@ -73,6 +73,12 @@ def gpu():
         yield device
 
 
+def test_f16_halves_mobilenets_pool_on_a_gpu(gpu):
+    model = networks.model_path("mobilenetv3_small", seeded=True)
+    full, half = (devmem.onnx.load(model, gpu, precision=p) for p in ("float32", "float16"))
+    assert half.memory.pool_bytes <= 0.6 * full.memory.pool_bytes
+
+
 def test_resnet50_fits_a_quarter_of_its_bound_on_a_gpu(gpu):
     model = networks.model_path("resnet50", seeded=True)
     limit = pools.bound_of(pools.activations(model)) // 4
