@@ -26,6 +26,7 @@ from devmem.errors import LimitTooSmall
 from devmem.memory.lifetimes import take_turns
 from devmem_shaders.sizes import round_up
 
+Sizes = dict[str, int]
 NETWORKS = {
     "ResNet-18": "resnet18",
     "ResNet-50": "resnet50",
@@ -58,9 +59,9 @@ def run(bench: Bench) -> None:
                 "greedy": largest_first(buffers),
             }
             if device.backend == "cpu":
-                peers |= _in_own_process("tinygrad", _tinygrad_bytes, model)
-                theirs = _in_own_process("ONNX Runtime's process", _onnx_runtime_growth, model)
-                ours = _in_own_process("devmem's process", _devmem_growth, model)
+                peers |= _in_own_process(_tinygrad_bytes, model)
+                theirs = _in_own_process(_onnx_runtime_growth, model)
+                ours = _in_own_process(_devmem_growth, model)
                 _add(totals, case, default.memory.total_bytes, theirs | ours)
             _add(pools, case, default.memory.pool_bytes, peers)
             expected = runtimes.onnx_runtime(model, _IMAGE, bench.threads)()
@@ -105,7 +106,7 @@ def bound_of(buffers: list[devmem.Buffer]) -> int:
     return devmem.plan(buffers, time_limit=0).lower_bound
 
 
-def _add(table: Table, case: str, ours: int, peers: dict[str, int]) -> None:
+def _add(table: Table, case: str, ours: int, peers: Sizes) -> None:
     in_mib = {name: round(nbytes / _MIB, 2) for name, nbytes in peers.items()}
     table.add(case, ours=round(ours / _MIB, 3), peers=in_mib)
 
@@ -154,40 +155,44 @@ def _input_name(model: Path) -> str:
     return onnx.load(model).graph.input[0].name
 
 
-def _in_own_process(name: str, measure: Callable[[Path], int], model: Path) -> dict[str, int]:
+def _in_own_process(measure: Callable[[Path], Sizes], model: Path) -> Sizes:
     """Empty if the peer is not installed."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            return {name: pool.submit(measure, model).result()}
+            return pool.submit(measure, model).result()
         except ModuleNotFoundError:
             return {}
 
 
-def _growth(load: Callable[[], Callable[[], Any]]) -> int:
-    """How much the process grows by loading a network and running it once."""
+def _growth(name: str, load: Callable[[], Run]) -> Sizes:
+    """How much the process grows by loading a network and running it once, and at its peak."""
     before = psutil.Process().memory_info().rss
     infer = load()
     infer()
-    return psutil.Process().memory_info().rss - before
+    sizes = {f"{name}'s process": psutil.Process().memory_info().rss - before}
+    if psutil.LINUX:  # getrusage would report the parent's peak
+        status = Path("/proc/self/status").read_text(encoding="utf-8")
+        sizes[f"{name}'s peak"] = 1024 * int(status.partition("VmHWM:")[2].split()[0]) - before
+    return sizes
 
 
-def _onnx_runtime_growth(model: Path) -> int:
+def _onnx_runtime_growth(model: Path) -> Sizes:
     import onnxruntime
 
     def load() -> Run:
         session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
         return partial(session.run, None, {session.get_inputs()[0].name: _IMAGE})
 
-    return _growth(load)
+    return _growth("ONNX Runtime", load)
 
 
-def _devmem_growth(model: Path) -> int:
+def _devmem_growth(model: Path) -> Sizes:
     import devmem.onnx
 
-    return _growth(lambda: partial(devmem.onnx.load(model, "cpu"), _IMAGE))
+    return _growth("devmem", lambda: partial(devmem.onnx.load(model, "cpu"), _IMAGE))
 
 
-def _tinygrad_bytes(model: Path) -> int:
+def _tinygrad_bytes(model: Path) -> Sizes:
     """Its own counter, less the weights, once TinyJit has planned. The null device skips builds."""
     from tinygrad import Context, GlobalCounters, Tensor, TinyJit
     from tinygrad.nn.onnx import OnnxRunner
@@ -203,4 +208,4 @@ def _tinygrad_bytes(model: Path) -> int:
         infer = TinyJit(lambda x: next(iter(runner({name: x}).values())).realize())
         for _ in range(3):
             infer(Tensor.empty(_IMAGE.shape).realize())
-        return int(GlobalCounters.mem_used - weights)
+        return {"tinygrad": int(GlobalCounters.mem_used - weights)}
