@@ -18,6 +18,10 @@ MAX_STACK_BYTES = 2 << 20
 """An emulated workgroup keeps the arrays of all its members on one thread's stack."""
 
 
+class _Lower(MapGrid, DefineEdgeCases):
+    """The two replace different statements, so one walk does both."""
+
+
 class Module:
     """One build of a kernel, and the facts that its launches need."""
 
@@ -40,7 +44,7 @@ class Module:
     @cached_property
     def function(self) -> Function:
         """The kernel in terms of a workgroup's number, its members, buffers and words."""
-        return MapGrid(DefineEdgeCases(self._placed).run(), self.grid).run()
+        return _Lower(self._placed, self.grid).run()
 
     def _check_workgroup(self) -> None:
         traced, target = self.traced, self.target
