@@ -141,7 +141,8 @@ class Region:
             block, offset = self.place()
             if not self.nbytes:
                 return np.empty(shape, dtype)
-            queue = self.device.queues.claim((self,))
+            queues = self.device.queues
+            queue = queues.claim((self,)) if queues.several else 0
             return driver.read_array(queue, block.handle, offset, shape, dtype)
 
     def read_async(self) -> Download:

@@ -155,7 +155,7 @@ class Program:
             return self._function(*(on_device(self.device, value) for value in inputs))
         signatures, sources = gather(self.device, inputs)
         found = self._configurations.get(signatures) or self._configure(signatures)
-        results = found.run(sources)
+        results = (found.unpooled or found).run(sources)
         self._current = found
         return results
 

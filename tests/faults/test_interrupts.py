@@ -63,6 +63,7 @@ def test_runs_survive_an_interrupt_anywhere(device):
             with group, device.queue(1):
                 x = plus_two(device.tensor(NUMBERS))
             assert np.array_equal(program(x).numpy(), NUMBERS + 4)
+            assert np.array_equal(program(NUMBERS).numpy(), NUMBERS + 2)
 
         work(), work(), work()
         before = device.stats().in_use

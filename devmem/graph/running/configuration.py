@@ -29,6 +29,8 @@ class Configuration:
         self.temporaries.register()
         self._store = store
         self._executable: Executable | None = None
+        self.unpooled: Executable | None = None
+        """The executable, once there is one, if it can run without `with_pools`."""
         self._preparing = threading.Lock()
         self._groups = [group for group in self.temporaries.groups if group.layout.sizes]
 
@@ -38,7 +40,7 @@ class Configuration:
 
     def run(self, inputs: list[Source]) -> Any:
         executable = self._executable or self.prepare()
-        return self.with_pools(executable.run, inputs) if self._groups else executable.run(inputs)
+        return self.with_pools(executable.run, inputs)
 
     @uninterrupted
     def with_pools(self, work: Callable[[T, list[Region]], R], inputs: T) -> R:
@@ -60,4 +62,5 @@ class Configuration:
             if self._executable is None:
                 pooled = self.temporaries.regions
                 self._executable = Executable(self._device, self.schedule, self._store, pooled)
+                self.unpooled = None if self._groups else self._executable
             return self._executable

@@ -78,7 +78,8 @@ class Executable:
             parts: list[Any] = []
             for memory in moving:
                 parts += memory.place()
-            places, queue = tuple(parts), device.queues.claim(moving)
+            places = tuple(parts)
+            queue = device.queues.claim(moving) if device.queues.several else 0
             recording = self._recordings.ready.get(places)
             if recording is not None:
                 driver.replay(queue, recording)
