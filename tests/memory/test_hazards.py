@@ -174,9 +174,3 @@ def test_exit_with_live_pools_and_queued_work_is_silent():
     for _ in range(50 if os.environ.get("DEVMEM_SOAK") else 2):
         result = _exit_with(LIVE_AT_EXIT)
         assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
-
-
-def test_the_debug_variable_reports_what_is_allocated_at_exit():
-    script = "import devmem\nforgotten = devmem.device('cpu').allocate(640, name='a buffer')"
-    result = _exit_with(script, DEVMEM_DEBUG="1")
-    assert "640 bytes in a buffer, allocated at <string>:2" in result.stderr

@@ -131,4 +131,5 @@ def test_only_a_pile_of_tensors_is_a_leak_at_exit(count, reported):
         sys.stderr = sys.stdout
         kept = [devmem.device("cpu").empty(5) for _ in range({count})]
     """
-    assert ("LeakWarning" in run_script(script, DEVMEM_DEBUG="1")) == reported
+    output = run_script(script, DEVMEM_DEBUG="1")
+    assert "100 x tensor float32[5], allocated at <string>:5" in output if reported else not output
