@@ -70,7 +70,7 @@ class CachingAllocator:
                 span.holder = name
                 return Lease(span, returned)
             returned.append(span)
-        return self.allocate(nbytes, 1, name)
+        return self._allocate(nbytes, 1, name, cached=True, image=None)
 
     def allocate(
         self,
@@ -82,23 +82,28 @@ class CachingAllocator:
         image: Image | None = None,
     ) -> Lease:
         """Unless `cached`, the bytes get a block of their own: an `image`, or freed with them."""
+        with self._connection:
+            return self._allocate(nbytes, alignment, name, cached, image)
+
+    def _allocate(
+        self, nbytes: int, alignment: int, name: str, cached: bool, image: Image | None
+    ) -> Lease:
         granule = self.granule
         size = (nbytes + granule - 1) & -granule or granule
         ordinary = alignment <= granule and cached
-        with self._connection:
-            span = self._take_back(size if ordinary else 0) if self._returned else None
-            if span is None:
-                alignment = max(alignment, granule)
-                span = self._reuse(size, alignment, cached, image)
-                span = span or self._grow(size, alignment, name, cached, image)
-            span.holder, span.requested, span.pinned = name, nbytes, not ordinary
-            self._requested += nbytes
-            self._in_use += size
-            if self._in_use > self._peak:
-                self._peak = self._in_use
-            lease = Lease(span, self._returned)
-            for observer in self.observers:
-                observer.allocated(span)
+        span = self._take_back(size if ordinary else 0) if self._returned else None
+        if span is None:
+            alignment = max(alignment, granule)
+            span = self._reuse(size, alignment, cached, image)
+            span = span or self._grow(size, alignment, name, cached, image)
+        span.holder, span.requested, span.pinned = name, nbytes, not ordinary
+        self._requested += nbytes
+        self._in_use += size
+        if self._in_use > self._peak:
+            self._peak = self._in_use
+        lease = Lease(span, self._returned)
+        for observer in self.observers:
+            observer.allocated(span)
         return lease
 
     def wrap(self, memory: Bytes) -> Lease:
