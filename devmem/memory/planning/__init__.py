@@ -2,7 +2,8 @@
 
 `planner.plan` turns buffers into a `Problem` and makes a few `greedy` passes of `skyline`. If
 those miss the bound, `refine` splits the problem and shares the time between more passes and the
-`search`, whose loop is `branch`. Only that stage needs `native` code.
+`search`, whose loop is `branch`. It also searches easier problems: the one that `merge` leaves,
+and the windows of a `sweep`. Only that stage needs `native` code.
 """
 
 from devmem.memory.planning.buffer import Buffer, Gap

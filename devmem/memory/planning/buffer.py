@@ -10,7 +10,7 @@ from devmem.errors import DtypeError, InvalidArgument, LimitExceeded
 _INT64 = range(-(2**63), 2**63)
 
 
-def whole_number(value: Any, what: str) -> int:
+def checked_int64(value: Any, what: str) -> int:
     """`value` as a Python integer that fits 64 bits."""
     try:
         number = operator.index(value)
@@ -21,9 +21,9 @@ def whole_number(value: Any, what: str) -> int:
     return number
 
 
-def _store_whole_numbers(record: object, *fields: str) -> None:
+def _store_int64(record: object, *fields: str) -> None:
     for field in fields:
-        object.__setattr__(record, field, whole_number(getattr(record, field), field))
+        object.__setattr__(record, field, checked_int64(getattr(record, field), field))
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ class Gap:
     stop: int = 0
 
     def __post_init__(self) -> None:
-        _store_whole_numbers(self, "lower", "upper", "start", "stop")
+        _store_int64(self, "lower", "upper", "start", "stop")
         if self.upper < self.lower:
             raise InvalidArgument(f"A gap ends at {self.upper}, before its start at {self.lower}.")
         if not 0 <= self.start <= self.stop:
@@ -66,7 +66,7 @@ class Buffer:
     gaps: Sequence[Gap] = ()
 
     def __post_init__(self) -> None:
-        _store_whole_numbers(self, "lower", "upper", "size", "alignment")
+        _store_int64(self, "lower", "upper", "size", "alignment")
         if self.upper < self.lower:
             raise InvalidArgument(f"upper ({self.upper}) is less than lower ({self.lower}).")
         if self.size < 0:
@@ -75,7 +75,7 @@ class Buffer:
             raise InvalidArgument(f"alignment must be at least 1, but is {self.alignment}.")
         for field in ("offset", "hint"):
             if getattr(self, field) is not None:
-                _store_whole_numbers(self, field)
+                _store_int64(self, field)
                 if getattr(self, field) < 0:
                     raise InvalidArgument(f"{field} must not be negative; None means no {field}.")
         if self.offset is not None and self.offset % self.alignment:

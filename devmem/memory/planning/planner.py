@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from devmem.errors import DtypeError, Error, InvalidArgument, LimitExceeded, OutOfDeviceMemory
-from devmem.memory.planning.buffer import Buffer, whole_number
+from devmem.memory.planning.buffer import Buffer, checked_int64
 from devmem.memory.planning.check import find_fault
 from devmem.memory.planning.greedy import greedy_plans
 from devmem.memory.planning.problem import MAX_BYTES, Array, Problem
@@ -78,7 +78,7 @@ def plan(
     """
     given = tuple(buffers)
     if capacity is not None:
-        capacity = whole_number(capacity, "capacity")
+        capacity = checked_int64(capacity, "capacity")
     _check_request(given, capacity, time_limit)
     started = time.monotonic()
 

@@ -29,14 +29,18 @@ class Problem:
     Attributes:
         size, alignment, fixed: One entry for each buffer.
         owner, lower, upper, start, stop: One entry for each piece, ordered by owner and time.
+        times: Each piece's `lower` and `upper` as they were given, not as sections.
+        cover: The sections of all pieces, added up.
     """
 
     def __init__(self, buffers: Array, pieces: Array) -> None:
         self._buffers, self._pieces = buffers, pieces
         self.size, self.alignment, self.fixed = np.ascontiguousarray(buffers.T)
         self.owner, lower, upper, self.start, self.stop = np.ascontiguousarray(pieces.T)
+        self.times = lower, upper
         self.lower, self.upper = _sections(lower, upper)
         self.sections = int(self.upper.max(initial=0))
+        self.cover = int((self.upper - self.lower).sum())
         self._first_piece = np.searchsorted(self.owner, np.arange(len(self) + 1))
 
     @classmethod
@@ -64,13 +68,17 @@ class Problem:
         pieces[:, 0] = owner
         return Problem(self._buffers[members], pieces)
 
-    def during(self, lower: int, upper: int) -> "Problem":
-        """The easier problem in which only the sections `[lower, upper)` count."""
-        clipped = np.clip([self.lower, self.upper], lower, upper)
-        pieces = np.column_stack([self.owner, *clipped, self.start, self.stop])
-        pieces = pieces[clipped[0] < clipped[1]]
-        members, pieces[:, 0] = np.unique(pieces[:, 0], return_inverse=True)
-        return Problem(self._buffers[members], pieces)
+    def during(self, lower: int, upper: int, fixed: Array) -> tuple[Array, "Problem"]:
+        """The buffers alive in the sections `[lower, upper)`, and their problem there alone.
+
+        `fixed` replaces the fixed offsets.
+        """
+        alive = np.flatnonzero((self.lower < upper) & (lower < self.upper))
+        members, owner = np.unique(self.owner[alive], return_inverse=True)
+        clipped = np.clip([self.lower[alive], self.upper[alive]], lower, upper)
+        pieces = np.column_stack([owner, *clipped, self.start[alive], self.stop[alive]])
+        buffers = np.column_stack([self.size[members], self.alignment[members], fixed[members]])
+        return members, Problem(buffers, pieces)
 
     @cached_property
     def lifetimes(self) -> tuple[Array, Array]:

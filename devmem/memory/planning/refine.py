@@ -5,19 +5,28 @@ import itertools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from devmem.memory.planning.buffer import Buffer
 from devmem.memory.planning.greedy import greedy_plans
+from devmem.memory.planning.merge import Merger
 from devmem.memory.planning.problem import Array, Problem
-from devmem.memory.planning.search import Infeasible, Search
+from devmem.memory.planning.search import Attempt, Infeasible, Search
+from devmem.memory.planning.sweep import Sweep
 
 _MAX_NESTING = 16
 """Each level of splitting reads its whole part, so deep nests would take quadratic time."""
 
 _MAX_DESCENT_WORK = 4_000_000_000
-"""A part is left to the greedy passes if the search would need seconds to place it once."""
+"""A part is not searched as a whole if placing it once would take seconds."""
+
+_MAX_MERGED = 10_000
+"""Merging is plain Python, and would overrun a time limit on larger parts."""
+
+_WORTH_MERGING = 0.75
+"""The largest part of its buffers that a merged problem may have."""
 
 _PASS_WORK = 2_000
 """A greedy pass's cost for each buffer, in the search's units."""
@@ -30,6 +39,20 @@ def load_loops() -> float:
     next(greedy_plans(problem, 1, native=True))
     next(Search(problem).attempt(1, 1))
     return time.monotonic() - started
+
+
+def _attempts(problem: Problem, *, merge: bool = True) -> Iterator[Attempt]:
+    """The ways to search that suit a problem."""
+    if merge and len(problem) <= _MAX_MERGED and problem.plain.all():
+        merger = Merger(problem)
+        if len(merger.problem) <= _WORTH_MERGING * len(problem):
+            for attempt in _attempts(merger.problem, merge=False):
+                yield partial(merger.attempt, attempt)
+    if Sweep.suits(problem):
+        yield Sweep(problem).attempt
+    search = Search(problem)
+    if search.node_work * len(problem) <= _MAX_DESCENT_WORK:
+        yield search.attempt
 
 
 @dataclass
@@ -104,11 +127,10 @@ class Refinement:
     def _improve(self, part: _Part, problem: Problem) -> Iterator[None]:
         """Give each method an equal share of the work."""
         methods = [self._pass_again(part, problem)]
-        search = Search(problem)
-        if search.node_work * len(problem) <= _MAX_DESCENT_WORK:
-            methods.append(self._search(part, search, bold=True))
+        for attempt in _attempts(problem):
+            methods.append(self._search(part, attempt, bold=True))
             if self._capacity is None:
-                methods.append(self._search(part, search, bold=False))
+                methods.append(self._search(part, attempt, bold=False))
         work = [0] * len(methods)
         while True:
             turn = work.index(min(work))
@@ -122,7 +144,7 @@ class Refinement:
             # Passes pay off early or not at all, so they make way for the search.
             yield _PASS_WORK * (len(problem) + 100) * (1 + number // 16)
 
-    def _search(self, part: _Part, search: Search, *, bold: bool) -> Iterator[int]:
+    def _search(self, part: _Part, attempt: Attempt, *, bold: bool) -> Iterator[int]:
         """Aim at the goal itself if `bold`, else at some size between it and the best so far."""
         for number in itertools.count(1):
             target = self._goal
@@ -130,7 +152,7 @@ class Refinement:
                 below_best = self._top(part) - 1
                 target = below_best - (below_best - target) // (2, 4, 16, 64, 2**62)[number % 5]
             try:
-                offsets = yield from search.attempt(target - part.base, number)
+                offsets = yield from attempt(target - part.base, number)
             except Infeasible:
                 self.floor = max(self.floor, target + 1)
             else:

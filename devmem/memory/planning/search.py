@@ -1,6 +1,6 @@
 """Runs `branch.descend` again and again, each time with other priorities and more patience."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,9 @@ _FAILURES_PER_UNIT = 100
 _WORK_BETWEEN_PAUSES = 5_000_000
 _SIZE_WEIGHTS = (0.05, 0.5, 1.0)
 """How much a buffer's size may count in its priority, beside its lifetime."""
+
+Attempt = Callable[[int, int], Generator[int, None, Array | None]]
+"""What `Search.attempt` does."""
 
 
 class Infeasible(Exception):
@@ -35,8 +38,7 @@ class Search:
     def __init__(self, problem: Problem, seed: int = 0) -> None:
         self._problem = problem
         self._random = np.random.default_rng(seed)
-        self._cover = int((problem.upper - problem.lower).sum())
-        self.node_work = self._cover + 20 * len(problem.owner)
+        self.node_work = problem.cover + 20 * len(problem.owner)
         # Pieces that leave out a buffer's first byte can interlock, so that neither buffer is
         # the lower one. Stacking never finds such a plan, and so cannot rule it out.
         self._complete = not problem.start.any()
@@ -55,15 +57,20 @@ class Search:
         Raises:
             Infeasible: There is no such plan.
         """
-        failures = _FAILURES_PER_UNIT * _luby(number)
+        failures = _FAILURES_PER_UNIT * luby(number)
         result = yield from self._descend(capacity, failures, backjump=True)
         if result.outcome == branch.EXHAUSTED:
             # That proves nothing, but it shows where a proof is likely to be short.
-            suspect = Search(self._problem.during(*result.blame), seed=number)
-            for search in (suspect, self):
+            _, suspect = self._problem.during(*result.blame, self._problem.fixed)
+            for search in (Search(suspect, seed=number), self):
                 result = yield from search._descend(capacity, 10 * failures, backjump=False)
                 if result.outcome == branch.EXHAUSTED and search._complete:
                     raise Infeasible
+        return result.offsets if result.outcome == branch.SOLVED else None
+
+    def find(self, capacity: int, failures: int) -> Generator[int, None, Array | None]:
+        """One descent, which gives up after so many failures and tries no proof."""
+        result = yield from self._descend(capacity, failures, backjump=True)
         return result.offsets if result.outcome == branch.SOLVED else None
 
     def _descend(
@@ -73,7 +80,7 @@ class Search:
         count, pieces, sections = len(problem), len(problem.owner), problem.sections
         cells = np.concatenate([np.zeros(sections, np.int64), np.full(2 * count, -1)])
         # Each choice writes to the trail, so this is also room enough for the choices.
-        records = np.empty((6, self._cover + 4 * (len(cells) + failures)), np.int64)
+        records = np.empty((6, problem.cover + 4 * (len(cells) + failures)), np.int64)
         path: list[Any] = [cells, *records, np.array([0, 0, failures])]
         node: list[Any] = [np.empty(count, np.int64), np.empty(pieces, np.int64), np.arange(pieces)]
         node += list(np.empty((3, sections), np.int64))
@@ -106,7 +113,7 @@ class Search:
         return branch.Task(**fields, **shared)
 
 
-def _luby(number: int) -> int:
+def luby(number: int) -> int:
     """1, 1, 2, 1, 1, 2, 4, ...: the restart lengths of Luby, Sinclair and Zuckerman."""
     while number & (number + 1):
         number -= (1 << (number.bit_length() - 1)) - 1
