@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     from devmem.device import Device
 
 _ALLOCATED_AT = ", allocated at "
-_A_PILE = 100
-"""At exit a program's globals still hold its tensors, so only so many alike count as a leak."""
 _INTERNAL = ("devmem", "devmem_shaders", "contextlib", "functools")
 _guarded: weakref.WeakSet[Device] = weakref.WeakSet()
 
@@ -99,12 +97,11 @@ class ShadowKeeper:
         pass
 
 
-def report_leaks(device: Device, least: int = 1) -> None:
-    """Warn of each name and line that has at `least` so many live allocations."""
+def report_leaks(device: Device) -> None:
     if device.connection.usable and device.connection.opened:
         gc.collect()
         device.eager.clear()
-        if holders := [holder for holder in device.holders() if holder.allocations >= least]:
+        if holders := device.holders():
             text = f"{device.id} closes with memory still allocated:{listing(holders, 50)}"
             warnings.warn(text, LeakWarning, stacklevel=3)
 
@@ -118,4 +115,4 @@ def guard(device: Device) -> None:
 
 def _report_all() -> None:
     for device in list(_guarded):
-        report_leaks(device, _A_PILE)
+        report_leaks(device)

@@ -124,12 +124,11 @@ def test_a_map_is_not_saved_under_a_pictures_name(cpu, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("count", "reported"), [(3, False), (100, True)])
-def test_only_a_pile_of_tensors_is_a_leak_at_exit(count, reported):
+@pytest.mark.parametrize("holder", ["kept", "[]"])
+def test_one_tensor_that_is_left_at_exit_is_a_leak(holder):
     script = f"""
         import sys, devmem
-        sys.stderr = sys.stdout
-        kept = [devmem.device("cpu").empty(5) for _ in range({count})]
+        sys.stderr, kept = sys.stdout, []
+        {holder}.append(devmem.device("cpu").empty(5))
     """
-    output = run_script(script, DEVMEM_DEBUG="1")
-    assert "100 x tensor float32[5], allocated at <string>:5" in output if reported else not output
+    assert ("LeakWarning" in run_script(script, DEVMEM_DEBUG="1")) == (holder == "kept")
