@@ -68,7 +68,7 @@ def apply_stencil(
         across = ceil_divide(width * channels, layout.span)
     else:
         span = 4 * channels if whole_pixels else 4
-        rows = _rows_at_once(taps, channels, span, outs[0])
+        rows = _rows_at_once(taps, channels, span, height)
         layout = Layout(channels, span, span, rows, kl.i32, kl.i32)
         across = ceil_divide(x.shape[1] * channels, span * taps.step) + edge_positions(taps, layout)
         across = round_up(across, device.lockstep if rows > 1 else 1)  # aligns the stores
@@ -77,13 +77,11 @@ def apply_stencil(
     launch(stencil, grid, rows_argument(x), results, taps, border, layout, finish)
 
 
-def _rows_at_once(taps: Stencil, channels: int, span: int, out: Tensor) -> int:
-    """In lockstep, more rows mean fewer loads, as long as enough invocations remain."""
-    device, (height, width) = target(), out.shape[:2]
+def _rows_at_once(taps: Stencil, channels: int, span: int, height: int) -> int:
+    """In lockstep, more rows mean fewer loads. The image's size hardly matters, to save builds."""
     elements = len(taps.columns) * (span * taps.step + 2 * taps.radii[1] * channels)
     rows = next((n for n in (8, 4, 2) if n * taps.step * elements <= _TILE_ELEMENTS), 1)
-    invocations = height // rows * (width * channels // span)
-    return rows if height >= 64 and invocations >= 8 * device.lockstep * device.units else 1
+    return rows if height >= rows else 1
 
 
 def _narrowest_types(taps: Stencil, headroom: int) -> tuple[kl.Type, kl.Type]:
