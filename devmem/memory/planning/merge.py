@@ -16,6 +16,8 @@ from devmem.memory.planning.problem import Array, Problem
 from devmem.memory.planning.search import Attempt, Infeasible
 
 _MAX_ROUNDS = 64
+_MAX_BUFFERS = 10_000
+"""Merging is plain Python, and would overrun a time limit with more."""
 
 
 class _Block(NamedTuple):
@@ -28,8 +30,6 @@ class _Block(NamedTuple):
 
 
 class Merger:
-    """For a problem of `plain` buffers."""
-
     def __init__(self, problem: Problem) -> None:
         padded = problem.size + -problem.size % problem.alignment
         rows = np.column_stack([*problem.times, padded, problem.alignment]).tolist()
@@ -42,6 +42,14 @@ class Merger:
         places = [(k, at, shift) for at, x in enumerate(blocks) for k, shift in x.members]
         _, self._block, self._shift = np.array(sorted(places)).T
 
+    @staticmethod
+    def suits(problem: Problem) -> bool:
+        return len(problem) <= _MAX_BUFFERS and bool(problem.plain.all())
+
+    def expand(self, offsets: Array) -> Array:
+        """A plan of the merged problem, as one of the original."""
+        return np.asarray(offsets[self._block] + self._shift)
+
     def attempt(
         self, merged: Attempt, capacity: int, number: int
     ) -> Generator[int, None, Array | None]:
@@ -49,7 +57,7 @@ class Merger:
         offsets = None
         with suppress(Infeasible):
             offsets = yield from merged(capacity, number)
-        return None if offsets is None else offsets[self._block] + self._shift
+        return None if offsets is None else self.expand(offsets)
 
 
 def _stacked(blocks: list[_Block]) -> list[_Block]:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import numbers
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +13,7 @@ from devmem.errors import DtypeError, Error, InvalidArgument, LimitExceeded, Out
 from devmem.memory.planning.buffer import Buffer, checked_int64
 from devmem.memory.planning.check import find_fault
 from devmem.memory.planning.greedy import greedy_plans
+from devmem.memory.planning.merge import Merger
 from devmem.memory.planning.problem import MAX_BYTES, Array, Problem
 from devmem.memory.planning.refine import Refinement, load_loops
 
@@ -136,10 +137,17 @@ def _check_request(buffers: Sequence[Buffer], capacity: int | None, time_limit: 
         raise CannotFit(f"The fixed offsets allow no plan: {fault}.")
 
 
+def _passes(problem: Problem, goal: int, native: bool) -> Iterator[Array]:
+    passes = min(_MAX_PASSES, 1 + _MAX_PLACEMENTS // len(problem))
+    yield from itertools.islice(greedy_plans(problem, goal, native=native), passes)
+    if Merger.suits(problem) and len((merger := Merger(problem)).problem) < len(problem):
+        plans = greedy_plans(merger.problem, goal, native=native)
+        yield from map(merger.expand, itertools.islice(plans, passes // 2))
+
+
 def _first_plan(buffers: Sequence[Buffer], problem: Problem, goal: int, native: bool) -> Array:
     """The smallest of the hinted plan and a few greedy ones, or the first to reach `goal`."""
-    passes = min(_MAX_PASSES, 1 + _MAX_PLACEMENTS // len(problem))
-    plans: Iterable[Array] = itertools.islice(greedy_plans(problem, goal, native=native), passes)
+    plans = _passes(problem, goal, native)
     if any(buffer.hint is not None for buffer in buffers):
         wanted = [buffer.hint if buffer.offset is None else buffer.offset for buffer in buffers]
         if find_fault(buffers, wanted) is None:

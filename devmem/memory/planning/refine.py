@@ -22,9 +22,6 @@ _MAX_NESTING = 16
 _MAX_DESCENT_WORK = 4_000_000_000
 """A part is not searched as a whole if placing it once would take seconds."""
 
-_MAX_MERGED = 10_000
-"""Merging is plain Python, and would overrun a time limit on larger parts."""
-
 _WORTH_MERGING = 0.75
 """The largest part of its buffers that a merged problem may have."""
 
@@ -43,7 +40,7 @@ def load_loops() -> float:
 
 def _attempts(problem: Problem, *, merge: bool = True) -> Iterator[Attempt]:
     """The ways to search that suit a problem."""
-    if merge and len(problem) <= _MAX_MERGED and problem.plain.all():
+    if merge and Merger.suits(problem):
         merger = Merger(problem)
         if len(merger.problem) <= _WORTH_MERGING * len(problem):
             for attempt in _attempts(merger.problem, merge=False):
