@@ -142,8 +142,8 @@ class Tensor(Operand):
         """What kernels are given in its place."""
         return self
 
-    def sign(self) -> Signature:
-        """Note the `signature` of a tensor that has contents. Moving them never changes it."""
+    def note_signature(self) -> Signature:
+        """For a tensor that has contents. Moving them never changes it."""
         self.region.locate()
         self.signature = self.shape, self.dtype, self.aligned
         return self.signature

@@ -64,8 +64,8 @@ def gather(device: Device, values: Sequence[Any]) -> tuple[tuple[Signature, ...]
             if id(x) not in converted:
                 converted[id(x)] = on_device(device, x).operand()
             x = converted[id(x)]
-        signatures.append(x.signature or x.sign())
-        sources.append(x.storage)  # a region, since it could be signed
+        signatures.append(x.signature or x.note_signature())
+        sources.append(x.storage)  # a region, since it has a signature
     return tuple(signatures), sources
 
 
