@@ -5,9 +5,10 @@ Following those margins through the traced graph gives the halo. Where that fail
 own kernel, a halo that the caller gives is tried on noise.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import partial
+from itertools import zip_longest
 from math import ceil, floor, lcm
 from typing import Any, NamedTuple
 
@@ -53,7 +54,18 @@ def derive(small: Graph, large: Graph, axis: int) -> Halo:
     found = _follow(small, axis)
     if found != _follow(large, axis):
         raise unknown("makes a tensor, a slice or a padding from the image's size")
+    pairs = zip_longest(_fixed_values(small), _fixed_values(large), fillvalue=())
+    if not all(a is b or np.array_equal(a, b, equal_nan=True) for a, b in pairs):
+        raise not_local("computes values from the image's size, and would see a tile's")
     return found[0]
+
+
+def _fixed_values(graph: Graph) -> Iterator[Any]:
+    """The constants and the formulas' numbers, in the order of their use."""
+    for node in graph.nodes:
+        yield from (data for x in node.inputs if (data := slot_of(x).data) is not None)
+        if expression := node.arguments.get("expression"):
+            yield from (x for x in expression.operands if isinstance(x, int | float))
 
 
 def _follow(graph: Graph, axis: int) -> tuple[Halo, list[Shape]]:

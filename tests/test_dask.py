@@ -44,6 +44,10 @@ def shift_down(out: kl.Buffer, x: kl.Buffer):
     out[row, column] = x[kl.maximum(row - 3, 0), column]
 
 
+def through_a_table_for_each_column(x):
+    return ops.gather_elements(np.eye(256, 1024, dtype=np.uint8), ops.cast(x, "int32"))
+
+
 def shifted_by_own_kernel(x):
     shift_down(out := x.device.empty(x.shape, x.dtype), x, grid=x.shape)
     return out
@@ -87,6 +91,9 @@ def test_images_one_by_one_or_as_batches_of_one():
         (lambda x: ops.flip(x, 0), None, "reverses"),
         (lambda x: ops.transpose(x), None, "grows with their position"),
         (lambda x: ops.pad(x, 1, "wrap")[2:, 2:], None, "the opposite one"),
+        (lambda x: ops.cast(x, "float32") / x.shape[0], None, "values from the image's size"),
+        (lambda x: x + np.uint8([x.shape[1] // 8]), 4, "values from the image's size"),
+        (through_a_table_for_each_column, None, "a table for each row or column"),
         (shifted_by_own_kernel, 2, "too small: the program reads 3 pixels"),
         (lambda x: x[::2], 4, "must keep their size"),
         (blur_twice, -1, "whole number"),

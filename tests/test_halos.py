@@ -59,6 +59,7 @@ def padded_by_hand(x):
 EXACT = {
     "pointwise": (lambda x: ops.gather(TABLE, ops.cast(ops.to_grey(x), "int32")), 0, 0),
     "channels": (lambda x: ops.argmax(ops.gather(x, [2, 0], axis=2), 2), 0, 0),
+    "brightest": (lambda x: ops.gather_elements(x, ops.argmax(x, 2, keepdims=True), 2), 0, 0),
     "matrix": (lambda x: ops.cumsum(ops.cast(x, "float32") @ weights(3, 2), 2), 0, 0),
     "longest path": (lambda x: ops.sobel(ops.gaussian5x5(x), 7)[0] + ops.cast(x, "int32"), 5, 5),
     "stacked": (lambda x: ops.sum(ops.stack(ops.scharr(x)), 0), 1, 1),

@@ -216,6 +216,8 @@ def _take(use: Use) -> Reads:
     x, indices, axis = (use.arguments[key] for key in ("x", "indices", "axis"))
     elementwise = use.arguments["elementwise"]
     if use.operand is not x:  # the image indexes a table
+        if elementwise and use.axis != axis and x.shape[use.axis] != indices.shape[use.axis]:
+            raise not_local("looks pixels up in a table for each row or column")
         return Reads(use.axis if elementwise else use.axis + axis)
     if use.axis == axis:
         raise unknown("gathers along a tiled axis")
