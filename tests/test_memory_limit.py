@@ -1,17 +1,17 @@
 """Bands under `memory_limit`: what they reach, and what a limit that is too small gets."""
 
+import dataclasses
+
 import cv2
-import h100
 import numpy as np
 import pytest
 
 import devmem
-import devmem_cuda
 from benchmarks import pools
 from devmem import ops
 from devmem.demo import networks
-from devmem.device import Device
 from devmem.errors import InvalidArgument, LimitTooSmall
+from devmem_shaders import Target
 
 
 def magnitude(photo):
@@ -67,9 +67,10 @@ def test_a_limit_is_a_number_of_bytes(cpu, limit):
 
 
 @pytest.fixture
-def gpu():
-    """It plans programs, and cannot run them."""
-    with Device("cuda", 0, devmem_cuda.backend, h100.adapter()) as device:
+def gpu(cpu):
+    """An H100's target, to plan for."""
+    target = Target(units=132, group_size=1024, group_memory=48 << 10, bindings=16)
+    with cpu.reopen(**dataclasses.asdict(target)) as device:
         yield device
 
 
