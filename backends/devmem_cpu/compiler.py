@@ -18,7 +18,8 @@ class Compiler:
         self._machine = llvm.Target.from_default_triple().create_target_machine(
             processor, features, opt=3, reloc="pic", codemodel="small", jit=True
         )
-        self._jit = llvm.create_lljit_compiler()
+        # The default linker may put code and its constants over 2 GiB apart, and then aborts.
+        self._jit = llvm.create_lljit_compiler(use_jit_link=True)
         self._libraries: list[Any] = []
         self._numbers = itertools.count()
 
