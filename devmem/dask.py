@@ -151,8 +151,9 @@ def _map(
 ) -> list[Any]:
     """Run `task` once for each chunk. Its results follow the chunks along `axes`."""
     recipe = Recipe.of(program)
-    # As a task of its own, the recipe and its weights reach each worker once.
-    shared = delayed(recipe, name=f"program-{recipe.digest}", traverse=False)
+    # As a task of its own, the recipe and its weights reach each worker once. Jobs do not share
+    # that task: one's restriction to a worker would hold up the others after that worker has gone.
+    shared = delayed(recipe, pure=False, traverse=False)
     literals = [item for argument in (shared, *arguments) for item in (argument, None)]
     index, meta = tuple(range(source.ndim)), np.empty((0,) * len(axes), object)
     lists = da.blockwise(task, axes, source, index, *literals, concatenate=True, meta=meta)

@@ -141,6 +141,12 @@ def test_strides_move_the_cuts_to_their_multiples():
         map_tiles(program, da.from_array(IMAGES[0, :95], 48))
 
 
+def test_jobs_share_no_task_whose_restrictions_could_stall_another():
+    program = compiled(blur_twice)
+    first, second = (map_images(program, da.from_array(IMAGES[k : k + 1])) for k in range(2))
+    assert not set(first.dask) & set(second.dask)
+
+
 def test_a_cluster_of_two_backends_outlives_a_killed_worker(tmp_path):
     others = [device.backend for device in devmem.devices() if device.backend != "cpu"]
     if not others:
@@ -188,6 +194,6 @@ def test_a_cluster_of_two_backends_outlives_a_killed_worker(tmp_path):
             assert np.array_equal(future.result(timeout=120), [*map(expected, IMAGES)])
             traces = [line.split()[:2] for line in (tmp_path / "traces").read_text().splitlines()]
             tiled = map_tiles(program, da.from_array(IMAGES[0], (48, 64)))
-            assert np.array_equal(tiled.compute(), expected(IMAGES[0]))
+            assert np.array_equal(client.compute(tiled).result(timeout=120), expected(IMAGES[0]))
     for_workers = [[name for pid, name in traces if int(pid) == one] for one in workers.values()]
     assert sorted(for_workers) == sorted([["cpu"], [others[0]]])
