@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 import h100
+import numpy as np
 import pytest
 
 from devmem.device import Device
@@ -36,8 +37,8 @@ class CollectingDriver(CpuDriver):
         block.memory[: 1 << 24] = 0  # so that counts which no kernel wrote are harmless
         return block
 
-    def read(self, queue, block, offset, out):
-        out[:] = 0  # also where a block is used again
+    def read_array(self, queue, block, offset, shape, dtype):
+        return np.zeros(shape, dtype)  # also where a block is used again
 
     def build(self, modules):
         self._sources.update(dict.fromkeys(map(Cuda().render, modules)))
