@@ -16,7 +16,7 @@ from devmem.graph.operator import constant, empty, launch, target
 from devmem.ops.elementwise import assign, cast
 from devmem.ops.expression import Expression
 from devmem.ops.layout import broadcast, permuted, view
-from devmem.ops.product import Plan, in_one_row, launch_product
+from devmem.ops.product import Plan, in_one_row, launch_product, pixels_in_registers
 from devmem.ops.views import copy, dense
 from devmem.spec import Dtype
 from devmem.tensor import Tensor
@@ -154,7 +154,7 @@ def _largest_tile() -> Tile:
     machine = target()
     # Without an instruction of its own, a dot product needs registers for its widened operands.
     roomy = machine.byte_dot in ("vnni", "sdot")
-    pixels = 8 if machine.emulated else machine.registers // 2 - 2 if roomy else 4
+    pixels = 8 if machine.emulated else pixels_in_registers(2) if roomy else 4
     return Tile(pixels, 2, machine.lanes())
 
 

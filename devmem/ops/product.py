@@ -72,6 +72,11 @@ def in_one_row(tensors: list[Tensor]) -> list[Tensor]:
     return tensors if any(row is None for row in rows) else [row for row in rows if row is not None]
 
 
+def pixels_in_registers(vectors: int) -> int:
+    """The most pixels whose sums, of so many vectors each, leave registers for the factors."""
+    return min(14, (target().registers - 2) // vectors - 1)
+
+
 def _plan(out: Tensor, depth: int, taps: int) -> Plan:
     machine, (groups, batch, height, width, filters) = target(), out.shape
     lanes, pixels = machine.lanes(), batch * height * width
@@ -79,8 +84,7 @@ def _plan(out: Tensor, depth: int, taps: int) -> Plan:
     if machine.serial:
         widest = ceil_divide(filters, lanes)
         vectors = choose("vectors", min(2, widest), range(1, min(4, widest) + 1))
-        most = min(14, (machine.registers - 2) // vectors - 1)
-        tile = Tile(even_share(width, most), vectors, lanes)
+        tile = Tile(even_share(width, pixels_in_registers(vectors)), vectors, lanes)
         return Plan(tile, tile.filters, _splits(depth, needed))
     if machine.emulated:  # a load costs as much as dozens of multiplications, and a spill little
         tile = Tile(even_share(pixels, 16), min(4, ceil_divide(filters, lanes)), lanes)

@@ -171,7 +171,8 @@ def _resample(
     if serial and not window and columns.taps in _BUILT_IN_TAPS:
         lanes = max(lanes // channels, 1) * channels
         mask = (1 << (source.shape[1] - 1).bit_length()) - 1
-        run(resample_by_pixels, LINE // lanes * lanes, lanes, lanes, mask)
+        span = LINE // lanes * lanes
+        run(resample_by_pixels, span, lanes, lanes, span, mask)
     elif serial and span > 0:
         run(resample_by_lines, span, lanes, span, window)
     else:

@@ -94,7 +94,7 @@ class _Pixels:
         else:
             self.places = [place(first + k) for k in range(count)]
 
-    def taps(self, unrolled: int = 1) -> Iterator[tuple[kl.Index, list[tuple[kl.Index, ...]]]]:
+    def taps(self, unrolled: int) -> Iterator[tuple[kl.Index, list[tuple[kl.Index, ...]]]]:
         """Each tap's number, and the place in the input that it reads for each pixel."""
         down, across = self._window
         for y in kl.loop(down.size) if down.size > 1 else [0]:

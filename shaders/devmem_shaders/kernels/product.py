@@ -10,7 +10,7 @@ Each split sums its own part of the depth, and `sum_splits` adds them up. `packe
 of biases. If x is of bytes, each row of `packed` holds words with the weights of four channels.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import devmem_shaders as kl
@@ -44,9 +44,24 @@ def split_depth(depth: int, splits: int) -> int:
     return kl.ceil_divide(depth, 16 * splits) * 16
 
 
-def _multiply_add(x: kl.Buffer) -> tuple[int, Callable[[kl.Value, kl.Value, kl.Value], kl.Value]]:
-    """How many channels go with each row of weights, and what adds their products to a sum."""
-    return (4, kl.dot) if x.dtype.is_integer else (1, kl.fma)
+class _Packing:
+    """How the rows of `packed` pair with the channels of x."""
+
+    def __init__(self, x: kl.Buffer, packed: kl.Buffer, window: Window) -> None:
+        self.word = 4 if x.dtype.is_integer else 1
+        """The channels that go with each row."""
+        self.multiply_add = kl.dot if x.dtype.is_integer else kl.fma
+        self.depth = extents(x)[-1] // self.word
+        """The rows of each tap."""
+        self._bias_rows = extents(packed)[2] - window.taps * self.depth
+
+    def first_row(self, tap: kl.Index) -> kl.Index:
+        return self._bias_rows + tap * self.depth
+
+    def start(self, row_zero: list[kl.Value], split: kl.Value, splits: int) -> list[kl.Value]:
+        """What sums start from: the biases, if there are any, in the first split."""
+        biased = self._bias_rows > 0 and (splits == 1 or split == 0)
+        return [kl.select(biased, vector, 0) for vector in row_zero]
 
 
 @kl.Kernel
@@ -77,14 +92,12 @@ def product_by_rows(
     split, group, *rest = kl.position()
     panel, row, column = rest if panels_first else (rest[2], rest[0], rest[1])
     splits, _, _, out_height, out_width, filters = extents(out.buffer)
-    word, multiply_add = _multiply_add(x)
-    height, width, depth = *extents(x)[2:4], extents(x)[-1] // word
+    packing, (_, _, height, width, _) = _Packing(x, packed, window), extents(x)
     image, out_y = row // out_height, row % out_height
     top = out_y * window.y.stride - window.y.before
     first_tap = kl.maximum(kl.ceil_divide(-top, window.y.dilation), 0)
     last_tap = kl.minimum(kl.ceil_divide(height - top, window.y.dilation), window.y.size)
     _, panels, terms, _ = extents(packed)
-    bias_rows = terms - window.taps * depth
     columns = kl.ceil_divide(out_width, tile.pixels)
     tiles, number = extents(x)[1] * out_height * columns, row * columns + column
     # While the tiles reread one block of weights, each fetches its share of the next block.
@@ -102,18 +115,18 @@ def product_by_rows(
         sums: list[list[kl.Variable]],
         y: kl.Value,
         left: kl.Value,
-        first: kl.Value,
+        first: kl.Index,
         inside: Sequence[int],
     ) -> None:
-        for channel in kl.loop(*depth_range(split, splits, depth)):
+        for channel in kl.loop(*depth_range(split, splits, packing.depth)):
             row = weights(first + channel)
             if ahead:
                 packed.prefetch(next_block + (first + channel) * ahead)
             for pixel in inside:
-                place = group, image, y, left + pixel * window.x.stride, channel * word
-                value = x.load(place, word)
+                place = group, image, y, left + pixel * window.x.stride, channel * packing.word
+                value = x.load(place, packing.word)
                 for total, weight in zip(sums[pixel], row, strict=True):
-                    total.set(multiply_add(value, weight, total))
+                    total.set(packing.multiply_add(value, weight, total))
 
     shapes = [
         _tile_shape(at, tile.pixels, out_width, width, window.x)
@@ -124,13 +137,12 @@ def product_by_rows(
             # The clamp changes nothing, but shows the analysis that no access leaves its row.
             out_x = kl.clamp(column, run.start, run.stop - 1) * tile.pixels
             left = out_x * window.x.stride - window.x.before
-            biased = bias_rows > 0 and (splits == 1 or split == 0)
-            bias = [kl.select(biased, vector, 0) for vector in weights(0)]
+            bias = packing.start(weights(0), split, splits)
             sums = [[kl.variable(vector) for vector in bias] for _ in range(pixels)]
             for tap_y in kl.loop(first_tap, last_tap):
                 for taps, inside in runs(inside_by_tap):
                     for tap_x in kl.loop(taps.start, taps.stop):
-                        first = bias_rows + (tap_y * window.x.size + tap_x) * depth
+                        first = packing.first_row(tap_y * window.x.size + tap_x)
                         y, at = top + tap_y * window.y.dilation, left + tap_x * window.x.dilation
                         accumulate(sums, y, at, first, inside)
             for pixel, vectors in enumerate(sums):
@@ -186,9 +198,8 @@ def product_in_registers(
     """For invocations in lockstep that share nothing. It reads `step` rows at a time."""
     split, group, down, across = kl.position()
     splits, *_, filters = extents(out.buffer)
-    word, multiply_add = _multiply_add(x)
-    depth, (_, _, terms, panel_width) = extents(x)[-1] // word, extents(packed)
-    bias_rows = terms - window.taps * depth
+    packing = _Packing(x, packed, window)
+    word, panel_width = packing.word, extents(packed)[-1]
     first_filter = across * tile.filters
     pixels = [Pixel(down * tile.pixels + k, out.buffer, x, window) for k in range(tile.pixels)]
 
@@ -197,19 +208,18 @@ def product_in_registers(
         places = [(group, panel, row, at + k * tile.lanes) for k in range(tile.vectors)]
         return [packed.load(place, tile.lanes) for place in places]
 
-    biased = bias_rows > 0 and (splits == 1 or split == 0)
-    bias = [kl.select(biased, vector, 0) for vector in weights(0)]
+    bias = packing.start(weights(0), split, splits)
     sums = [[kl.variable(vector) for vector in bias] for _ in pixels]
     for tap in kl.loop(window.taps) if window.taps > 1 else [0]:
         sources = [pixel.under(tap) for pixel in pixels]
-        for channel in kl.loop(*depth_range(split, splits, depth), step):
-            rows = [weights(bias_rows + tap * depth + channel + k) for k in range(step)]
+        for channel in kl.loop(*depth_range(split, splits, packing.depth), step):
+            rows = [weights(packing.first_row(tap) + channel + k) for k in range(step)]
             for vectors, (place, inside) in zip(sums, sources, strict=True):
                 values = kl.select(inside, x.load((group, *place, channel * word), step * word), 0)
                 for k, total in enumerate(vectors):
                     partial = total.get()
                     for lane, row in zip(range(0, values.lanes, word), rows, strict=True):
-                        partial = multiply_add(values[lane : lane + word], row[k], partial)
+                        partial = packing.multiply_add(values[lane : lane + word], row[k], partial)
                     total.set(partial)
     for pixel, vectors in zip(pixels, sums, strict=True):
         with kl.when(pixel.exists):

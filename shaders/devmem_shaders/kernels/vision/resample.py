@@ -148,14 +148,15 @@ def resample_by_pixels(
     arithmetic: Arithmetic,
     channels: int,
     lanes: int,
+    span: int,
     mask: kl.Int,
 ) -> None:
     """For taps that lie far apart. Each pixel's are one load, and `lanes` holds whole pixels.
 
-    A position makes as many whole vectors as fit `LINE`. The columns' taps are a constant number.
+    A position makes `span` elements, in whole vectors. The columns' taps are a constant number.
     """
     y, part = kl.position()
-    top, span = bounds.first_row(rows, y), LINE // lanes * lanes
+    top = bounds.first_row(rows, y)
     covered = max(cast(int, columns.taps), 1) * channels
 
     def pick(taps: kl.Value, dx: kl.Index) -> kl.Value:
