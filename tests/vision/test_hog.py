@@ -118,6 +118,16 @@ def test_people_at_one_scale(cpu, stride):
         assert_hits_match(hits, boxes, scores[scores >= threshold], threshold)
 
 
+@pytest.fixture
+def opencv_on_one_thread():
+    """On several, `detectMultiScale` now and then pairs one scale's boxes with another's scores."""
+    threads = cv2.getNumThreads()
+    cv2.setNumThreads(1)
+    yield
+    cv2.setNumThreads(threads)
+
+
+@pytest.mark.usefixtures("opencv_on_one_thread")
 def test_people_over_scales_on_every_backend(device):
     image = data.astronaut()[:301, :403].copy()
     boxes, scores = opencv(PEOPLE.geometry).detectMultiScale(image, -2, (8, 8), (0, 0), 1.05, 0)
