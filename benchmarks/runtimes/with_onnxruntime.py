@@ -1,30 +1,37 @@
 """ONNX Runtime on the CPU."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 from benchmarks.harness import Run
 from benchmarks.runtimes.common import Array, Inputs, listed
 
 
-def onnx_runtime(model: Path, inputs: Inputs, threads: int) -> Run:
+def session(model: Path, threads: int, extents: Mapping[str, int] | None = None) -> Any:
+    """Open a model. It optimises better if `extents` gives the symbolic sizes."""
     import onnxruntime
 
-    arrays = listed(inputs)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3  # errors
-    providers = ["CPUExecutionProvider"]
-    declared = onnxruntime.InferenceSession(model, options, providers).get_inputs()
-    # It optimises better with known extents, and we plan for them too.
-    for each, array in zip(declared, arrays, strict=True):
-        for name, extent in zip(each.shape, array.shape, strict=True):
-            if isinstance(name, str):
-                options.add_free_dimension_override_by_name(name, extent)
-    session = onnxruntime.InferenceSession(model, options, providers)
-    feed = {each.name: array for each, array in zip(declared, arrays, strict=True)}
-    return lambda: session.run(None, feed)[0]
+    for name, extent in (extents or {}).items():
+        options.add_free_dimension_override_by_name(name, extent)
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def onnx_runtime(model: Path, inputs: Inputs, threads: int) -> Run:
+    """Give it the extents, since we plan for them too."""
+    pairs = list(zip(session(model, threads).get_inputs(), listed(inputs), strict=True))
+    extents = {
+        name: extent
+        for each, array in pairs
+        for name, extent in zip(each.shape, array.shape, strict=True)
+        if isinstance(name, str)
+    }
+    runner, feed = session(model, threads, extents), {each.name: array for each, array in pairs}
+    return lambda: runner.run(None, feed)[0]
 
 
 def quantized_model(
