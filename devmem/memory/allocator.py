@@ -132,6 +132,17 @@ class CachingAllocator:
             lambda: self._wrap(self._connection.driver.import_memory(memory), memory.size, memory)
         )
 
+    def adopt(self, memory: Bytes, name: str) -> Lease:
+        """A file's mapped bytes, which the device can import. They count like an allocation."""
+
+        def grow() -> Lease:
+            heap, size = self._heap, memory.size
+            self._shed(heap.limit - size, heap.limit)
+            block = heap.grow(size, self.granule, cached=False, memory=memory)
+            return self._lease_of(block.first, size, name, True)
+
+        return self._edit_when_idle(grow)
+
     def wrap_import(self, import_array: Callable[[], Imported]) -> tuple[Imported, Lease]:
         """Another library's array. The function is called with the connection's lock held."""
         self.collect()  # earlier imports go back to their producers

@@ -1,6 +1,5 @@
 """Arrays that nobody can change. A read-only flag is not enough: another view may be writable."""
 
-import hashlib
 import weakref
 from typing import Any
 
@@ -42,6 +41,8 @@ def frozen_copy(key: bytes) -> NDArray[Any] | None:
 
 def digest(array: NDArray[Any]) -> bytes:
     """Equal for equal shapes, dtypes and bytes."""
+    import hashlib  # it takes 3 MiB, and a saved program has no use for it
+
     if known := _digests.get(id(array)):
         return known
     state = hashlib.sha256(repr((array.shape, array.dtype)).encode())

@@ -31,12 +31,21 @@ class Heap:
         self._granule = granule
 
     def grow(
-        self, nbytes: int, alignment: int, *, cached: bool, image: Image | None = None
+        self,
+        nbytes: int,
+        alignment: int,
+        *,
+        cached: bool,
+        image: Image | None = None,
+        memory: Bytes | None = None,
     ) -> Block:
         if self.reserved + nbytes > self.limit:
             raise OutOfDeviceMemory("The limit is reached.")
         driver = self._connection.driver
-        handle = driver.allocate_image(image) if image else driver.allocate(nbytes, alignment)
+        if memory is not None:
+            handle = driver.import_memory(memory)
+        else:
+            handle = driver.allocate_image(image) if image else driver.allocate(nbytes, alignment)
         try:
             host = None if image else driver.host_view(handle)
             block = Block(handle, nbytes, alignment, host, cached, image=image)

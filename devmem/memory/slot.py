@@ -6,6 +6,7 @@ from typing import Any, Literal
 from numpy.typing import NDArray
 
 from devmem.memory.faults import Check
+from devmem.memory.weight_file import Stored
 
 
 @dataclass(eq=False)
@@ -22,3 +23,5 @@ class Slot:
     """Whether it is an operator's result, rather than its scratch."""
     check: Check | None = None
     """What a flag means."""
+    stored: Stored | None = None
+    """A constant's contents in a file. They take the place of `data`, and of any launches."""

@@ -4,15 +4,13 @@ The file has no name, so nobody can change or truncate it, and it goes with its 
 """
 
 import mmap
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from devmem.hal.cache import cache_folder
 from devmem_shaders.sizes import round_up
 
 _WORTH_A_FILE = 1 << 20
@@ -45,11 +43,19 @@ def _owner(array: NDArray[Any]) -> Any:
     return _owner(array.base) if isinstance(array.base, np.ndarray) else array.base
 
 
+def unnamed_file() -> IO[bytes]:
+    """In the cache's folder, since the folder for temporary files is often in memory itself."""
+    import tempfile
+
+    from devmem.hal.cache import cache_folder
+
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryFile(dir=cache_folder())
+
+
 def _in_a_file(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-    folder = cache_folder()  # the folder for temporary files is often in memory itself
-    folder.mkdir(parents=True, exist_ok=True)
     offsets = []
-    with tempfile.TemporaryFile(dir=folder) as file:
+    with unnamed_file() as file:
         for array in arrays:
             offsets.append(file.tell())
             file.write(array.ravel().data)

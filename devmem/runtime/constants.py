@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Hashable, Iterator, MutableMapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from heapq import nlargest
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 from numpy.typing import NDArray
 
+from devmem.errors import OutOfDeviceMemory
+from devmem.hal.driver import Bytes
 from devmem.memory.faults import require_clean
 from devmem.memory.frozen import digest, is_frozen
 from devmem.memory.region import Region
 from devmem.memory.slot import Slot
 from devmem.memory.spill import pieces
+from devmem.memory.weight_file import WeightFile
 from devmem.runtime.executable import Executable, Step
+from devmem_shaders.sizes import round_up
 
 if TYPE_CHECKING:
     from devmem.memory.device import Device
 
 Store = MutableMapping[Hashable, Region]
+Pieces = Iterator[tuple[int, Bytes]]
+"""Bytes in order, with their offsets."""
+_DOWNLOAD_BYTES = 1 << 20
 _WORTH_A_BLOCK = 1 << 20
 _WORTH_A_TRIM = 32 << 20
 
@@ -55,14 +62,31 @@ def prepare(
     device: Device, executable: Executable, store: Store, run: Callable[..., None]
 ) -> dict[Slot, Region]:
     """Make the constants that `store` does not have yet. `run` takes a step and its regions."""
-    kept, keys = executable.slots("constant"), _keys(executable)
+    kept, keys = executable.slots("constant"), keys_of(executable)
     found = {slot: region for slot in kept if (region := store.get(keys[slot])) is not None}
-    made = _allocate(device, [slot for slot in kept if slot not in found])
-    _fill(device, made, _computing([*made], executable.preparation), run)
+    mapped = _map(device, [slot for slot in kept if slot not in found])
+    made = _allocate(device, [slot for slot in kept if slot not in found and slot not in mapped])
+    for slot, region in made.items():
+        _upload(region, slot)
+    computed = [slot for slot in made if not slot.stored]
+    for _ in _compute(device, made, _computing(computed, executable.preparation), run):
+        pass
     if made and device.queues.several:
         device.synchronize()  # runs on any queue read constants without claiming them
-    store.update({keys[slot]: region for slot, region in made.items()})
-    return found | made
+    store.update({keys[slot]: region for slot, region in (mapped | made).items()})
+    return found | mapped | made
+
+
+def packed(
+    device: Device, slots: list[Slot], preparation: Sequence[Step], run: Callable[..., None]
+) -> Iterator[tuple[Slot, Pieces]]:
+    """Each of these constants, with its bytes. The device holds it only until the next one."""
+    computed = [slot for slot in slots if not slot.stored and slot.data is None]
+    wanted = set(computed)
+    yield from ((slot, _contents(slot)) for slot in slots if slot not in wanted)
+    for slot, region in _compute(device, {}, _computing(computed, preparation), run):
+        if slot in wanted:
+            yield slot, _downloaded(region)
 
 
 def packing_bytes(device: Device, kept: list[Slot], preparation: Sequence[S]) -> int:
@@ -86,26 +110,26 @@ def _passing(kept: Container[Slot], steps: list[S]) -> Iterator[tuple[S, list[Sl
         yield step, starting, [slot for slot in slots if last[slot] is step]
 
 
-def _keys(executable: Executable) -> dict[Slot, Hashable]:
+def keys_of(executable: Executable) -> dict[Slot, Hashable]:
     """Equal keys mean equal contents: the same data, or the same steps on it."""
     keys: dict[Slot, Hashable] = {}
-    for step in (*executable.preparation, *executable.steps):
-        for slot in step.slots:
-            if slot.data is not None and slot not in keys:
-                keys[slot] = _Identity(slot.data) if is_frozen(slot.data) else digest(slot.data)
+    kept = executable.slots("constant")
+    for slot in (*(slot for step in executable.preparation for slot in step.slots), *kept):
+        if slot.data is not None and slot not in keys:
+            keys[slot] = _Identity(slot.data) if is_frozen(slot.data) else digest(slot.data)
     for step in executable.preparation:
         sources = tuple((keys.get(x.slot), x.slot.nbytes, x.first) for x in step.operands)
         parts = step.kernel, step.arguments, tuple(part.words for part in step.parts), sources
         recipe = _recipes.setdefault(parts, _Recipe(parts))
         keys |= {slot: (recipe, k) for k, slot in enumerate(step.written)}
-    return keys
+    return keys | {slot: (slot.stored, slot.nbytes) for slot in kept if slot.stored}
 
 
-@dataclass(frozen=True, eq=False)
 class _Recipe:
     """Equal recipes are one object, so that comparing them never descends into their sources."""
 
-    parts: Hashable
+    def __init__(self, parts: Hashable) -> None:
+        self.parts = parts
 
 
 _recipes: WeakValueDictionary[Hashable, _Recipe] = WeakValueDictionary()
@@ -148,33 +172,73 @@ def _allocate(device: Device, slots: list[Slot]) -> dict[Slot, Region]:
     return regions
 
 
-def _fill(
+def _map(device: Device, slots: list[Slot]) -> dict[Slot, Region]:
+    """Those that the device can use where they lie in their file. A GPU reads that too slowly."""
+    if device.kind != "cpu" or not (multiple := device.limits.import_alignment):
+        return {}
+    multiple, runs = max(multiple, device.allocator.granule), list[_Run]()
+    places = [(slot, *slot.stored) for slot in slots if slot.stored]
+    for slot, file, offset in sorted(places, key=lambda place: (id(place[1]), place[2])):
+        start = offset // multiple * multiple
+        stop = round_up(offset + device.allocator.padded(slot.nbytes), multiple)
+        last = runs[-1] if runs and runs[-1].file is file and start <= runs[-1].stop else None
+        if last and stop - last.start <= device.allocator.largest:
+            last.stop, last.offsets[slot] = max(last.stop, stop), offset
+        elif stop - start <= device.allocator.largest and stop <= file.nbytes:
+            runs.append(_Run(file, start, stop, {slot: offset}))
+    regions: dict[Slot, Region] = {}
+    for run in runs:
+        with suppress(OutOfDeviceMemory):  # an allocation says what holds the memory
+            lease = device.allocator.adopt(run.file.mapped[run.start : run.stop], "constants")
+            for slot, offset in run.offsets.items():
+                regions[slot] = Region(device, lease, offset - run.start, slot.nbytes)
+    return regions
+
+
+class _Run:
+    """Constants that follow each other in a file."""
+
+    def __init__(self, file: WeightFile, start: int, stop: int, offsets: dict[Slot, int]) -> None:
+        self.file, self.start, self.stop, self.offsets = file, start, stop, offsets
+
+
+def _compute(
     device: Device, kept: dict[Slot, Region], steps: list[Step], run: Callable[..., None]
-) -> None:
-    """The originals pass through the device one at a time, and only their packed forms stay."""
-    for slot, region in kept.items():
-        if slot.data is not None:
-            _upload(region, slot.data)
+) -> Iterator[tuple[Slot, Region]]:
+    """Run the steps. Slots that are not kept pass through the device, and are given as they go."""
     regions, passed = dict(kept), 0
     for step, starting, ending in _passing(kept, steps):
         for slot in starting:
             regions[slot] = device.allocate(slot.nbytes, name=slot.name)
             passed += slot.nbytes
-            if slot.data is not None:
-                _upload(regions[slot], slot.data)
-            elif slot.check:
+            _upload(regions[slot], slot)
+            if slot.check:
                 regions[slot].write(bytes(slot.nbytes))
         run(step, regions)
         for slot in ending:
             if slot.check:
                 require_clean([slot.check], regions[slot].read())
-            del regions[slot]
+            yield slot, regions[slot]
+            regions.pop(slot).free()
         if any(slot.nbytes >= _WORTH_A_TRIM for slot in ending):
             device.allocator.trim()
     if passed >= _WORTH_A_BLOCK:
         device.allocator.trim()
 
 
-def _upload(region: Region, data: NDArray[Any]) -> None:
-    for offset, piece in pieces(data):
+def _contents(slot: Slot) -> Pieces:
+    """Nothing, if steps compute them."""
+    if slot.stored:
+        yield from slot.stored.file.pieces(slot.stored.offset, slot.nbytes)
+    elif slot.data is not None:
+        yield from pieces(slot.data)
+
+
+def _upload(region: Region, slot: Slot) -> None:
+    for offset, piece in _contents(slot):
         region.subregion(offset, piece.size).write(piece)
+
+
+def _downloaded(region: Region) -> Pieces:
+    for offset in range(0, region.nbytes, _DOWNLOAD_BYTES):
+        yield offset, region.subregion(offset, min(_DOWNLOAD_BYTES, region.nbytes - offset)).read()

@@ -1,0 +1,67 @@
+"""A file that holds packed weights, which devices map or read piece by piece."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import weakref
+from collections.abc import Iterator
+from functools import cached_property
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from devmem.errors import InvalidModel
+from devmem.hal.driver import Bytes
+
+_PIECE_BYTES = 256 << 10
+"""It stays in a core's cache between the read and its use."""
+
+
+class WeightFile:
+    """It has a descriptor of its own, so the file may be closed, renamed or deleted."""
+
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self.name = name
+        self._descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self.nbytes = os.fstat(self._descriptor).st_size
+
+    @cached_property
+    def mapped(self) -> Bytes:
+        """The whole file. Processes share its pages, and only those that are used take memory."""
+        # Drivers import only writable memory.
+        pages = mmap.mmap(self._descriptor, self.nbytes, access=mmap.ACCESS_COPY)
+        return np.frombuffer(pages, np.uint8)
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        """From any thread. The file's own pages do not become part of the process."""
+        while out.size:
+            if not (count := self._read_some(offset, out)):
+                raise InvalidModel(f"{self.name} was cut short while it was in use.")
+            offset, out = offset + count, out[count:]
+
+    def pieces(self, offset: int, nbytes: int) -> Iterator[tuple[int, Bytes]]:
+        """These bytes, with their offsets from the first. Each piece overwrites the one before."""
+        buffer = np.empty(min(nbytes, _PIECE_BYTES), np.uint8)
+        for start in range(0, nbytes, _PIECE_BYTES):
+            self.read_into(offset + start, piece := buffer[: nbytes - start])
+            yield start, piece
+
+    def _read_some(self, offset: int, out: Bytes) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._descriptor, [out.data], offset)
+        # Windows lacks it, and a seek would move the position for all threads.
+        start, stop = offset & -mmap.ALLOCATIONGRANULARITY, min(offset + out.size, self.nbytes)
+        if stop <= offset:
+            return 0
+        with mmap.mmap(self._descriptor, stop - start, access=mmap.ACCESS_READ, offset=start) as x:
+            out[: stop - offset] = np.frombuffer(x, np.uint8)[offset - start :]
+        return stop - offset
+
+
+class Stored(NamedTuple):
+    """Where a constant's packed bytes start. The offset is a multiple of the device's granule."""
+
+    file: WeightFile
+    offset: int
