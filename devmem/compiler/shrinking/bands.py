@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from devmem.compiler.shrinking.strips import Strips
+from devmem.compiler.shrinking.strips import Progress, Strips
 from devmem.launch.assignment import assign
 from devmem.launch.launch import HALO, Launch
 from devmem.launch.schedule import ScheduleBuilder
@@ -58,13 +58,17 @@ class Segment:
         self._followers: list[list[int]] = [[] for _ in launches]
         users: dict[Slot, list[int]] = {}
         for k, later in enumerate(launches):
-            for slot, behind in later.behind.items():
+            for slot in later.accesses:
                 for j in users.setdefault(slot, []):
-                    if slot in later.launch.written or slot in launches[j].launch.written:
-                        self._dependences[k].append(_Dependence(j, launches[j].ahead[slot], behind))
+                    for first, second in _conflicts(launches[j], later, slot):
+                        self._dependences[k].append(_Dependence(j, first.ahead, second.behind))
                         self._followers[j].append(k)
                 users[slot].append(k)
-        self._users = {slot: found for slot, found in users.items() if slot in inner}
+        self._users = {
+            slot: {k: launches[k].accesses[slot] for k in found}
+            for slot, found in users.items()
+            if slot in inner
+        }
 
     def shares(self, bands: int) -> Iterator[Share]:
         """Each launch takes about 1/`bands` of its strips at a time; later ones lag behind."""
@@ -126,9 +130,17 @@ class Segment:
 
     def _needed(self, slot: Slot, before: list[int], after: list[int]) -> range:
         """The bytes that are touched by the time of `after`, and not done with at `before`."""
-        users, launches = self._users[slot], self._launches
-        start = min([launches[k].ahead[slot][before[k]] for k in users])
-        return _lines(start, max([launches[k].behind[slot][after[k]] for k in users]))
+        users = self._users[slot].items()
+        start = min([progress.ahead[before[k]] for k, progress in users])
+        return _lines(start, max([progress.behind[after[k]] for k, progress in users]))
+
+
+def _conflicts(earlier: Strips, later: Strips, slot: Slot) -> Iterator[tuple[Progress, Progress]]:
+    """The pairs of accesses to a slot of which at least one writes."""
+    if slot in earlier.writes:
+        yield earlier.writes[slot], later.accesses[slot]
+    if slot in later.writes and earlier.writes.get(slot) is not earlier.accesses[slot]:
+        yield earlier.accesses[slot], later.writes[slot]
 
 
 def _lines(start: int, stop: int) -> range:

@@ -22,7 +22,7 @@ from devmem.compiler.shrinking.strips import Strips
 from devmem.launch.launch import Launch, lifetimes, live_bytes, temporary_bytes
 from devmem_shaders.cached import cached_property
 
-_BAND_COUNTS = (2, 3, 4, 5, 7, 10, 14, 20, 28, 40, 56, 80, 128, 256, 512)
+_BAND_COUNTS = (2, 3, 4, 5, 7, 10, 14, 20, 28, 40, 56, 80, 128, 180, 270, 512, 1080, 2160)
 _MOST_CUTS = 8
 _LONGEST_SEGMENT = 256
 _MOST_FITTING = 16

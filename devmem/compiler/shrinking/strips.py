@@ -6,16 +6,36 @@ strip may touch, which the kernel's indices give.
 
 from itertools import product
 from math import prod
+from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from devmem.launch.launch import Launch
 from devmem.memory.slot import Slot
 from devmem_shaders.analysis import Box
 from devmem_shaders.sizes import ceil_divide
 
-_MOST_STRIPS = 512
+_USUAL_STRIPS = 512
+_MOST_STRIPS = 8192
+_LARGE_STRIP = 128 << 10
+"""Larger strips are cut finer than usual, since each launch of a chain lags by a whole strip."""
 NEVER = 1 << 62
+
+
+class Progress(NamedTuple):
+    """How a launch's strips pass through one slot."""
+
+    ahead: list[int]
+    """[p]: the lowest byte that the strips from p on touch."""
+    behind: list[int]
+    """[p]: the end of the bytes that the strips before p touch."""
+
+    @classmethod
+    def of(cls, reach: NDArray[np.int64]) -> Self:
+        starts, stops = reach[:, 0].min(axis=0), reach[:, 1].max(axis=0)
+        ahead = np.minimum.accumulate(starts[::-1])[::-1].tolist()
+        return cls([*ahead, NEVER], [0, *np.maximum.accumulate(stops).tolist()])
 
 
 class Strips:
@@ -24,17 +44,17 @@ class Strips:
         self._pieces = _pieces(launch)
         boxes = [self._box(pieces) for pieces in product(*self._pieces.values())]
         self.count = len(boxes)
-        self.ahead: dict[Slot, list[int]] = {}
-        """[p]: the lowest byte that the strips from p on touch."""
-        self.behind: dict[Slot, list[int]] = {}
-        """[p]: the end of the bytes that the strips before p touch."""
-        reach = launch.reach(boxes)
+        self.accesses: dict[Slot, Progress] = {}
+        self.writes: dict[Slot, Progress] = {}
+        """A layer of a dense block reads further in the joined tensor than it writes."""
+        reach, writes = launch.reach(boxes), np.array(launch.build.module.writes, bool)
         for slot in dict.fromkeys(launch.slots):
             if slot.role != "constant":
-                own = reach[[other is slot for other in launch.slots]]
-                starts, stops = own[:, 0].min(axis=0), own[:, 1].max(axis=0)
-                self.ahead[slot] = [*np.minimum.accumulate(starts[::-1])[::-1].tolist(), NEVER]
-                self.behind[slot] = [0, *np.maximum.accumulate(stops).tolist()]
+                own = np.array([other is slot for other in launch.slots])
+                self.accesses[slot] = every = Progress.of(reach[own])
+                if slot in launch.written:
+                    only = writes[own].all()
+                    self.writes[slot] = every if only else Progress.of(reach[own & writes])
 
     def boxes(self, strips: range) -> list[Box]:
         """The few boxes that make up these strips."""
@@ -63,9 +83,10 @@ def _pieces(launch: Launch) -> dict[int, list[range]]:
     chosen = sorted(axes, key=lambda axis: -steps[axis])[:2]
     if len(chosen) == 2 and not _second_axis_helps(launch, *chosen):
         chosen.pop()
+    most = min(max(slots[main].nbytes // _LARGE_STRIP, _USUAL_STRIPS), _MOST_STRIPS)
     pieces: dict[int, list[range]] = {}
     for axis in chosen:
-        size = ceil_divide(len(box[axis]), _MOST_STRIPS // prod(map(len, pieces.values())))
+        size = ceil_divide(len(box[axis]), most // prod(map(len, pieces.values())))
         pieces[axis] = [box[axis][at : at + size] for at in range(0, len(box[axis]), size)]
     return pieces
 
@@ -79,7 +100,7 @@ def _second_axis_helps(launch: Launch, *axes: int) -> bool:
     reach = launch.reach(boxes)[[slot.role == "temporary" for slot in launch.slots]]
     coarse, fine = (reach[:, 1] - reach[:, 0]).T
     large = 16 * coarse > coarse.max(initial=0)
-    few = len(launch.box[axes[0]]) <= _MOST_STRIPS // 4
+    few = len(launch.box[axes[0]]) <= _USUAL_STRIPS // 4
     return bool(few and large.any() and (2 * fine <= coarse)[large].all())
 
 
