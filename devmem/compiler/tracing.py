@@ -17,7 +17,7 @@ from devmem.launch.expression import Expression
 from devmem.launch.launch import live_bytes, slot_of
 from devmem.launch.operator import Operator, operator
 from devmem.launch.primitives import empty
-from devmem.launch.schedule import Picks, Schedule, ScheduleBuilder
+from devmem.launch.schedule import Picks, Request, Schedule, ScheduleBuilder
 from devmem.launch.traits import Halving, ignoring
 from devmem.memory.context import Context, require_device
 from devmem.memory.frozen import frozen
@@ -127,14 +127,15 @@ class Graph(Context):
         spans = ((made.get(x, 0), k + 1, x.nbytes) for x, k in last.items() if x.varies)
         return max(live_bytes(spans, len(steps)))
 
-    def schedule(self, room: float = inf) -> Schedule:
+    def schedule(self, room: float = inf, granted: frozenset[Request] = frozenset()) -> Schedule:
         builder = ScheduleBuilder(self.device, room=room)
+        builder.granted = granted
         builder.choices = {} if room < inf else dict(self.choices)
         builder.picks = {} if room < inf else self.picks
         # A joined tensor is a copy, which a later write to one of its parts must not change.
         if self._shapes.placements.wanted and all(node.outputs for node in self.nodes):
             dry = ScheduleBuilder(self.device, shapes_only=True, room=room)
-            dry.choices, dry.picks = builder.choices, builder.picks
+            dry.choices, dry.picks, dry.granted = builder.choices, builder.picks, granted
             dry.run(self._lower, dry, self.inputs)
             builder.placed = dry.placements.resolve(builder.affords)
         return builder.lower(

@@ -35,7 +35,7 @@ class Placements:
         if slot in self._results and slot_of(whole) in self._results and part.size:
             self._parts.setdefault(slot, _Part(part, slot_of(whole), axis, start))
 
-    def resolve(self, affords: Callable[[int], bool]) -> dict[Hashable, Tensor]:
+    def resolve(self, affords: Callable[[int, str], bool]) -> dict[Hashable, Tensor]:
         """For each result's key, the tensor to write.
 
         A whole is alive from its first part on. Under a limit that part is copied in later, which
@@ -53,10 +53,10 @@ class Placements:
                 offset = whole.offset + part.start * whole.strides[part.axis]
                 views[slot] = _like(result, slot_of(whole), strides, offset)
                 first_parts[slot_of(whole)] = slot
-            elif slot in wholes and affords(slot.nbytes // 16):
+            elif slot in wholes and affords(slot.nbytes // 16, slot.name):
                 views[slot] = _like(result, replace(slot, varies=False), result.strides, 0)
         for storage, slot in first_parts.items():
-            if not affords(2 * storage.nbytes):
+            if not affords(2 * storage.nbytes, storage.name):
                 del views[slot]
         return {self._results[slot][0]: view for slot, view in views.items()}
 

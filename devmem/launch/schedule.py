@@ -30,6 +30,8 @@ Picks = dict[str, dict[str, str]]
 """By operator and subject, the `repr` of an alternative that tuning has picked."""
 Offers = dict[str, list[tuple[str, str]]]
 """By operator, each subject and alternative that it offered besides its default."""
+Request = tuple[str, int]
+"""Who asks for scratch, and for how many bytes."""
 
 
 @dataclass
@@ -42,6 +44,8 @@ class Schedule:
     """Launches that compute constants, such as packed weights, once."""
     most_scratch: int = 0
     """The most that one operator spends on speed, and could do without."""
+    refused: list[Request] = field(default_factory=list)
+    """The scratch that operators had to do without."""
     unshared_bytes: int = 0
     """The temporaries' total size, before any pass made them share or shrink."""
     choices: dict[Hashable, Any] = field(default_factory=dict)
@@ -63,6 +67,9 @@ class ScheduleBuilder(Context):
         self.device = device
         self._room = room
         self._most_scratch = 0
+        self._refused: dict[Request, None] = {}
+        self.granted: frozenset[Request] = frozenset()
+        """Exceptions to the room."""
         self.label = ""
         """The outermost operator being run, which names its slots and launches."""
         self.origin = ""
@@ -94,10 +101,13 @@ class ScheduleBuilder(Context):
         self.placements.note_result(key, tensor)
         return tensor
 
-    def affords(self, nbytes: int) -> bool:
+    def affords(self, nbytes: int, asker: str = "") -> bool:
         if nbytes <= self._room:
             self._most_scratch = max(self._most_scratch, nbytes)
-        return nbytes <= self._room
+        elif (request := (asker or self.label, nbytes)) not in self.granted:
+            self._refused[request] = None
+            return False
+        return True
 
     def constant(self, device: Device, array: NDArray[Any]) -> Tensor:
         slot = Slot(array.nbytes, "constant", f"{self.label} constant", data=array)
@@ -148,7 +158,7 @@ class ScheduleBuilder(Context):
         for launch in schedule.preparation:
             for slot in launch.written:
                 slot.role = "constant"
-        schedule.most_scratch = self._most_scratch
+        schedule.most_scratch, schedule.refused = self._most_scratch, [*self._refused]
         schedule.unshared_bytes = sum(slot.nbytes for slot in schedule.slots("temporary"))
         return schedule
 
