@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from devmem.errors import DtypeError, InvalidArgument, LimitExceeded, ShapeError
+from devmem_shaders.sizes import same, varies
 from devmem_shaders.types import ELEMENT_TYPES
 
 Shape = tuple[int, ...]
@@ -81,16 +82,20 @@ def whole_number(value: Any, what: str) -> int:
 
 def checked_shape(shape: Any) -> Shape:
     try:
-        extents = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+        extents = tuple(map(_extent, shape if np.iterable(shape) else (shape,)))
     except TypeError:
         raise ShapeError(f"A shape is a sequence of integers, not {shape!r}.") from None
-    if min(extents, default=0) < 0:
+    if any(n < 0 for n in extents):
         raise ShapeError(f"The shape {extents} has a negative extent.")
     if len(extents) > MAX_RANK:
         raise LimitExceeded(f"The shape {extents} has more than {MAX_RANK} axes.")
-    if math.prod(filter(None, extents)) > MAX_ELEMENTS and not _any_size.get():
+    if math.prod(n for n in extents if not same(n, 0)) > MAX_ELEMENTS and not _any_size.get():
         raise LimitExceeded(f"The shape {extents} has more than {MAX_ELEMENTS:,} elements.")
     return extents
+
+
+def _extent(n: Any) -> int:
+    return n if type(n) is int or varies(n) else operator.index(n)
 
 
 @contextmanager
@@ -163,7 +168,7 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     """
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
-        if shape[axis] != 1:
+        if not same(shape[axis], 1):
             strides[axis] = step
             step *= shape[axis]
     return tuple(strides)

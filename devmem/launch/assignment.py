@@ -13,12 +13,13 @@ from devmem.launch.layout import (
     permuted,
     swapped,
     vector_lanes,
+    view,
 )
 from devmem.launch.primitives import empty, launch, target
 from devmem.memory.tensor import Tensor
 from devmem.spec import Shape, dense_strides
 from devmem_shaders.kernels.elementwise import Sweep, elementwise, elementwise_in_tiles
-from devmem_shaders.sizes import ceil_divide
+from devmem_shaders.sizes import at_most, capped, ceil_divide, example, is_multiple, same, varies
 
 _SERIAL_SPAN = 4096
 
@@ -32,19 +33,31 @@ def assign(out: Tensor, source: Tensor | Expression) -> None:
     """Inside an operator: fill any strided view."""
     expression = Expression.of(source) if isinstance(source, Tensor) else source
     views = in_memory_order(expression.views(out))
-    crossing = [
-        x.strides.index(1) for x in views[1:] if 1 in x.strides and x.strides[-1] not in (0, 1)
-    ]
-    tiles_fit = crossing and min(bindable_lanes(views, k) for k in (crossing[0], -1)) > 1
+    crossing = [k for x in views[1:] if not _is_plain(x) for k in _dense_axes(x)]
+    tiles_fit = crossing and min(bindable_lanes(views, k, 2) for k in (crossing[0], -1)) > 1
     if tiles_fit and not target().emulated:
         _assign_in_tiles(views, expression, crossing[0])
         return
     grid, sweep = sweep_of(views)
-    plain = all(x.dtype == np.float32 and x.strides[-1] in (0, 1) for x in views)
-    if plain and min(sweep.span, views[0].shape[-1]) >= _SERIAL_SPAN:
-        sweep = sweep._replace(lanes=_INTERLEAVED * sweep.lanes)
+    plain = all(x.dtype == np.float32 and _is_plain(x) for x in views)
+    if plain and capped(views[0].shape[-1], sweep.span) >= _SERIAL_SPAN:
+        sweep = sweep._replace(lanes=_INTERLEAVED * sweep.lanes) if _is_long(views[0]) else sweep
     wrap = passing(views, len(grid), 1 + expression.numbers)
     launch(elementwise, grid, expression.output(views, wrap), sweep)
+
+
+def _is_long(x: Tensor) -> bool:
+    """Shorter rows would be mostly a tail of very wide vectors."""
+    return example(x.shape[-1]) >= _SERIAL_SPAN
+
+
+def _is_plain(x: Tensor) -> bool:
+    """Whether a vector along its last axis is one load."""
+    return same(x.strides[-1], 1) or same(x.strides[-1], 0)
+
+
+def _dense_axes(x: Tensor) -> list[int]:
+    return [axis for axis, stride in enumerate(x.strides) if same(stride, 1)]
 
 
 def in_memory_order(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -59,12 +72,13 @@ def sweep_of(views: Sequence[Tensor], *, long_loops: bool = False) -> tuple[Shap
     `long_loops` says that each vector runs a loop, so an invocation takes only a few vectors.
     """
     *outer, width = views[0].shape
-    bindable = bindable_lanes(views, -1)
-    lanes = vector_lanes(width, min(_most_lanes(views), bindable))
+    lanes = vector_lanes(width, bindable_lanes(views, -1, _most_lanes(views)))
     machine = target()
     most = _SERIAL_SPAN if machine.serial else _EMULATED_SPAN if machine.emulated else lanes
-    span = min(most, bindable) if width > lanes and (machine.serial or not long_loops) else lanes
-    grid = outer if outer and 0 < width <= span else [*outer, ceil_divide(width, span)]
+    loops = not at_most(width, lanes) and (machine.serial or not long_loops)
+    span = bindable_lanes(views, -1, most) if loops else lanes
+    whole_rows = outer and at_most(1, width) and at_most(width, span)
+    grid = outer if whole_rows else [*outer, ceil_divide(width, span)]
     return tuple(grid), Sweep(lanes, span)
 
 
@@ -78,12 +92,13 @@ def _assign_in_tiles(views: Sequence[Tensor], expression: Expression, axis: int)
     outer = [k for k in range(last) if k != axis]
     out, *sources = views = [permuted(x, [*outer, axis, last]) for x in views]
     *others, height, width = out.shape
-    lanes = vector_lanes(width, min(_most_lanes(views), bindable_lanes(views, -1)))
+    lanes = vector_lanes(width, bindable_lanes(views, -1, _most_lanes(views)))
     # Each row repeats the formula's code. Eight rows of f32 fill a sector of a GPU's cache.
     most = 4 if expression.terms > 8 else max(_most_lanes(views), 8)
-    rows = vector_lanes(height, min(most, bindable_lanes(views, -2)))
-    crossing = {id(x): x for x in sources if x.strides[-2] == 1 and x.strides[-1] not in (0, 1)}
-    pixels = height <= min(rows, 4) and all(x.strides[-1] == height for x in crossing.values())
+    rows = vector_lanes(height, bindable_lanes(views, -2, most))
+    crossing = {id(x): x for x in sources if same(x.strides[-2], 1) and not _is_plain(x)}
+    few_rows = not varies(height) and height <= min(rows, 4)
+    pixels = few_rows and all(same(x.strides[-1], height) for x in crossing.values())
     rows = height if pixels else rows
     grid = (*others, ceil_divide(height, rows), ceil_divide(width, lanes))
     wrap = passing(views, len(grid), 2 + expression.numbers)
@@ -96,7 +111,7 @@ def _assign_in_tiles(views: Sequence[Tensor], expression: Expression, axis: int)
         transposed,
         rows,
         lanes,
-        bool(height % rows or width % lanes),
+        not (is_multiple(height, rows) and is_multiple(width, lanes)),
         pixels,
     )
 
@@ -108,15 +123,19 @@ def copy(x: Tensor, order: Sequence[int] | None = None) -> Tensor:
     return out
 
 
+def is_dense(x: Tensor, order: Sequence[int] | None = None) -> bool:
+    return same(view(x, x.shape, x.strides).strides, dense_strides(x.shape, order))
+
+
 def dense(x: Tensor, order: Sequence[int] | None = None) -> Tensor:
     """Inside an operator: the tensor itself if it has this layout, else a copy that has."""
-    return x if x.strides == dense_strides(x.shape, order) else copy(x, order)
+    return x if is_dense(x, order) else copy(x, order)
 
 
 def as_output(result: Tensor) -> Tensor:
     """A tensor that a schedule can give its caller: dense, and the whole of a slot of its own."""
     slot = slot_of(result)
-    whole = result.nbytes == slot.nbytes and result.strides == dense_strides(result.shape)
+    whole = same(result.nbytes, slot.nbytes) and is_dense(result)
     if slot.role != "temporary" or not whole:
         result = copy(result)
         slot = slot_of(result)

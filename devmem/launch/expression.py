@@ -14,6 +14,7 @@ from devmem.memory.tensor import Tensor
 from devmem.spec import Dtype
 from devmem_shaders.kernels.formula import Apply, Formula, Function, Input, Output, statements
 from devmem_shaders.module import MAX_WORDS
+from devmem_shaders.sizes import same, varies
 from devmem_shaders.types import ELEMENT_TYPES
 
 
@@ -36,11 +37,14 @@ class Expression(NamedTuple):
     def number(cls, what: str, number: Any, dtype: Dtype) -> Expression:
         """A Python number as a value of `dtype`. Floats stay f32, like all arithmetic."""
         element = ELEMENT_TYPES[dtype]
+        if varies(number) and dtype.kind == "f":
+            return cls(Apply(kl.f32, (0,)), (number,), dtype)
         if dtype.kind == "f" and isinstance(number, int | float | np.integer | np.floating):
             return cls(Apply(kl.f32, (0,)), (float(number),), dtype)
         highest = 1 if dtype.kind == "b" else element.highest
         if isinstance(number, int | np.integer | np.bool_) and element.lowest <= number <= highest:
-            return cls(Apply(element, (0,)), (int(number),), dtype)
+            whole: Any = number if varies(number) else int(number)
+            return cls(Apply(element, (0,)), (whole,), dtype)
         raise DtypeError(f"{what}: {number!r} is not a value of {dtype}.")
 
     @classmethod
@@ -129,9 +133,9 @@ def passing(views: Sequence[Tensor], rank: int, numbers: int = 0) -> Callable[[T
 
     `rank` is the grid's, and `numbers` counts the kernel's other run-time arguments.
     """
-    strides = sum(stride not in (0, 1) for view in views for stride in view.strides)
+    strides = sum(not (same(k, 0) or same(k, 1)) for view in views for k in view.strides)
     words = strides + len(views) + 2 * rank + 1 + numbers
-    return (lambda x: x) if words <= MAX_WORDS else kl.fixed
+    return (lambda x: x) if words <= MAX_WORDS else kl.shaped
 
 
 def _type_of_number(number: float | None) -> kl.Type:

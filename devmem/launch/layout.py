@@ -1,20 +1,28 @@
 """Strided views, for use inside operators. None of them moves data."""
 
 from collections.abc import Sequence
-
-import numpy as np
+from itertools import zip_longest
+from typing import NamedTuple
 
 from devmem.errors import ShapeError
 from devmem.memory.tensor import Tensor
-from devmem.spec import Shape
-from devmem_shaders.sizes import covering_power_of_two
+from devmem.spec import Shape, dense_strides
+from devmem_shaders.sizes import capped, covering_power_of_two, example, is_multiple, larger, same
 
 CHANNELS_LAST = (0, 2, 3, 1)
 CHANNELS_FIRST = (0, 3, 1, 2)
 
 
+class Indices(NamedTuple):
+    """Like a `range`, of sizes that may be symbolic."""
+
+    start: int
+    length: int
+    step: int = 1
+
+
 def view(x: Tensor, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> Tensor:
-    strides = [0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True)]
+    strides = [0 if same(n, 1) else stride for n, stride in zip(shape, strides, strict=True)]
     return Tensor(x.device, tuple(shape), x.dtype, x.storage, tuple(strides), x.offset + shift)
 
 
@@ -27,10 +35,11 @@ def swapped(x: Tensor) -> Tensor:
     return permuted(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
 
-def narrowed(x: Tensor, axis: int, part: range) -> Tensor:
+def narrowed(x: Tensor, axis: int, part: range | Indices) -> Tensor:
+    start, length, step = (part.start, len(part), part.step) if isinstance(part, range) else part
     shape, strides = list(x.shape), list(x.strides)
-    shape[axis], strides[axis] = len(part), strides[axis] * part.step
-    return view(x, shape, strides, part.start * x.strides[axis] if part else 0)
+    shape[axis], strides[axis] = length, strides[axis] * step
+    return view(x, shape, strides, 0 if same(length, 0) else start * x.strides[axis])
 
 
 def picked(x: Tensor, axis: int, index: int) -> Tensor:
@@ -53,32 +62,45 @@ def stacked(x: Tensor, count: int, step: int) -> Tensor:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        listed = " and ".join(map(str, shapes))
-        raise ShapeError(f"Cannot broadcast the shapes {listed} together.") from None
+    result: list[int] = []
+    for extents in zip_longest(*map(reversed, shapes), fillvalue=1):
+        common = 1
+        for n in extents:
+            if same(common, 1) or not _repeats(n, common):
+                if not _repeats(common, n):
+                    listed = " and ".join(map(str, shapes))
+                    raise ShapeError(f"Cannot broadcast the shapes {listed} together.")
+                common = n
+        result.insert(0, common)
+    return tuple(result)
+
+
+def _repeats(n: int, m: int) -> bool:
+    """Whether an extent of n broadcasts to m. Equal symbolic sizes need not differ from 1."""
+    return same(n, 1) or n == m or n == 1
 
 
 def broadcast(x: Tensor, shape: Shape) -> Tensor:
     missing = len(shape) - x.ndim
-    if missing < 0 or any(n not in (1, m) for n, m in zip(x.shape, shape[missing:], strict=True)):
+    if missing < 0 or not all(map(_repeats, x.shape, shape[missing:])):
         raise ShapeError(f"Cannot broadcast the shape {x.shape} to {shape}.")
-    return view(x, shape, (0,) * missing + x.strides)
+    return view(x, shape, (0,) * missing + view(x, x.shape, x.strides).strides)
 
 
 def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor | None:
     """The view with this shape, if the strides allow one."""
-    if x.size == 0:
+    if same(x.size, 0):
         return view(x, shape, [0] * len(shape))
     (runs,) = merged([x])
+    if runs.ndim == 1:
+        return view(x, shape, [runs.strides[0] * k for k in dense_strides(tuple(shape))])
     pending = list(zip(runs.shape, runs.strides, strict=True))
     strides: list[int] = []
     left, stride = 1, 0
     for extent in reversed(shape):
-        if left == 1 and pending:
+        if same(left, 1) and pending:
             left, stride = pending.pop()
-        if left % extent:
+        if not example(extent) or not is_multiple(left, extent):
             return None
         strides.insert(0, stride)
         left, stride = left // extent, stride * extent
@@ -98,9 +120,9 @@ def merged(tensors: Sequence[Tensor]) -> list[Tensor]:
     columns: list[list[int]] = []
     for axis, extent in enumerate(tensors[0].shape):
         strides = [tensor.strides[axis] for tensor in tensors]
-        if columns and columns[-1] == [stride * extent for stride in strides]:
+        if columns and same(columns[-1], [stride * extent for stride in strides]):
             shape[-1], columns[-1] = shape[-1] * extent, strides
-        elif extent != 1:
+        elif not same(extent, 1):
             shape.append(extent)
             columns.append(strides)
     return [
@@ -111,14 +133,15 @@ def merged(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def memory_order(x: Tensor) -> list[int]:
     """The axes from slowest to fastest."""
-    return sorted(range(x.ndim), key=lambda axis: (x.shape[axis] != 1, -abs(x.strides[axis])))
+    keys = [(not same(n, 1), -abs(example(k))) for n, k in zip(x.shape, x.strides, strict=True)]
+    return sorted(range(x.ndim), key=keys.__getitem__)
 
 
 def layout_of(x: Tensor) -> list[int] | None:
     """The `order` for a result like x: None, for row-major, unless x clearly lies otherwise."""
     order = memory_order(x)
-    moving = [axis for axis in order if x.strides[axis]]
-    repeated = any(n > 1 and not stride for n, stride in zip(x.shape, x.strides, strict=True))
+    moving = [axis for axis in order if example(x.strides[axis])]
+    repeated = any(example(n) > 1 for axis, n in enumerate(x.shape) if axis not in moving)
     return None if repeated or moving == sorted(moving) else order
 
 
@@ -133,16 +156,26 @@ def resized(shape: Shape, axis: int, extent: int) -> Shape:
 
 def vector_lanes(extent: int, most: int) -> int:
     """The smallest power of two that covers `extent`, or `most`."""
-    return min(most, covering_power_of_two(extent))
+    return min(most, covering_power_of_two(capped(extent, most)))
 
 
 def bindable_extent(x: Tensor, axis: int, share: float = 3 / 4) -> int:
     """How many indices of an axis lie within this share of the device's largest binding."""
-    step = abs(x.strides[axis]) * x.dtype.itemsize
-    return 1 + int(x.device.limits.max_binding * share) // max(step, 1)
+    return 1 + int(x.device.limits.max_binding * share) // larger(_step(x, axis), 1)
 
 
-def bindable_lanes(tensors: Sequence[Tensor], axis: int) -> int:
-    """A power of two n such that n indices of this axis and of another fit a binding."""
-    extent = min(bindable_extent(x, axis, 1 / 3) for x in tensors)
-    return 1 << (extent.bit_length() - 1)
+def bindable_lanes(tensors: Sequence[Tensor], axis: int, most: int = 1 << 30) -> int:
+    """A power of two n up to `most`, such that n indices of this axis and of another fit a binding.
+
+    Each smaller n is one more condition on symbolic strides, so `most` should be no larger than is
+    of use.
+    """
+    lanes, room = covering_power_of_two(most), tensors[0].device.limits.max_binding // 3
+    for x in tensors:
+        while (lanes - 1) * _step(x, axis) > room:
+            lanes //= 2
+    return min(lanes, most)
+
+
+def _step(x: Tensor, axis: int) -> int:
+    return larger(x.strides[axis], -x.strides[axis]) * x.dtype.itemsize

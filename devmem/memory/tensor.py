@@ -20,6 +20,7 @@ from devmem.memory.lending import Native, cuda_array_interface, export
 from devmem.memory.region import Backing, Region
 from devmem.spec import DenseForm, Dtype, Shape, Signature, checked_shape, dense_strides
 from devmem_shaders.operand import Operand
+from devmem_shaders.sizes import example, is_multiple, same
 
 if TYPE_CHECKING:
     from devmem.memory.device import Device
@@ -148,7 +149,7 @@ class Tensor(Operand):
     def aligned(self) -> bool:
         if isinstance(self.storage, Region):
             return self.storage.place()[1] % (4 * self.dtype.itemsize) == 0
-        return self.storage.aligned and self.offset % 4 == 0
+        return self.storage.aligned and is_multiple(self.offset, 4)
 
     @property
     def region(self) -> Region:
@@ -236,10 +237,13 @@ class Tensor(Operand):
 
     def _resolve(self, shape: Any) -> Shape:
         extents = list(shape) if np.iterable(shape) else [shape]
-        unknown = [k for k, extent in enumerate(extents) if np.isscalar(extent) and extent == -1]
+        unknown = [
+            k for k, extent in enumerate(extents) if np.isscalar(extent) and same(extent, -1)
+        ]
         if len(unknown) == 1:
             extents[unknown[0]] = 1
-            extents[unknown[0]] = self.size // max(math.prod(checked_shape(extents)), 1)
+            known = math.prod(checked_shape(extents))
+            extents[unknown[0]] = self.size // known if example(known) or known else 0
         resolved = checked_shape(extents)
         if math.prod(resolved) != self.size:
             raise ShapeError(f"Cannot reshape {self.shape} into {shape}.")

@@ -2,7 +2,8 @@
 
 Each argument, also inside tuples and named tuples, is one of three things:
 
-- A tensor becomes a `Buffer`. Its shape and strides are run-time values, unless it is `fixed`.
+- A tensor becomes a `Buffer`. Its shape and strides are run-time values, unless it is `fixed` or
+  `shaped`.
 - A number that is `runtime`, or given for an `Int` or `Float` parameter, becomes a `Value`.
 - Anything else is a constant: the kernel is built again for each one.
 """
@@ -22,12 +23,15 @@ from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
+from devmem_shaders import polynomials
 from devmem_shaders.buffers import Buffer, stored_type
 from devmem_shaders.builder import build
 from devmem_shaders.cached import cached_property
 from devmem_shaders.errors import KernelError
 from devmem_shaders.ir import Function, Memory
 from devmem_shaders.operand import Operand
+from devmem_shaders.sizes import is_multiple, same, settled, varies
+from devmem_shaders.symbolic import Size, size_of
 from devmem_shaders.targets import Target
 from devmem_shaders.types import ELEMENT_TYPES, Type, f32, i32
 from devmem_shaders.values import Value, emit
@@ -39,6 +43,12 @@ Float: TypeAlias = Annotated[Value, f32]
 @dataclass(frozen=True)
 class Fixed:
     operand: Operand
+    pins: bool = True
+
+
+@dataclass(frozen=True)
+class _Extent:
+    size: int
 
 
 @dataclass(frozen=True)
@@ -66,9 +76,14 @@ def fixed(operand: Operand) -> Any:
     return Fixed(operand)
 
 
+def shaped(x: Operand | int) -> Any:
+    """Build in an integer, or a tensor's extents and strides, except for those that vary."""
+    return Fixed(x, pins=False) if isinstance(x, Operand) else _Extent(x)
+
+
 def general(operand: Operand) -> Any:
     """Assume only that this tensor's last axis is dense: one build serves every size and place."""
-    if operand.shape[-1] != 1 and operand.strides[-1] != 1:
+    if operand.strides[-1] != 1 and operand.shape[-1] != 1:
         raise KernelError(f"`general` needs a dense last axis, not the strides {operand.strides}.")
     return _General(operand)
 
@@ -83,8 +98,9 @@ def _runtime(number: Any, type: Type) -> _Runtime:
         if type == f32:
             with np.errstate(over="ignore"):
                 return _Runtime(struct.unpack("i", np.float32(float(number)).tobytes())[0], f32)
-        if i32.lowest <= operator.index(number) <= i32.highest:
-            return _Runtime(operator.index(number), i32)
+        word = number if varies(number) else operator.index(number)
+        if i32.lowest <= word <= i32.highest:
+            return _Runtime(word, i32)
     except (TypeError, ValueError):
         pass
     raise KernelError(f"{number!r} is not a value of {type}.")
@@ -99,6 +115,7 @@ class Call:
     operands: list[Operand] = field(default_factory=list)
     words: list[int] = field(default_factory=list)
     """Run-time arguments, as the bits of i32."""
+    _shared: dict[Hashable, int] = field(default_factory=dict)
 
     def describe(self, argument: Any) -> tuple[Any, ...]:
         """Take the run-time parts out of an argument. `_recreate` is the inverse."""
@@ -116,9 +133,13 @@ class Call:
             element = ELEMENT_TYPES[self.operands[argument.number].dtype]
             return "alias", element, argument.number, tuple(shape), tuple(strides)
         if isinstance(argument, Fixed):
-            operand = argument.operand
-            shape, strides = (list(map(self.describe, s)) for s in (operand.shape, operand.strides))
+            operand, extent = argument.operand, self.describe if argument.pins else self._extent
+            shape, strides = (list(map(extent, s)) for s in (operand.shape, operand.strides))
             return self._operand(operand, shape, strides)
+        if isinstance(argument, _Extent):
+            return self._extent(argument.size)
+        if type(argument) is Size:
+            return self.describe(int(argument))
         if isinstance(argument, _General):
             operand = argument.operand
             shape = [self.describe(runtime(extent)) for extent in operand.shape]
@@ -131,11 +152,21 @@ class Call:
         return "constant", argument, (type(argument), repr(argument)) if is_number else None
 
     def _stride(self, stride: int) -> tuple[Any, ...]:
-        return self.describe(stride) if stride in (0, 1) else self._multiple(stride)
+        plain = same(stride, 0) or same(stride, 1)
+        return self.describe(stride) if plain else self._multiple(stride)
+
+    def _extent(self, extent: int) -> tuple[Any, ...]:
+        """Multiples of one size share its word."""
+        if type(size := settled(extent)) is not Size:
+            return self.describe(size)
+        base, factor = polynomials.split_factor(size.polynomial)
+        if base not in self._shared:
+            self._shared[base] = self.describe(runtime(size_of(size.symbols, base)))[1]
+        return "word", self._shared[base], i32, factor
 
     def _multiple(self, number: int) -> tuple[Any, ...]:
         """Multiples of four get a build of their own, in which vectors are aligned and whole."""
-        multiple = 1 if number % 4 else 4
+        multiple = 4 if is_multiple(number, 4) else 1
         self.words.append(number // multiple)
         return "word", len(self.words) - 1, i32, multiple
 

@@ -3,7 +3,7 @@
 from devmem_shaders.buffers import Buffer, group_array, private_array
 from devmem_shaders.control import barrier, break_if, index, loop, member, position, target, when
 from devmem_shaders.dot_products import dot
-from devmem_shaders.kernel import Float, Int, Kernel, fixed, general, runtime
+from devmem_shaders.kernel import Float, Int, Kernel, fixed, general, runtime, shaped
 from devmem_shaders.math import (
     ceil,
     clamp,
@@ -69,7 +69,7 @@ __all__ = [
     "exp", "exp_of_negative", "expm1", "f16", "f32", "fixed", "floor", "fma", "fold_lanes",
     "general", "group_array", "i8", "i16", "i32", "i64", "index", "isnan", "join", "lane_numbers",
     "log", "log1p", "loop", "maximum", "member", "minimum", "permute", "polynomial", "position",
-    "power", "power_of_two", "private_array", "round", "runtime", "saturate", "select", "shuffle",
-    "sigmoid", "signbit", "sin", "sinh", "sqrt", "tan", "tanh", "target", "u8", "u16", "u32", "u64",
-    "variable", "when",
+    "power", "power_of_two", "private_array", "round", "runtime", "saturate", "select", "shaped",
+    "shuffle", "sigmoid", "signbit", "sin", "sinh", "sqrt", "tan", "tanh", "target", "u8", "u16",
+    "u32", "u64", "variable", "when",
 ]  # fmt: skip

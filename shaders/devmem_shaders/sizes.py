@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, overload
+from typing import TYPE_CHECKING, Any, overload
+
+from devmem_shaders import polynomials
+from devmem_shaders.symbolic import Size, operands, size_of
 
 if TYPE_CHECKING:
     from devmem_shaders.values import Index, Value
@@ -31,3 +34,72 @@ def even_share(total: int, most: int) -> int:
 def covering_power_of_two(number: int) -> int:
     """The smallest power of two that is not below `number`."""
     return 1 << max(number - 1, 0).bit_length()
+
+
+# A symbolic size is annotated as an int. Below, only `pinned` records a condition on it.
+
+
+def settled(n: Any) -> Any:
+    """A plain int in place of a size that conditions have pinned."""
+    return size_of(n.symbols, n.polynomial) if type(n) is Size else n
+
+
+def varies(n: object) -> bool:
+    return type(n) is Size and type(settled(n)) is Size
+
+
+def example(n: int) -> int:
+    """For estimates, and never for what a result depends on."""
+    size: Any = n
+    return size.example if type(size) is Size else n
+
+
+def pinned(n: int) -> int:
+    """A plain int. If n varied, each of its values now needs an executable of its own."""
+    return int(n)
+
+
+def capped(n: int, most: int) -> int:
+    """A plain int for a tile: `min(n, most)`, or `most` if n varies."""
+    return most if varies(n) else min(example(n), most)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two sizes, or two sequences of them, are known to be equal at every size."""
+    if isinstance(a, tuple | list):
+        return len(a) == len(b) and all(map(same, a, b))
+    if not _either_is_size(a, b):
+        return bool(a == b)
+    _, left, right = operands(a, b)
+    return left == right
+
+
+def at_most(a: int, b: int) -> bool:
+    """Whether a <= b is known to hold at every size."""
+    gap = settled(b - a)
+    return bool(gap.symbols.never_negative(gap.polynomial) if type(gap) is Size else gap >= 0)
+
+
+def is_multiple(n: int, factor: int) -> bool:
+    """Whether it is known to be one at every size."""
+    if not varies(n) and not varies(factor):
+        return example(n) % example(factor) == 0
+    return polynomials.exact_quotient(*operands(n, factor)[1:]) is not None
+
+
+def smaller(a: int, b: int) -> int:
+    return _extreme("min", a, b) if _either_is_size(a, b) else min(a, b)
+
+
+def larger(a: int, b: int) -> int:
+    return _extreme("max", a, b) if _either_is_size(a, b) else max(a, b)
+
+
+def _either_is_size(a: object, b: object) -> bool:
+    return type(a) is Size or type(b) is Size
+
+
+def _extreme(op: str, a: int, b: int) -> int:
+    symbols, left, right = operands(a, b)
+    result: int = size_of(symbols, symbols.extreme(op, left, right))
+    return result

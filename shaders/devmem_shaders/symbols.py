@@ -1,0 +1,254 @@
+"""The symbols of one trace, what is known of them, and the conditions that the trace relies on.
+
+A size is a polynomial. Its variables are symbols, or quotients, minima and maxima of other sizes.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import gcd, inf, prod
+from typing import Literal, NamedTuple
+
+from devmem_shaders import polynomials as p
+from devmem_shaders.polynomials import Polynomial
+
+Relation = Literal[">=", "==", "!="]
+_OPERATIONS: dict[str, Callable[[int, int], int]] = {
+    "//": operator.floordiv,
+    "min": min,
+    "max": max,
+}
+_DEEPEST_PROOF = 3
+
+
+@dataclass
+class Variable:
+    op: str
+    """One of `_OPERATIONS`, or else the name of a symbol."""
+    args: tuple[Polynomial, ...]
+    example: int
+    low: float
+    high: float
+    symbols: frozenset[int]
+
+
+class Condition(NamedTuple):
+    """How a polynomial relates to 0."""
+
+    polynomial: Polynomial
+    relation: Relation
+
+
+class Symbols:
+    def __init__(self, origin: Callable[[], str] = str) -> None:
+        """`origin` describes the code that is running, for each condition that it records."""
+        self.variables: list[Variable] = []
+        self.conditions: dict[Condition, str] = {}
+        self.recording = True
+        self.version = 0
+        """It rises when an equality lets one variable be written in terms of others."""
+        self.mismatch: Polynomial = ()
+        """The difference of the latest two sizes that were compared and were not equal."""
+        self._origin = origin
+        self._numbers: dict[tuple[object, ...], int] = {}
+        self._floors: dict[Polynomial, int] = {}
+        self._solved: dict[int, Polynomial] = {}
+        self._rewritten: dict[int, Polynomial] = {}
+        self._proofs: dict[Polynomial, bool] = {}
+
+    def symbol(self, name: str, example: int, low: float = 0, high: float = inf) -> Polynomial:
+        """The bounds are taken on trust, and are no conditions."""
+        number = len(self.variables)
+        self.variables.append(Variable(name, (), example, low, high, frozenset([number])))
+        return p.variable(number)
+
+    def example(self, a: Polynomial) -> int:
+        return sum(k * prod(self.variables[x].example for x in monomial) for monomial, k in a)
+
+    def symbols_of(self, *polynomials: Polynomial) -> frozenset[int]:
+        used = (self.variables[x].symbols for a in polynomials for x in p.variables(a))
+        return frozenset[int]().union(*used)
+
+    def text(self, a: Polynomial) -> str:
+        def factor(number: int) -> str:
+            x = self.variables[number]
+            args = [*map(self.text, x.args)]
+            if x.op == "//":
+                return f"(({args[0]}) // {args[1]})"
+            return f"{x.op}({', '.join(args)})" if args else x.op
+
+        terms = (" * ".join([str(k)] * (k != 1 or not m) + [*map(factor, m)]) for m, k in a)
+        return " + ".join(terms).replace("-1 * ", "-").replace("+ -", "- ") or "0"
+
+    # Arithmetic
+
+    def quotient(self, a: Polynomial, b: Polynomial) -> Polynomial:
+        """a // b, for a b that is positive."""
+        if (exact := p.exact_quotient(a, b)) is not None:
+            return exact
+        varying, divisor = p.split_constant(b)
+        if varying:
+            return self._variable("//", a, b)
+        whole = p.collected((monomial, k // divisor) for monomial, k in a)
+        rest, offset = p.split_constant(p.add(a, whole, -divisor))
+        common = gcd(divisor, *(k for _, k in rest))
+        rest = p.collected([*((m, k // common) for m, k in rest), ((), offset // common)])
+        divisor //= common
+        if divisor == 1:
+            return p.add(whole, rest)
+        (number, *others), times = rest[0]
+        inner = self.variables[number]
+        if not others and times == 1 and inner.op == "//" and len(p.split_constant(rest)[0]) == 1:
+            top, bottom = inner.args  # (top // bottom + c) // divisor needs only one division
+            top = p.add(top, bottom, offset // common)
+            return p.add(whole, self.quotient(top, p.add((), bottom, divisor)))
+        return p.add(whole, self._variable("//", rest, p.constant(divisor)))
+
+    def extreme(self, op: str, a: Polynomial, b: Polynomial) -> Polynomial:
+        """The minimum or the maximum, as `op` says."""
+        for high, low in ((a, b), (b, a)):
+            if self.never_negative(p.add(high, low, -1)):
+                return high if op == "max" else low
+        return self._variable(op, *sorted([a, b]))
+
+    def _variable(self, op: str, a: Polynomial, b: Polynomial) -> Polynomial:
+        if (op, a, b) not in self._numbers:
+            (a0, a1), (b0, b1) = self.bounds(a), self.bounds(b)
+            if op == "//":
+                b0 = max(b0, 1)
+                low, high = _floor(a0, b1 if a0 >= 0 else b0), _floor(a1, b0 if a1 >= 0 else b1)
+            else:
+                low, high = map(max if op == "max" else min, (a0, a1), (b0, b1))
+            if low == high:
+                return p.constant(int(low))
+            example = _OPERATIONS[op](self.example(a), self.example(b))
+            self._numbers[op, a, b] = len(self.variables)
+            self.variables.append(Variable(op, (a, b), example, low, high, self.symbols_of(a, b)))
+        return self._rewrite(self._numbers[op, a, b])
+
+    def rewritten(self, a: Polynomial) -> Polynomial:
+        """Without the variables that equalities have solved for."""
+        return p.substituted(a, self._rewrite)
+
+    def _rewrite(self, number: int) -> Polynomial:
+        if number not in self._rewritten:
+            x = self.variables[number]
+            self._rewritten[number] = p.variable(number)  # for a solution that leads back to it
+            if number in self._solved:
+                self._rewritten[number] = self.rewritten(self._solved[number])
+            elif (args := tuple(map(self.rewritten, x.args))) != x.args:
+                new = self.quotient(*args) if x.op == "//" else self.extreme(x.op, *args)
+                self._rewritten[number] = new
+        return self._rewritten[number]
+
+    # Proofs, which may fail for what is true
+
+    def bounds(self, a: Polynomial) -> tuple[float, float]:
+        total_low = total_high = 0.0
+        for monomial, k in a:
+            low = high = float(k)
+            for x in map(self.variables.__getitem__, monomial):
+                ends = [m and n and m * n for m in (low, high) for n in (x.low, x.high)]
+                low, high = min(ends), max(ends)
+            total_low, total_high = total_low + low, total_high + high
+        if max(abs(end) for end in (total_low, total_high, 0) if abs(end) < inf) >= 2**53:
+            return (0 if total_low >= 0 else -inf), inf  # floats no longer count exactly
+        return total_low, total_high
+
+    def never_negative(self, a: Polynomial, depth: int = _DEEPEST_PROOF) -> bool:
+        if self.example(a) < 0:
+            return False
+        if a not in self._proofs:
+            varying, offset = p.split_constant(a)
+            known = max(self._floors.get(varying, -inf) + offset, self.bounds(a)[0]) >= 0
+            self._proofs[a] = known or self._only_grows(a) or self._holds_by_parts(a, depth)
+        return self._proofs[a]
+
+    def _only_grows(self, a: Polynomial) -> bool:
+        """Whether it has no negative coefficient when each variable counts from its lowest."""
+        lows = {x: self.variables[x].low for x in p.variables(a)}
+        if -inf in lows.values():
+            return False
+        shifted = p.substituted(a, lambda x: p.add(p.variable(x), p.constant(int(lows[x]))))
+        return all(k >= 0 for _, k in shifted)
+
+    def _holds_by_parts(self, a: Polynomial, depth: int) -> bool:
+        """Replace the latest quotient, minimum or maximum by what bounds it."""
+        number = max((x for x in p.variables(a) if self.variables[x].args), default=None)
+        if number is None or not depth:
+            return False
+        x, (factor, rest) = self.variables[number], p.split_variable(a, number)
+        low, high = self.bounds(factor)
+        if number in p.variables(factor) or low < 0 < high:
+            return False
+        if x.op != "//":
+            cases = (p.add(p.multiply(factor, arg), rest) for arg in x.args)
+            one_is_enough = (x.op == "max") == (low >= 0)
+            return (any if one_is_enough else all)(self.never_negative(c, depth - 1) for c in cases)
+        top, bottom = x.args
+        slack = p.add(bottom, p.constant(-1))
+        scaled = p.add(p.multiply(factor, p.add(top, slack, -(low >= 0))), p.multiply(rest, bottom))
+        return self.never_negative(p.add(scaled, slack), depth - 1)
+
+    # Conditions
+
+    def is_not_negative(self, a: Polynomial) -> bool:
+        """For the examples. The answer becomes a condition."""
+        answer = self.example(a) >= 0
+        holding = a if answer else p.add(p.constant(-1), a, -1)
+        if self.recording and not self.never_negative(holding):
+            varying, offset = p.split_constant(holding)
+            varying, factor = p.split_factor(varying)
+            floor = -(offset // factor)
+            if floor > self._floors.get(varying, -inf):
+                self._raise_floor(varying, floor)
+        return answer
+
+    def _raise_floor(self, a: Polynomial, floor: int) -> None:
+        if a in self._floors:
+            self.conditions.pop(Condition(p.add(a, p.constant(-self._floors[a])), ">="), None)
+        self.conditions[Condition(p.add(a, p.constant(-floor)), ">=")] = self._origin()
+        self._floors[a] = floor
+        if len(a) == 1 and len(a[0][0]) == 1:
+            x = self.variables[a[0][0][0]]
+            x.low, x.high = (floor, x.high) if a[0][1] > 0 else (x.low, -floor)
+        self._proofs = {each: True for each, proved in self._proofs.items() if proved}
+
+    def is_zero(self, a: Polynomial) -> bool:
+        """For the examples. The answer becomes a condition."""
+        value = self.example(a)
+        if not self.recording or not p.split_constant(a)[0]:
+            return value == 0
+        a, _ = p.split_factor(a if value >= 0 else p.add((), a, -1))
+        if value == 0:
+            self.conditions.setdefault(Condition(a, "=="), self._origin())
+            self._solve(a)
+            return True
+        self.mismatch = a
+        if self.never_negative(a):
+            self.is_not_negative(p.add(a, p.constant(-1)))
+        elif p.split_constant(a)[1] % p.split_factor(p.split_constant(a)[0])[1] == 0:
+            self.conditions.setdefault(Condition(a, "!="), self._origin())
+        return False
+
+    def _solve(self, a: Polynomial) -> None:
+        """Prefer a solution without negative terms, of which more can be proved."""
+        solutions = []
+        for number in p.variables(a):
+            x, (factor, rest) = self.variables[number], p.split_variable(a, number)
+            others = self.symbols_of(rest)
+            free = number > max(p.variables(rest), default=-1) if x.args else number not in others
+            if free and factor in (p.constant(1), p.constant(-1)):
+                solution = p.add((), rest, -factor[0][1])
+                solutions.append((all(k > 0 for _, k in solution), number, solution))
+        if solutions:
+            _, number, solution = max(solutions)
+            self._solved[number] = solution
+            self._rewritten.clear()
+            self.version += 1
+
+
+def _floor(a: float, b: float) -> float:
+    return a if abs(a) == inf else a // b
