@@ -8,7 +8,7 @@ from devmem.errors import Error
 from devmem.memory.device import Device
 from devmem.memory.extensions import Extensions
 from devmem.memory.manager import MemoryManager
-from devmem.memory.planning import Buffer, Plan, plan
+from devmem.memory.planning import Buffer
 from devmem.memory.region import Region
 from devmem.memory.tensor import Tensor
 from devmem.runtime.registry import backends, device, devices, unavailable
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from devmem import ops
     from devmem.compiler.program import Program, compile
     from devmem.compiler.user_kernel import kernel
+    from devmem.memory.planning import Plan, plan
 
 __all__ = [
     "Buffer",
@@ -43,6 +44,8 @@ __all__ = [
 # What needs the kernel language, or an extra, is imported on first use.
 _LAZY_PACKAGES = ("ops", "dask", "onnx")
 _LAZY_NAMES = {
+    "Plan": "memory.planning",
+    "plan": "memory.planning",
     "Program": "compiler.program",
     "compile": "compiler.program",
     "kernel": "compiler.user_kernel",

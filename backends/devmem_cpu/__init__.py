@@ -15,6 +15,11 @@ class CpuBackend(Backend):
 
         return [describe_host()]
 
+    def adapter_for(self, model: str) -> Adapter:
+        from devmem_cpu.host import describe_model
+
+        return describe_model(model)
+
     def open(self, adapter: Adapter) -> Driver[Any, Any, Any]:
         from devmem_cpu.driver import CpuDriver
 

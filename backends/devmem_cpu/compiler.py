@@ -1,16 +1,24 @@
 """Compiles LLVM IR for any processor. Importing this loads LLVM, so only a cache miss does.
 
 Code follows the strictest rules of Linux, Windows and macOS, so one object serves all three.
+Workers run this file as a script. It imports nothing of devmem, which would double their start.
 """
 
+from __future__ import annotations
+
+import marshal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, cast
 
 import llvmlite.binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-from devmem.vendor import BuildFailed
-from devmem_cpu.processors import Processor
+if TYPE_CHECKING:
+    from devmem_cpu.linker import Sections
+    from devmem_cpu.processors import Processor
 
 _ATTRIBUTES = (
     '"no-builtins"',  # loops stay loops, since an image cannot call memset
@@ -20,6 +28,10 @@ _ATTRIBUTES = (
 # Apple and Microsoft keep x18 for the system, and x29 for the chain of frames.
 _ARM_ATTRIBUTES = ('"frame-pointer"="non-leaf"',)
 _ARM_FEATURES = ("neon", "reserve-x18")
+
+
+class Rejected(Exception):
+    """LLVM cannot compile a source."""
 
 
 class Compiler:
@@ -50,6 +62,10 @@ class Compiler:
         with self._module(source) as module:
             return bytes(self._machine.emit_object(module))
 
+    def sections(self, source: str) -> Sections:
+        with llvm.ObjectFileRef.from_data(self.object(source)) as file:
+            return [((each.name() or b"").decode(), each.data()) for each in file.sections()]
+
     def assembly(self, source: str) -> str:
         with self._module(source) as module:
             return str(self._machine.emit_assembly(module))
@@ -61,7 +77,7 @@ class Compiler:
             try:
                 module = llvm.parse_assembly(f"{source}\n{self._attributes}", context)
             except RuntimeError as error:
-                raise BuildFailed(f"LLVM cannot parse a kernel: {error}") from error
+                raise Rejected(f"LLVM cannot parse a kernel: {error}") from error
             with module:
                 self._prepare(module)
                 if self._optimises:
@@ -73,7 +89,7 @@ class Compiler:
         try:
             module.verify()
         except RuntimeError as error:
-            raise BuildFailed(f"LLVM rejected a kernel: {error}") from error
+            raise Rejected(f"LLVM rejected a kernel: {error}") from error
 
     def _optimise(self, module: llvm.ModuleRef) -> None:
         options = llvm.create_pipeline_tuning_options(speed_level=2)
@@ -95,9 +111,12 @@ def release_llvm() -> None:
             llvm.ffi.lib._lock._lock.release()
 
 
-def host_name() -> str:
-    return str(llvm.get_host_cpu_name())
+def _work() -> None:
+    (name, architecture, features, optimise), sources = marshal.loads(sys.stdin.buffer.read())
+    processor = SimpleNamespace(name=name, architecture=architecture, features=features)
+    compiler = Compiler(cast("Processor", processor), optimise)
+    sys.stdout.buffer.write(marshal.dumps([*map(compiler.sections, sources)]))
 
 
-def host_features() -> list[str]:
-    return [name for name, present in llvm.get_host_cpu_features().items() if present]
+if __name__ == "__main__":
+    _work()

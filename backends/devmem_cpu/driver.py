@@ -1,10 +1,12 @@
 """The CPU's driver. Every call has finished when it returns, so tokens carry nothing."""
 
+from __future__ import annotations
+
 from array import array
 from collections.abc import Sequence
 from ctypes import addressof, c_char
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,16 +17,17 @@ from devmem.vendor import (
     BinaryDriver,
     Bytes,
     Dispatch,
-    Module,
     Unsupported,
     aligned_host_memory,
-    scratch_bytes,
 )
 from devmem_cpu.detection import host_processor
 from devmem_cpu.images import Image, build_images, kernel_source
 from devmem_cpu.loader import Code
 from devmem_cpu.processors import Processor
 from devmem_cpu.team import Command, Kernel, Team, Work
+
+if TYPE_CHECKING:
+    from devmem.vendor import Module
 
 _MOST_VIEWS = 16
 _first_byte: Any = c_char.from_buffer
@@ -45,7 +48,7 @@ class Block:
 
 
 class StandIn(NamedTuple):
-    cell: "array[int]"
+    cell: array[int]
     """The address of the array that it means now."""
 
 
@@ -55,6 +58,7 @@ class CpuDriver(BinaryDriver[Block, Kernel, None]):
     def __init__(self, adapter: Adapter) -> None:
         self._processor: Processor = adapter.handle
         self._lacking = host_processor().lacks(self._processor)
+        self._cores = adapter.target.units
         self._team = Team(host_processor(), adapter.target.units)
 
     def allocate(self, nbytes: int, alignment: int) -> Block:
@@ -95,8 +99,10 @@ class CpuDriver(BinaryDriver[Block, Kernel, None]):
         target.memory[to : to + size] = source.memory[at : at + size]
 
     def binaries(self, modules: Sequence[Module]) -> list[Binary]:
+        from devmem.vendor import scratch_bytes
+
         sources = [kernel_source(module, self._processor) for module in modules]
-        pairs = zip(modules, build_images(sources, self._processor), strict=True)
+        pairs = zip(modules, build_images(sources, self._processor, cores=self._cores), strict=True)
         return [Binary.of(x, image.packed(), scratch_bytes(x.function)) for x, image in pairs]
 
     def load(self, binaries: Sequence[Binary]) -> list[Kernel]:

@@ -2,22 +2,30 @@
 
 import math
 import os
+import sys
 from contextlib import suppress
-from pathlib import Path
 
-import psutil
-
-from devmem.vendor import Adapter, BackendUnavailable, Limits
+from devmem.vendor import Adapter, BackendUnavailable, InvalidArgument, Limits, host_memory_bytes
 from devmem_cpu.detection import host_processor
-from devmem_cpu.images import toolchain
 from devmem_cpu.processors import PROCESSORS, Processor
 
 _NOTABLE = "f16c", "fma", "avx2", "avx512bw", "avxvnni", "avx512vnni", "fullfp16", "dotprod", "i8mm"
 
 
 def describe_host() -> Adapter:
-    processor = _chosen_processor()
-    memory = psutil.virtual_memory().total
+    return _describe(_chosen_processor())
+
+
+def describe_model(name: str) -> Adapter:
+    if (processor := PROCESSORS.get(name.strip().lower())) is None:
+        raise InvalidArgument(
+            f"There is no processor {name!r}. Choose from {', '.join(PROCESSORS)}."
+        )
+    return _describe(processor)
+
+
+def _describe(processor: Processor) -> Adapter:
+    memory = host_memory_bytes()
     limits = Limits(
         memory=memory,
         max_allocation=memory,
@@ -26,10 +34,18 @@ def describe_host() -> Adapter:
         max_groups=2**31 - 1,
         import_alignment=1,
     )
-    name = processor.name + (" (builds only)" if host_processor().lacks(processor) else "")
+    packer = _describe(host_processor()) if host_processor().lacks(processor) else None
     features = [feature for feature in _NOTABLE if feature in processor.features]
-    driver = f"LLVM ({toolchain()}) for {', '.join([processor.architecture, *features])}"
-    return Adapter(name, "cpu", driver, limits, processor.target(_threads()), handle=processor)
+    return Adapter(
+        processor.name + (" (builds only)" if packer else ""),
+        "cpu",
+        f"LLVM for {', '.join([processor.architecture, *features])}",
+        limits,
+        processor.target(_threads()),
+        handle=processor,
+        features=processor.features | {processor.architecture},
+        packer=packer,
+    )
 
 
 def _chosen_processor() -> Processor:
@@ -48,9 +64,16 @@ def _threads() -> int:
         if not chosen.isdecimal() or not 1 <= int(chosen) <= 1024:
             raise BackendUnavailable(f"DEVMEM_THREADS must be from 1 to 1024, not {chosen!r}.")
         return int(chosen)
-    process = psutil.Process()  # macOS has no affinity
-    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    cores = _cores()
+    with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max", "rb") as file:
+        quota, period = map(int, file.read().split())
         cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def _cores() -> int:
+    if sys.platform == "win32":
+        import psutil
+
+        return len(psutil.Process().cpu_affinity())
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

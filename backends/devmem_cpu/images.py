@@ -1,14 +1,19 @@
 """Machine code as plain data, which is built once and then read from the cache."""
 
+from __future__ import annotations
+
 import json
 import sys
 from collections.abc import Sequence
 from functools import cache
-from importlib.metadata import version
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from devmem.vendor import Lock, Module, Unsupported, cached_builds, render_llvm
+from devmem.vendor import BuildFailed, Lock, Unsupported
 from devmem_cpu.processors import Processor
+
+if TYPE_CHECKING:
+    from devmem.vendor import Module
+    from devmem_cpu.linker import Sections
 
 _FORMAT = 1
 """Rises when the compiler's options or the linker change what a source becomes."""
@@ -27,18 +32,28 @@ class Image(NamedTuple):
         return json.dumps(self.functions).encode() + b"\n" + self.code
 
     @classmethod
-    def unpack(cls, packed: bytes) -> "Image":
+    def unpack(cls, packed: bytes) -> Image:
         header, _, code = packed.partition(b"\n")
         return cls(code, json.loads(header))
 
 
 @cache
 def toolchain() -> str:
-    return f"llvmlite {version('llvmlite')}"
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        return f"llvmlite {version('llvmlite')}"
+    except PackageNotFoundError:
+        raise Unsupported(
+            "Building kernels for the CPU needs llvmlite: `pip install llvmlite`. Without it, "
+            "only saved programs run."
+        ) from None
 
 
 def kernel_source(module: Module, processor: Processor) -> str:
     """LLVM IR for `void kernel(ptr buffers, ptr words, i32 group, ptr scratch)`."""
+    from devmem.vendor import render_llvm
+
     dot, vector_bytes = module.target.byte_dot, module.target.vector_bytes
     lacks_dot = dot and dot not in processor.byte_dots(vector_bytes)
     if lacks_dot and any(node.op == "dot" for node in module.function.nodes()):
@@ -61,20 +76,32 @@ def system_convention(processor: Processor) -> str:
 
 
 def build_images(
-    sources: Sequence[str], processor: Processor, *, optimise: bool = True
+    sources: Sequence[str], processor: Processor, *, optimise: bool = True, cores: int = 1
 ) -> list[Image]:
     """IR that was written by hand gains nothing from `optimise`, which takes most of a build."""
+    from devmem.vendor import cached_builds
 
     def build(missing: list[str]) -> list[bytes]:
-        from devmem_cpu.compiler import Compiler, release_llvm
         from devmem_cpu.linker import link
+        from devmem_cpu.workers import compiled_apart
 
-        try:
-            objects = map(Compiler(processor, optimise).object, missing)
-            return [Image(*link(each)).packed() for each in objects]
-        finally:
-            release_llvm()
+        objects = compiled_apart(missing, processor, optimise, cores)
+        if left := [source for source in missing if source not in objects]:
+            objects |= _compiled_here(left, processor, optimise)
+        return [Image(*link(objects[source])).packed() for source in missing]
 
     key = f"{toolchain()} {_FORMAT} {processor} {optimise}"
     entries = cached_builds(key, sources, lambda missing: _compiling.call(build, missing))
     return [*map(Image.unpack, entries)]
+
+
+def _compiled_here(sources: list[str], processor: Processor, optimise: bool) -> dict[str, Sections]:
+    from devmem_cpu.compiler import Compiler, Rejected, release_llvm
+
+    try:
+        compiler = Compiler(processor, optimise)
+        return {source: compiler.sections(source) for source in sources}
+    except Rejected as error:
+        raise BuildFailed(str(error)) from error
+    finally:
+        release_llvm()

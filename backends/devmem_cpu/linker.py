@@ -6,10 +6,10 @@ Every reference is relative, so the result runs from the start of any page.
 import struct
 from collections.abc import Callable
 
-import llvmlite.binding as llvm
-
 from devmem.vendor import BuildFailed
 
+Sections = list[tuple[str, bytes]]
+"""An ELF object's, with their names."""
 _ALIGNMENT = 64
 """That of the widest vector."""
 _SYMBOL = struct.Struct("<IBBHQQ")
@@ -17,10 +17,8 @@ _RELOCATION = struct.Struct("<QIIq")
 _GLOBAL_FUNCTION = 0x12
 
 
-def link(elf: bytes) -> tuple[bytes, dict[str, int]]:
+def link(sections: Sections) -> tuple[bytes, dict[str, int]]:
     """Return the bytes to map, and the offset of each exported function."""
-    with llvm.ObjectFileRef.from_data(elf) as file:
-        sections = [((s.name() or b"").decode(), s.data()) for s in file.sections()]
     contents = dict(sections)
     image, starts = bytearray(), {}
     for name, data in sections:

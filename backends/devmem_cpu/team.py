@@ -1,21 +1,21 @@
 """The threads that run kernels. They spin briefly between launches, and then sleep."""
 
 import ctypes
+import os
 import threading
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib.resources import files
 from queue import SimpleQueue
-from string import Template
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from devmem.vendor import aligned_host_memory, at_once, mark_driver_thread
-from devmem_cpu.images import build_images, system_convention
+from devmem_cpu.images import system_convention
 from devmem_cpu.loader import Code, yield_address
+from devmem_cpu.prebuilt import support_image
 from devmem_cpu.processors import Processor
 
 
@@ -37,14 +37,14 @@ _RELAX = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.hint(i32
 
 
 def team_source(processor: Processor) -> str:
-    template = Template(files(__package__).joinpath("team.ll").read_text(encoding="utf-8"))
-    relax = _RELAX[processor.architecture]
-    return template.substitute(system=system_convention(processor), relax=relax)
+    with open(os.path.join(os.path.dirname(__file__), "team.ll"), encoding="utf-8") as file:
+        source = file.read().replace("$relax", _RELAX[processor.architecture])
+    return source.replace("$system", system_convention(processor))
 
 
 class Team:
     def __init__(self, processor: Processor, threads: int) -> None:
-        self._code = Code(*build_images([team_source(processor)], processor, optimise=False))
+        self._code = Code(support_image(team_source(processor), processor))
         functions, pointer, integer = self._code.functions, ctypes.c_void_p, ctypes.c_int64
         # Without types, its argument is not converted.
         self._lead = ctypes.CFUNCTYPE(None)(functions["lead"])

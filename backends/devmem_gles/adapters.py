@@ -6,7 +6,6 @@ from contextlib import closing
 from itertools import islice
 from typing import NamedTuple
 
-import psutil
 from OpenGL import GLES3 as gl
 
 from devmem.vendor import (
@@ -16,6 +15,7 @@ from devmem.vendor import (
     DriverError,
     Limits,
     Target,
+    host_memory_bytes,
     mesa_software_target,
 )
 from devmem_gles.commands import STAGING_BYTES
@@ -116,7 +116,7 @@ def _guess_units() -> int:
 
 
 def _limits(hardware: _Hardware, is_software: bool) -> Limits:
-    memory = hardware.memory or psutil.virtual_memory().total  # most GLES devices share the host's
+    memory = hardware.memory or host_memory_bytes()  # most GLES devices share the host's
     return Limits(
         memory=memory,
         max_allocation=min(memory, _LARGEST_BUFFER),

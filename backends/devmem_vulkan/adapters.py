@@ -1,5 +1,6 @@
 """Finds the physical devices, and describes them in devmem's terms."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import vulkan as vk
@@ -15,7 +16,7 @@ from devmem.vendor import (
     mesa_software_target,
 )
 from devmem_vulkan.api import Handle, extensions, fetch, fetch_all, text
-from devmem_vulkan.compiler import find_glslang
+from devmem_vulkan.compiler import missing_glslang
 from devmem_vulkan.instance import instance
 from devmem_vulkan.memory import MemoryType, storage_type
 from devmem_vulkan.staging import HALF
@@ -58,8 +59,8 @@ def physical_devices() -> list[Handle]:
 
 def list_adapters() -> list[Adapter]:
     described = [_describe(*numbered) for numbered in enumerate(physical_devices())]
-    find_glslang()
-    return [adapter for adapter in described if adapter]
+    missing = missing_glslang()
+    return [replace(adapter, missing_compiler=missing) for adapter in described if adapter]
 
 
 def _describe(number: int, device: Handle) -> Adapter | None:

@@ -10,16 +10,23 @@ from tempfile import TemporaryDirectory
 
 from devmem.vendor import BackendUnavailable, BuildFailed, cached_builds
 
+_GLSLANG = "glslangValidator"
 _OPTIONS = ("--target-env", "vulkan1.1", "--stdin", "-S", "comp")
 
 
+def missing_glslang() -> str:
+    """Empty if it is installed."""
+    if shutil.which(_GLSLANG):
+        return ""
+    return (
+        f"The shader compiler {_GLSLANG} is not on the PATH. It comes with Debian's "
+        "glslang-tools, conda-forge's glslang and the Vulkan SDK."
+    )
+
+
 def find_glslang() -> str:
-    path = shutil.which("glslangValidator")
-    if path is None:
-        raise BackendUnavailable(
-            "The shader compiler glslangValidator is not on the PATH. It comes with Debian's "
-            "glslang-tools, conda-forge's glslang and the Vulkan SDK."
-        )
+    if (path := shutil.which(_GLSLANG)) is None:
+        raise BackendUnavailable(missing_glslang())
     return path
 
 

@@ -102,6 +102,15 @@ class Adapter:
     """An application's queue, as `Backend.adopt` gave it. It is queue 0, and is never destroyed."""
     integrated: bool = False
     """Whether it is, or may be, a GPU without memory of its own."""
+    features: frozenset[str] | None = None
+    """What its binaries need. They load on any device of the backend that has all of it.
+
+    None: only on a device of the same name, with the same driver.
+    """
+    packer: Adapter | None = field(default=None, repr=False)
+    """If its kernels cannot run on this machine: a device that packs its weights in its place."""
+    missing_compiler: str = ""
+    """Why it cannot build kernels here, and the remedy. It then serves only saved programs."""
 
     @property
     def is_large_gpu(self) -> bool:
@@ -174,6 +183,14 @@ class Backend(ABC):
 
         The adapter's limits and target may be narrower than those listed.
         """
+
+    def adapter_for(self, model: str) -> Adapter:
+        """Optional: describe a processor that this machine need not have, to build for it.
+
+        Raises:
+            InvalidArgument: The model is unknown. The message lists those that are known.
+        """
+        raise Unsupported("This backend builds only for the devices that it finds.")
 
     def adopt(self, adapter: Adapter, queue: Any) -> Any:
         """Optional: check an application's queue, and give the value for `Adapter.adopted`.

@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from devmem.memory.device import Device
 
 SECONDS_BEFORE_PROGRESS = 1.0
-_LARGEST_BATCH = 16
+_BUILDS_PER_CORE = 8
+"""Enough to be worth a process of the compiler's."""
+_LARGEST_BATCH = 64
 
 
 @dataclass(eq=False)
@@ -111,7 +113,7 @@ def _build_as(device: Device, builds: list[Build], modules: list[Module]) -> Non
 
 def _with_progress(builds: list[Build]) -> Iterator[list[Build]]:
     """One batch or, for a bar on a terminal, batches that a driver can still build in parallel."""
-    size = min(os.cpu_count() or 1, _LARGEST_BATCH)
+    size = min(_BUILDS_PER_CORE * (os.cpu_count() or 1), _LARGEST_BATCH)
     if len(builds) <= size or not (sys.stderr and sys.stderr.isatty()):
         yield builds
         return

@@ -24,11 +24,11 @@ from devmem.memory.region import Region, shared_bytes
 from devmem.memory.shadow import guard, report_leaks
 from devmem.memory.statistics import Holder, Stats
 from devmem.memory.tensor import Tensor, dense_tensor
-from devmem.memory.trace import MemoryTrace
 from devmem.spec import Spec, dense_form, host_array, whole_number
 
 if TYPE_CHECKING:
     from devmem.memory.storage import Storage
+    from devmem.memory.trace import MemoryTrace
 
 _MOST_BUILDS = 128
 _MOST_EAGER_CALLS = 256
@@ -178,6 +178,8 @@ class Device:
 
     def trace_memory(self) -> MemoryTrace:
         """`with dev.trace_memory() as trace:` records allocations, for `trace.memory_map()`."""
+        from devmem.memory.trace import MemoryTrace
+
         return MemoryTrace(self)
 
     @property

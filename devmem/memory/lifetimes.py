@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from devmem.memory.planning import Buffer, plan
+from devmem.memory.planning import Buffer
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ LifetimeManager = Callable[[Sequence[Buffer], int], Layout]
 
 def place_at_offsets(buffers: Sequence[Buffer], largest: int) -> Layout:
     """One region. What does not fit in it is planned again, for a further one."""
+    from devmem.memory.planning import plan
+
     sizes: list[int] = []
     places: dict[int, tuple[int, int]] = {}
     while waiting := [k for k in range(len(buffers)) if k not in places]:

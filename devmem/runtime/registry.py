@@ -1,10 +1,11 @@
 """Finds backends through their entry points, and loads each only when it is needed."""
 
+import importlib
 import os
 import warnings
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from devmem.errors import BackendUnavailable, Error
 from devmem.hal.driver import API_VERSION, Backend
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 ENTRY_POINT_GROUP = "devmem.backends"
-_HOST = "cpu"
+_HOST, _HOST_PLUGIN = "cpu", "devmem_cpu"
 
 _loaded: dict[str, list[Device] | BackendUnavailable] = {}
 _lock = Lock()
@@ -47,12 +48,19 @@ def device(name: "str | Device | None" = None) -> Device:
     """
     if isinstance(name, Device):
         return name
-    if name is None:
-        return _default()
+    return _default() if name is None else _named(name, _load)
+
+
+def device_for_loading(name: "str | Device") -> Device:
+    """The same, but its backend may lack a compiler."""
+    return name if isinstance(name, Device) else _named(name, _discovered)
+
+
+def _named(name: str, load: Callable[[str], list[Device] | BackendUnavailable]) -> Device:
     backend, _, number = str(name).strip().lower().partition(":")
-    if backend not in _entry_points():
+    if backend != _HOST and backend not in _entry_points():
         raise BackendUnavailable(f"Unknown backend {name!r}. Installed: {', '.join(backends())}.")
-    found = _load(backend)
+    found = load(backend)
     if not isinstance(found, list):
         raise BackendUnavailable(f"Cannot use {backend}: {found}") from found
     for candidate in found:
@@ -121,6 +129,13 @@ def _usable(name: str) -> list[Device]:
 
 
 def _load(name: str) -> list[Device] | BackendUnavailable:
+    found = _discovered(name)
+    if isinstance(found, list) and (missing := found[0].adapter.missing_compiler):
+        return BackendUnavailable(missing)
+    return found
+
+
+def _discovered(name: str) -> list[Device] | BackendUnavailable:
     def load() -> list[Device] | BackendUnavailable:
         if name not in _loaded:
             _loaded[name] = _attempt(name, lambda: _discover(name))
@@ -146,6 +161,8 @@ def _attempt(name: str, action: Callable[[], T]) -> T | BackendUnavailable:
 
 
 def _plugin(name: str) -> Backend:
+    if name == _HOST:  # reading the entry points takes longer than the rest of a start
+        return cast(Backend, importlib.import_module(_HOST_PLUGIN).backend)
     entry = _entry_points()[name]
     backend = entry.load()
     if not isinstance(backend, Backend):

@@ -69,7 +69,7 @@ def test_a_process_whose_kernels_are_cached_never_imports_llvm(tmp_path):
         assert (devmem.onnx.load(model, device="cpu")(x).numpy() == x.size + 1).all()
         print(sorted({"llvmlite", "numba"} & sys.modules.keys()))
     """
-    assert run_script(script, DEVMEM_CACHE=str(tmp_path)) == "['llvmlite']\n"
+    assert run_script(script, DEVMEM_CACHE=str(tmp_path)) == "['llvmlite']\n"  # for small builds
     assert run_script(script, DEVMEM_CACHE=str(tmp_path)) == "[]\n"
 
 
@@ -237,7 +237,7 @@ def test_each_system_is_asked_for_arms_features(monkeypatch, system):
     """It answers as for a processor with ASIMDDP and I8MM, but no atomics or f16."""
 
     def sysctlbyname(name, value, *_):
-        value._obj.value = 1
+        value[0] = 1
         return 0 if name in (b"hw.optional.arm.FEAT_DotProd", b"hw.optional.arm.FEAT_I8MM") else -1
 
     library = SimpleNamespace(

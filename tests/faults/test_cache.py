@@ -44,6 +44,7 @@ def built(*sources, toolchain="one"):
 def check_a_run(cpu):
     with cpu.reopen() as device:
         assert np.array_equal(plus_two(device.tensor(NUMBERS)).numpy(), NUMBERS + 2)
+        assert np.array_equal((-device.tensor(NUMBERS)).numpy(), -NUMBERS)
 
 
 @pytest.mark.parametrize(
@@ -71,10 +72,10 @@ def test_another_processors_entries_are_not_used(cpu, folder, monkeypatch):
     check_a_run(cpu)
     own = entries(folder)
     check_a_run(with_handle(cpu, replace(cpu.adapter.handle, name="generic")))
-    assert len(entries(folder)) == len(own) + 1
+    assert len(entries(folder)) == 2 * len(own)
     monkeypatch.setattr("devmem_cpu.images.toolchain", lambda: "another")
     check_a_run(cpu)
-    assert len(entries(folder)) == 2 * len(own) + 1
+    assert len(entries(folder)) == 3 * len(own)
 
 
 def test_a_folder_that_cannot_be_made(cpu, folder):
@@ -105,7 +106,7 @@ def test_processes_fill_it_at_once(cpu, folder):
         assert list(threads.map(run_script, [RUN] * 3)) == ["True\n"] * 3
     before = {path: path.stat().st_ino for path in entries(folder)}
     check_a_run(cpu)
-    assert {path: path.stat().st_ino for path in entries(folder)} == before
+    assert before and {path: path.stat().st_ino for path in before} == before
     assert {len(path.name) for path in before} == {64}
 
 

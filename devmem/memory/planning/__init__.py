@@ -13,11 +13,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from devmem.memory.planning.buffer import Buffer, Gap
-from devmem.memory.planning.check import find_fault
-from devmem.memory.planning.planner import CannotFit, Plan, PlanNotFound, plan
 
 if TYPE_CHECKING:
+    from devmem.memory.planning.check import find_fault
     from devmem.memory.planning.csv_format import read_csv, write_csv
+    from devmem.memory.planning.planner import CannotFit, Plan, PlanNotFound, plan
 
 __all__ = [
     "Buffer",
@@ -31,8 +31,15 @@ __all__ = [
     "write_csv",
 ]
 
+# A saved program has its plan, so `import devmem` does not pay for the planner.
+_LAZY = {
+    "find_fault": "check",
+    **dict.fromkeys(["read_csv", "write_csv"], "csv_format"),
+    **dict.fromkeys(["CannotFit", "Plan", "PlanNotFound", "plan"], "planner"),
+}
+
 
 def __getattr__(name: str) -> Any:
-    if name in ("read_csv", "write_csv"):  # so that `import devmem` does not pay for them
-        return getattr(import_module(f"{__name__}.csv_format"), name)
+    if name in _LAZY:
+        return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
