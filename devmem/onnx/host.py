@@ -34,7 +34,8 @@ def type_of(value: Value | None) -> TypeProto:
 def infer(node: Node, inputs: Mapping[str, Value], opsets: Opsets) -> list[TypeProto]:
     """Refuse what the operator's schema forbids, so that rules need not. Gives the output types."""
     # Exporters, and onnx's own functions, give Range vectors of one element, which onnx refuses.
-    if node.schema is None or node.bodies or node.name == "Range":
+    # They also give STFT a signal of rank 2.
+    if node.schema is None or node.bodies or node.name in ("Range", "STFT"):
         return []
     types = {name: type_of(value) for name, value in inputs.items()}
     data = {

@@ -29,6 +29,8 @@ from devmem.onnx.tensors import Array
 from devmem.ops.general.exact import mixed_power, reduce_exactly
 
 F = TypeVar("F", bound=Callable[..., Any])
+_SUPPLIED = {"lib", "node", "outputs"}
+"""Parameters of a rule that are no attributes."""
 
 
 class Library(Protocol):
@@ -103,6 +105,7 @@ OptionalKnown: TypeAlias = Annotated[Array | None, on_host]
 Ints: TypeAlias = Annotated[Sequence[int], _integers]
 OptionalInts: TypeAlias = Annotated[Sequence[int] | None, _integers]
 Int: TypeAlias = Annotated[int, _number]
+OptionalInt: TypeAlias = Annotated[int | None, _number]
 Float: TypeAlias = Annotated[float, _number]
 
 
@@ -117,13 +120,15 @@ class Rule:
         for parameter in self.signature.parameters.values():
             if parameter.kind is parameter.VAR_KEYWORD:
                 known |= get_args(parameter.annotation)[0].__annotations__.keys()
-        return [name for name in node.attributes if name not in known - {"lib", "outputs"}]
+        return [name for name in node.attributes if name not in known - _SUPPLIED]
 
     def apply(self, node: Node, inputs: Sequence[Value | None], lib: Library) -> Any:
         """A parameter named `outputs` is told which of the node's outputs are used."""
         named = dict(node.attributes)
         if "outputs" in self.signature.parameters:
             named["outputs"] = [bool(name) for name in node.outputs]
+        if "node" in self.signature.parameters:
+            named["node"] = node
         if "lib" in self.signature.parameters:
             named["lib"] = lib
         try:

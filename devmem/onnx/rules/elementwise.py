@@ -14,6 +14,7 @@ from devmem.memory.tensor import Tensor
 from devmem.onnx import arrays
 from devmem.onnx.rule import DEVICE, HOST, Data, Library, Value, on_device, require, rule
 from devmem.onnx.tensors import Array, dtype_of
+from devmem.ops.general.elementwise import cast_to as cast_to
 from devmem.spec import Dtype
 
 _UNARY = {
@@ -223,10 +224,6 @@ def thresholded_relu(x: Data, *, alpha: float = 1.0) -> Tensor:
 def shrink(x: Data, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
     require(x.dtype.kind == "f", "Shrink of integers")
     return ops.where(x < -lambd, x + bias, ops.where(x > lambd, x - bias, 0))
-
-
-def cast_to(x: Tensor, dtype: DTypeLike) -> Tensor:
-    return x if x.dtype == dtype else ops.cast(x, dtype)
 
 
 @rule("Cast")

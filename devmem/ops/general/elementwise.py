@@ -32,6 +32,11 @@ def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
     return evaluate(Expression.of(x).cast(checked_dtype(dtype)))
 
 
+def cast_to(x: Tensor, dtype: DTypeLike) -> Tensor:
+    """x itself, if it has this dtype."""
+    return x if x.dtype == dtype else cast(x, dtype)
+
+
 @composite
 def apply(function: str, kinds: str, *operands: Any, result: Dtype | None = None) -> Tensor:
     """A function of `kernels.functions`, of operands whose dtype is of one of NumPy's `kinds`."""

@@ -207,29 +207,29 @@ def _launch_reduction(
     launch(reduce_lines, grid, *operands, reduction, lines.team, *sizes, group=lines.team.group)
 
 
-def scan_into(out: Tensor, x: Tensor, axis: int) -> None:
+def scan_into(out: Tensor, x: Tensor, axis: int, reduction: Reduction = SUM) -> None:
     """Inside an operator: running sums. Long lines first get the sum at the end of each span."""
     if out.size == 0:
         return
     if not _fits_a_binding([x, out], [axis]):
         order = sorted(memory_order(out), key=lambda each: each == axis)
         sums = empty(out.shape, out.dtype, order)
-        scan_into(sums, _with_fastest_axes(x, [axis]), axis)
+        scan_into(sums, _with_fastest_axes(x, [axis]), axis, reduction)
         assign(out, sums)
         return
     lines, totals = Lines([x, out], [axis], shared=False), None
     span = lines.span
     parts = ceil_divide(lines.length, span)
     if parts > 1:
-        sums = reduce_parts(Expression.of(x), x.shape, [axis], SUM, span)
+        sums = reduce_parts(Expression.of(x), x.shape, [axis], reduction, span)
         running = empty(sums.shape, sums.dtype, memory_order(sums))
-        scan_into(running, sums, axis)
+        scan_into(running, sums, axis, reduction)
         lines = Lines([x, out, _stretched(running, x.shape, [axis])], [axis], shared=False)
         totals = lines.shortened(lines.views[2], parts)
     grid = (*lines.outer, parts, lines.blocks)
     wrap = passing(lines.views, len(grid), 3)
     operands = wrap(lines.views[1]), wrap(lines.views[0]), None if totals is None else wrap(totals)
-    launch(scan_lines, grid, *operands, lines.team, lines.count, lines.length, span)
+    launch(scan_lines, grid, *operands, lines.team, lines.count, lines.length, span, reduction)
 
 
 def normalize(

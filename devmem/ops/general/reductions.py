@@ -81,9 +81,22 @@ def cumsum(
     x: Tensor, axis: int | None = None, *, exclusive: bool = False, reverse: bool = False
 ) -> Tensor:
     """Running sums, of x flattened if there is no axis. An `exclusive` one starts with 0."""
-    check_tensor("cumsum: x", x, dtypes=NUMBERS)
-    x, axis = (x.reshape(x.size), 0) if axis is None else (x, axis_of("cumsum", axis, x.ndim))
-    return _cumsum(x, axis, bool(exclusive), bool(reverse))
+    return _running("cumsum", SUM, x, axis, exclusive, reverse)
+
+
+def cumprod(
+    x: Tensor, axis: int | None = None, *, exclusive: bool = False, reverse: bool = False
+) -> Tensor:
+    """As `cumsum`, of products. An `exclusive` one starts with 1."""
+    return _running("cumprod", PRODUCT, x, axis, exclusive, reverse)
+
+
+def _running(
+    name: str, reduction: Reduction, x: Tensor, axis: int | None, exclusive: bool, reverse: bool
+) -> Tensor:
+    check_tensor(f"{name}: x", x, dtypes=NUMBERS)
+    x, axis = (x.reshape(x.size), 0) if axis is None else (x, axis_of(name, axis, x.ndim))
+    return _cumsum(x, axis, bool(exclusive), bool(reverse), reduction)
 
 
 def _reduce(
@@ -161,11 +174,11 @@ def locate(x: Tensor, reduction: Reduction, axis: int, keepdims: bool, last: boo
 
 
 @operator(reads=lambda use: across(use, "a running sum", (use.arguments["axis"],)))
-def _cumsum(x: Tensor, axis: int, exclusive: bool, reverse: bool) -> Tensor:
+def _cumsum(x: Tensor, axis: int, exclusive: bool, reverse: bool, reduction: Reduction) -> Tensor:
     out = empty(x.shape, x.dtype, layout_of(x))
     order = range(x.shape[axis])[:: -1 if reverse else 1]
     if exclusive:
-        assign(narrowed(out, axis, order[:1]), Expression.number("cumsum", 0, x.dtype))
+        assign(narrowed(out, axis, order[:1]), Expression.number("", reduction.neutral, x.dtype))
     written, read = (order[1:], order[:-1]) if exclusive else (order, order)
-    scan_into(narrowed(out, axis, written), narrowed(x, axis, read), axis)
+    scan_into(narrowed(out, axis, written), narrowed(x, axis, read), axis, reduction)
     return out

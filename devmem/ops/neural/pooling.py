@@ -25,7 +25,7 @@ from devmem_shaders.kernels.slide import Pooling
 from devmem_shaders.kernels.window import Slide, Window
 
 Extents = int | Sequence[int]
-_POOLED_RANKS = (3, 4, 5)
+POOLED_RANKS = (3, 4, 5)
 
 
 def max_pool(
@@ -39,8 +39,10 @@ def max_pool(
     layout: str = "nchw",
 ) -> Tensor:
     """The largest value in each window. `pads` are those before each axis, then those after."""
-    check_tensor("max_pool: x", x, rank=_POOLED_RANKS, dtypes=NUMBERS)
-    return _pool("max_pool", Pooling("max"), x, size, strides, pads, dilations, ceil_mode, layout)
+    check_tensor("max_pool: x", x, rank=POOLED_RANKS, dtypes=NUMBERS)
+    return checked_pool(
+        "max_pool", Pooling("max"), x, size, strides, pads, dilations, ceil_mode, layout
+    )
 
 
 def average_pool(
@@ -55,9 +57,11 @@ def average_pool(
     layout: str = "nchw",
 ) -> Tensor:
     """The mean of each window. With `count_include_pad`, padding counts as zeros."""
-    check_tensor("average_pool: x", x, rank=_POOLED_RANKS, dtypes=FLOATS)
+    check_tensor("average_pool: x", x, rank=POOLED_RANKS, dtypes=FLOATS)
     pooling = Pooling("padded mean" if count_include_pad else "mean")
-    return _pool("average_pool", pooling, x, size, strides, pads, dilations, ceil_mode, layout)
+    return checked_pool(
+        "average_pool", pooling, x, size, strides, pads, dilations, ceil_mode, layout
+    )
 
 
 def global_average_pool(x: Tensor, *, layout: str = "nchw") -> Tensor:
@@ -75,7 +79,7 @@ def _spatial_axes(name: str, x: Tensor, layout: str) -> tuple[int, ...]:
     return tuple(range(first, first + x.ndim - 2))
 
 
-def _pool(
+def checked_pool(
     name: str,
     pooling: Pooling,
     x: Tensor,

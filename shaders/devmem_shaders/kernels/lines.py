@@ -232,17 +232,20 @@ def scan_lines(
     lines: kl.Int,
     length: kl.Int,
     span: kl.Int,
+    reduction: Reduction,
 ) -> None:
     """Running sums, `span` elements at a position. `totals` has them at the end of each span."""
     share, part = _share_of_part(team, lines, length, span)
-    carry = kl.variable(0, x.value_type.with_lanes(team.lines))
+    carry = kl.variable(reduction.start(x.value_type.with_lanes(team.lines)))
     if totals is not None:
         place = share.place(kl.maximum(part - 1, 0))
-        carry.set(totals.load(place, team.lines, count=share.count, when=part > 0))
+        with kl.when(part > 0):
+            carry.set(totals.load(place, team.lines, count=share.count))
     for place, count in share.steps():
         sums = x.load(place, team.lanes, count=count)
         for level in range(team.lanes.bit_length() - 1 if team.along else 0):
             first = team.lanes - (1 << level)
-            sums += kl.shuffle([kl.constant(0, sums.type), sums], range(first, first + team.lanes))
-        out.store(place, sums + carry, count=count)
-        carry += sums[-1] if team.along else sums
+            moved = kl.shuffle([reduction.start(sums.type), sums], range(first, first + team.lanes))
+            sums = reduction.combine(sums, moved)
+        out.store(place, reduction.combine(sums, carry), count=count)
+        carry.set(reduction.combine(carry, sums[-1] if team.along else sums))

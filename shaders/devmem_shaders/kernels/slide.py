@@ -34,7 +34,7 @@ class Patch(NamedTuple):
 
 
 class Pooling(NamedTuple):
-    kind: Literal["max", "mean", "padded mean", "sum of squares"]
+    kind: Literal["max", "mean", "padded mean", "sum", "sum of squares"]
     depth: int = 1
     filters: int = 1
 
