@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +16,7 @@ from devmem.compiler.shrinking.order import order_for_memory
 from devmem.compiler.shrinking.search import BandSearch, Choice
 from devmem.errors import LimitTooSmall
 from devmem.launch.launch import temporary_bytes
-from devmem.launch.schedule import Schedule
+from devmem.launch.schedule import Request, Schedule
 from devmem.runtime.pools import Managers, Pools
 from devmem_shaders.cached import cached_property
 
@@ -30,13 +31,17 @@ _FINE_STEP = 0.97
 _MOST_PLANS = 4
 _ROOMS = (4, 2, 1, 1 / 2, 1 / 4, 0)
 """An operator's room for scratch, in multiples of the limit. Above 1, bands must divide it."""
+_MOST_TRIALS = 10
+"""Searches that may be spent on giving scratch back to some operators."""
+_LEAST_GAIN = 0.01
 
+_Lower = Callable[[float, frozenset[Request]], Schedule]
 _Measure = Callable[[Schedule], int]
 """The bytes of a schedule's pools."""
 
 
 def fit(
-    lower: Callable[[float], Schedule],
+    lower: _Lower,
     managers: Managers,
     limit: int | None,
     *,
@@ -45,9 +50,9 @@ def fit(
 ) -> Schedule:
     """The schedule with as small a pool as costs no speed, or the fastest within `limit`.
 
-    `lower` gives the program's schedule for a given room for each operator's scratch. `bound` is
-    what the graph as written holds at once. With `keep_pools`, a schedule that fits the pools as
-    they are comes first.
+    `lower` gives the program's schedule for a given room for each operator's scratch, and the
+    exceptions to it. `bound` is what the graph as written holds at once. With `keep_pools`, a
+    schedule that fits the pools as they are comes first.
     """
     device, built = managers.transitions.device, managers.built_bytes
 
@@ -63,47 +68,64 @@ def fit(
     return _fit(lower, measure, limit, bound)
 
 
-def _fit(
-    lower: Callable[[float], Schedule], measure: _Measure, limit: int | None, bound: int
-) -> Schedule:
-    fastest = _Variant(lower(inf), measure)
+def _fit(lower: _Lower, measure: _Measure, limit: int | None, bound: int) -> Schedule:
+    fastest = _Variant(lower, measure)
     schedule = fastest.apply(fastest.free)
     much_scratch = schedule.most_scratch > max(bound, _LARGE_SCRATCH)
     if much_scratch and (limit is None or limit > bound) and measure(schedule) > bound:
         with suppress(LimitTooSmall):
-            return _fastest_within(bound, fastest, lower)
+            return _fastest_within(bound, fastest)
     if limit is None or measure(schedule) <= limit:
         return schedule
-    return _fastest_within(limit, fastest, lower)
+    return _fastest_within(limit, fastest)
 
 
-def _fastest_within(limit: int, fastest: _Variant, lower: Callable[[float], Schedule]) -> Schedule:
+def _fastest_within(limit: int, fastest: _Variant) -> Schedule:
     best: _Option | None = None
-    for variant in _with_less_scratch(fastest, lower, limit):
+    for variant in _with_less_scratch(fastest, limit):
         if option := variant.within(limit):
             if best and best.microseconds <= option.microseconds:
                 break
             best = option
     if best:
-        return best.schedule
+        return _with_scratch_given_back(best, limit).schedule
     smallest = min((each.smallest() for each in dict.fromkeys([fastest, variant])), key=_size)
     if smallest.pool_bytes > limit:
         raise LimitTooSmall(limit, smallest.pool_bytes)
     return smallest.schedule
 
 
-def _with_less_scratch(
-    variant: _Variant, lower: Callable[[float], Schedule], limit: int
-) -> Iterator[_Variant]:
+def _with_less_scratch(variant: _Variant, limit: int) -> Iterator[_Variant]:
     """Yield schedules with less and less scratch."""
     yield variant
     for room in _ROOMS:
         if scratch := variant.schedule.most_scratch:
-            variant = _Variant(lower(min(0.95 * scratch, room * limit)), variant.measure)
+            variant = variant.with_room(min(0.95 * scratch, room * limit))
             yield variant
 
 
+def _with_scratch_given_back(best: _Option, limit: int) -> _Option:
+    """Try equal requests together, such as those of one stage, and then their halves."""
+    by_size: dict[int, list[Request]] = {}
+    for request in best.schedule.refused:
+        by_size.setdefault(request[1], []).append(request)
+    pending, trials = deque(by_size[nbytes] for nbytes in sorted(by_size)), 0
+    while pending and trials < _MOST_TRIALS:
+        if not (requests := [x for x in pending.popleft() if x in best.schedule.refused]):
+            continue
+        variant = best.variant.granting(requests)
+        if best.variant.microseconds - variant.microseconds < _LEAST_GAIN * best.microseconds:
+            continue
+        trials += 1
+        if option := variant.within(limit, best.microseconds - variant.microseconds):
+            best = option
+        elif half := len(requests) // 2:
+            pending += requests[half:], requests[:half]
+    return best
+
+
 class _Option(NamedTuple):
+    variant: _Variant
     schedule: Schedule
     pool_bytes: int
     microseconds: float
@@ -116,11 +138,28 @@ def _size(option: _Option) -> int:
 class _Variant:
     """One choice of algorithms, and the ways to run it in bands."""
 
-    def __init__(self, schedule: Schedule, measure: _Measure) -> None:
+    def __init__(
+        self,
+        lower: _Lower,
+        measure: _Measure,
+        room: float = inf,
+        granted: frozenset[Request] = frozenset(),
+    ) -> None:
+        self._lower, self._measure, self._room, self._granted = lower, measure, room, granted
+        schedule = lower(room, granted)
         launches = write_in_place(order_for_memory(schedule.launches))
         self.schedule = replace(schedule, launches=launches)
         self._search = BandSearch(launches)
-        self.measure = measure
+
+    def with_room(self, room: float) -> _Variant:
+        return _Variant(self._lower, self._measure, room)
+
+    def granting(self, requests: list[Request]) -> _Variant:
+        return _Variant(self._lower, self._measure, self._room, self._granted.union(requests))
+
+    @property
+    def microseconds(self) -> float:
+        return self._search.microseconds
 
     @cached_property
     def free(self) -> Choice:
@@ -131,9 +170,10 @@ class _Variant:
         *_, best = self._descend(self._search.peak, _STEP, _SMALL_POOL, budget)
         return best
 
-    def within(self, limit: int) -> _Option | None:
+    def within(self, limit: int, budget: float = inf) -> _Option | None:
         """A plan has gaps, so a peak below the limit may not be enough."""
-        options = map(self._option, islice(self._descend(limit, _FINE_STEP), _MOST_PLANS))
+        choices = islice(self._descend(limit, _FINE_STEP, 0, budget), _MOST_PLANS)
+        options = map(self._option, choices)
         return next((option for option in options if option.pool_bytes <= limit), None)
 
     def smallest(self) -> _Option:
@@ -157,4 +197,4 @@ class _Variant:
     def _option(self, choice: Choice) -> _Option:
         schedule = self.apply(choice)
         time = self._search.microseconds + choice.microseconds
-        return _Option(schedule, self.measure(schedule), time)
+        return _Option(self, schedule, self._measure(schedule), time)

@@ -6,6 +6,8 @@ touches. Those that a later band needs too, the halo, are carried over: nothing 
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from heapq import nlargest
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -168,8 +170,16 @@ def _resident(shares: Sequence[Share]) -> dict[Slot, int]:
 
 def peak_bytes(shares: Sequence[Share]) -> int:
     """The most that the inner temporaries' parts and halos take at once."""
-    changes = [parts for share in shares for parts in (share.opens, share.closes)]
-    return _peak(changes, _resident(shares), copies=True)
+    return _lowest_peak(shares)[0]
+
+
+def _lowest_peak(shares: Sequence[Share]) -> tuple[int, dict[Slot, int]]:
+    """The peak, and the resident temporaries. Many of them take more than one halo held twice."""
+    changes = [parts for share in shares for parts in (share.opens, share.closes) if parts]
+    resident = _resident(shares)
+    largest = dict(nlargest(1, resident.items(), key=itemgetter(1)))
+    options = [resident, largest] if len(resident) > 1 else [resident]
+    return min(((_peak(changes, x, copies=True), x) for x in options), key=itemgetter(0))
 
 
 def _peak(changes: list[dict[Slot, range]], resident: dict[Slot, int], *, copies: bool) -> int:
@@ -195,7 +205,7 @@ class _Placement(NamedTuple):
 
 def launches_of(shares: Sequence[Share]) -> list[Launch]:
     builder = ScheduleBuilder(shares[0].strips.launch.device)
-    resident = _resident(shares)
+    _, resident = _lowest_peak(shares)
     held: dict[Slot, _Placement] = {}
 
     def hold(whole: Slot, part: range, kind: str) -> None:

@@ -12,6 +12,8 @@ T = TypeVar("T")
 _SERIAL_STATEMENTS = 10_000
 _LOCKSTEP_STATEMENTS = 500
 _BYTES_PER_UNIT = 40_000
+_CACHED_BYTES = 512 << 10
+"""A core reads so few weights again while it multiplies, at about half the cost."""
 
 
 def duration(launch: Launch) -> float:
@@ -26,6 +28,8 @@ def overhead(launch: Launch) -> float:
     """The cost of one more band: a start, reading the weights, and units idle at the end."""
     target = launch.device.target
     weights = sum(slot.nbytes for slot in _usual(launch, launch.slots) if slot.role == "constant")
+    if target.serial and weights <= _CACHED_BYTES:
+        weights //= 2
     idle = _one_position(launch) / 2 * (1 - 1 / target.units)
     return target.launch_microseconds + weights / (_BYTES_PER_UNIT * target.units) + idle
 

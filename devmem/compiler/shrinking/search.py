@@ -24,7 +24,7 @@ from devmem_shaders.cached import cached_property
 
 _BAND_COUNTS = (2, 3, 4, 5, 7, 10, 14, 20, 28, 40, 56, 80, 128, 180, 270, 512, 1080, 2160)
 _MOST_CUTS = 8
-_LONGEST_SEGMENT = 256
+_LONGEST_SEGMENT = 1024
 _MOST_FITTING = 16
 """A segment reaches at most this far into launches that fit without bands."""
 _GUESSED_BANDS = 8
