@@ -15,6 +15,7 @@ from devmem.compiler.fixed_function import FixedFunction
 from devmem.compiler.measuring.timing import time_launches
 from devmem.compiler.measuring.tuning import tune
 from devmem.compiler.passes.fusion import fuse
+from devmem.compiler.passes.joins import continue_joins
 from devmem.compiler.passes.mutation import isolate_kernel_operands
 from devmem.compiler.passes.precision import set_precision
 from devmem.compiler.pickling import Portable
@@ -213,6 +214,7 @@ class Program(Portable):
     ) -> Schedule:
         graph = self._function.trace(self.device, signatures)
         bound = graph.peak_bytes()
+        continue_joins(graph)
         fuse(graph)
         isolate_kernel_operands(graph)
         set_precision(graph, self._precision)

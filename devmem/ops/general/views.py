@@ -16,6 +16,7 @@ from devmem.launch.reads import Reads, Use, broadcasting, not_local, unknown
 from devmem.launch.traits import Arguments, Makes, ignoring, making
 from devmem.memory.tensor import Tensor
 from devmem.ops.checks import axes_of, axis_of, check_tensor, integer, with_host_options
+from devmem.ops.general.shuffles import channels_last_order
 from devmem.spec import Shape, checked_shape, dense_strides
 
 Part: TypeAlias = int | range | None
@@ -147,4 +148,6 @@ def _reads_of_reshape(use: Use) -> Reads:
 @operator(reads=_reads_of_reshape, halving=making(Makes.COPIES), without_sizes=ignoring("shape"))
 def reshape(x: Tensor, shape: Shape) -> Tensor:
     found = reshaped(x, shape)
+    if found is None and (order := channels_last_order(x, shape)):
+        found = reshaped(copy(x, order), shape)
     return view(copy(x), shape, dense_strides(shape)) if found is None else found
