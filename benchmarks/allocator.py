@@ -47,8 +47,11 @@ def _time_empty(table: Table, device: devmem.Device) -> None:
         ("4 KiB", [(32, 32)], 100),
         ("8 MiB", [(2048, 1024)], 100),
         ("50 sizes", [(k, 100) for k in range(1, 51)], 100),
+        ("2,000 sizes", [(k, 100) for k in range(1, 2001)], 100),
+        ("10,000 sizes of 4 axes", [(1, 3, 8 + k // 100, 8 + k % 100) for k in range(10_000)], 100),
         ("4 KiB", [(32, 32)], 100_000),
         ("50 sizes", [(k, 100) for k in range(1, 51)], 100_000),
+        ("2,000 sizes", [(k, 100) for k in range(1, 2001)], 100_000),
     ):
         table.compare(
             f"{label}, {live:,} live",

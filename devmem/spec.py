@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -45,14 +45,16 @@ class Spec:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class DenseForm:
     shape: Shape
     dtype: Dtype
     strides: Shape
     nbytes: int
-    name: str
     signature: Signature
+
+    def __str__(self) -> str:
+        return f"tensor {self.dtype}{list(self.shape)}"
 
 
 def dense_form(shape: Any, dtype: Any) -> DenseForm:
@@ -68,10 +70,17 @@ def dense_form(shape: Any, dtype: Any) -> DenseForm:
 
 @lru_cache(maxsize=256)
 def _dense_form(shape: Any, dtype: Any) -> DenseForm:
-    spec = Spec(shape, dtype)
-    name = f"tensor {spec.dtype}{list(spec.shape)}"
-    strides, signature = dense_strides(spec.shape), (spec.shape, spec.dtype, True)
-    return DenseForm(spec.shape, spec.dtype, strides, spec.nbytes, name, signature)
+    """Among thousands of sizes most calls come here, so one pass checks and lays out a shape."""
+    extents, dtype = (shape,) if type(shape) is int else shape, _known_dtype(dtype)
+    strides: Shape = ()
+    size = 1
+    for extent in extents[::-1]:
+        strides = (size if extent > 1 else 0, *strides)
+        size *= extent if type(extent) is int and extent > 0 else 0
+    if not 0 < size <= MAX_ELEMENTS or len(extents) > MAX_RANK:
+        extents = checked_shape(extents)
+        strides, size = dense_strides(extents), math.prod(extents)
+    return DenseForm(extents, dtype, strides, size * dtype.itemsize, (extents, dtype, True))
 
 
 def whole_number(value: Any, what: str) -> int:
@@ -118,6 +127,9 @@ def checked_dtype(dtype: DTypeLike) -> Dtype:
             f"Tensors cannot hold {found}. Convert to one of {', '.join(map(str, ELEMENT_TYPES))}."
         )
     return found
+
+
+_known_dtype: Callable[[Any], Dtype] = lru_cache(maxsize=64)(checked_dtype)
 
 
 def require_native_order(dtype: DTypeLike) -> None:

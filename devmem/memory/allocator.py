@@ -24,7 +24,7 @@ from devmem.hal.driver import Bytes, Image
 from devmem.hal.exchange import Imported
 from devmem.memory.heap import Heap
 from devmem.memory.lease import Claim, Lease
-from devmem.memory.spans import Span
+from devmem.memory.spans import Name, Span
 from devmem.memory.statistics import Holder, Stats, holders_of, shortage
 from devmem_shaders.sizes import round_up
 
@@ -70,7 +70,7 @@ class CachingAllocator:
         self._overrun_at = self._overruns = 0
         """The peak at which the budget was last exceeded, and how often it was at that peak."""
 
-    def lease(self, nbytes: int, name: str) -> Lease:
+    def lease(self, nbytes: int, name: Name) -> Lease:
         """A quicker `allocate` for ordinary bytes.
 
         A loop asks again for what it has just freed. Only the claim changes then, with no lock.
@@ -98,7 +98,7 @@ class CachingAllocator:
         self,
         nbytes: int,
         alignment: int,
-        name: str,
+        name: Name,
         *,
         cached: bool = True,
         image: Image | None = None,
@@ -132,7 +132,7 @@ class CachingAllocator:
             lambda: self._wrap(self._connection.driver.import_memory(memory), memory.size, memory)
         )
 
-    def adopt(self, memory: Bytes, name: str) -> Lease:
+    def adopt(self, memory: Bytes, name: Name) -> Lease:
         """A file's mapped bytes, which the device can import. They count like an allocation."""
 
         def grow() -> Lease:
@@ -257,7 +257,7 @@ class CachingAllocator:
         self._returned.extendleft([x.claim for x in self._claimed if x.claim() is None])
 
     def _take(
-        self, nbytes: int, alignment: int, name: str, cached: bool, image: Image | None
+        self, nbytes: int, alignment: int, name: Name, cached: bool, image: Image | None
     ) -> Lease | None:
         """None if blocks must go back to the driver first."""
         if self._editing or self._connection.refusal:  # else this saves a call
@@ -282,7 +282,7 @@ class CachingAllocator:
         self,
         nbytes: int,
         alignment: int,
-        name: str,
+        name: Name,
         cached: bool,
         image: Image | None,
         *,
@@ -304,7 +304,7 @@ class CachingAllocator:
         return self._edit_when_idle(take)
 
     def _last_resort(
-        self, nbytes: int, alignment: int, name: str, cached: bool, image: Image | None
+        self, nbytes: int, alignment: int, name: Name, cached: bool, image: Image | None
     ) -> Lease:
         self._require_one_block(size := self.padded(nbytes), name)
         gc.collect()  # reference cycles may hold tensors
@@ -312,14 +312,14 @@ class CachingAllocator:
         try:
             return self._make_room(nbytes, alignment, name, cached, image, shed_all=True)
         except OutOfDeviceMemory as error:
-            message = shortage(self._device.id, size, name, self.stats(), self.holders())
+            message = shortage(self._device.id, size, str(name), self.stats(), self.holders())
             raise OutOfDeviceMemory(message) from error
 
     def _wrap(self, handle: Any, nbytes: int, host: Bytes | None = None) -> Lease:
         span = self._heap.wrap(handle, nbytes, host).first
         return self._lease_of(span, nbytes, "imported memory", True)
 
-    def _lease_of(self, span: Span, nbytes: int, name: str, pinned: bool) -> Lease:
+    def _lease_of(self, span: Span, nbytes: int, name: Name, pinned: bool) -> Lease:
         span.holder, span.requested, span.pinned = name, nbytes, pinned
         if not span.block.imported:
             self._requested += nbytes
@@ -402,7 +402,7 @@ class CachingAllocator:
         for observer in self.observers:
             observer.moved(span)
 
-    def _require_one_block(self, size: int, name: str) -> None:
+    def _require_one_block(self, size: int, name: Name) -> None:
         if size > self.largest:
             raise AllocationTooLarge(
                 f"Cannot allocate {size:,} bytes for {name}: {self._device.id} allows "

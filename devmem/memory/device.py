@@ -112,7 +112,7 @@ class Device:
         if context := active():
             return context.empty(self, Spec(shape, dtype))
         form = dense_form(shape, dtype)
-        return dense_tensor(self, form, self.allocator.lease(form.nbytes, form.name))
+        return dense_tensor(self, form, self.allocator.lease(form.nbytes, form))
 
     def tensor(
         self,

@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Any
 from weakref import ref
 
 from devmem.hal.driver import Bytes, Image
+from devmem.spec import DenseForm
 
 if TYPE_CHECKING:
     from devmem.memory.shadow import Shadow
 
+Name = str | DenseForm
+"""A tensor's form stands for its name, which takes longer to write than to allocate."""
 _MOST_CANDIDATES = 32
 
 
@@ -73,7 +76,7 @@ class Span:
     next: Span | None = field(default=None, repr=False)
     epochs: tuple[int, ...] = ()
     """When each queue last used these bytes. Empty while the device has used only one queue."""
-    holder: str | None = None
+    holder: Name | None = None
     """What it was allocated for. None: it is free."""
     claim: Any = field(default=None, repr=False)
     """Refers to the lease that it is allocated to."""
