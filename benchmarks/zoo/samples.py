@@ -35,18 +35,15 @@ def sentence(words: int, seed: int = 0) -> str:
 
 def tokens(model: str, count: int, seed: int = 0) -> Array:
     """Return prose as `count` of a model's tokens, in a batch of one."""
-    tokenizer = _tokenizer(model)
-    tokenizer.enable_truncation(count)
-    return np.array([tokenizer.encode(sentence(count, seed)).ids], np.int64)
+    ids = _tokenizer(model).encode(sentence(count, seed), padding=None, truncation=None).ids
+    return np.array([[*ids[: count - 1], ids[-1]]], np.int64)
 
 
 @functools.cache
 def _tokenizer(model: str) -> Any:
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(str(path(model, "tokenizer.json")))
-    tokenizer.no_padding()
-    return tokenizer
+    return Tokenizer.from_file(str(path(model, "tokenizer.json"))).compile()
 
 
 def photo(height: int, width: int, seed: int = 0) -> Array:
