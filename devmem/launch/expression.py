@@ -79,8 +79,10 @@ class Expression(NamedTuple):
         return sum(isinstance(operand, int | float) for operand in self.operands)
 
     def then(self, function: Function, *more: Any) -> Expression:
-        """function(self, *more). The further arguments are f32 numbers, or tensors."""
-        leaves = range(len(self.operands), len(self.operands) + len(more))
+        """function(self, *more). The further arguments are tensors, or numbers taken as f32."""
+        more = tuple(float(x) if isinstance(x, int) and not varies(x) else x for x in more)
+        numbered = enumerate(more, len(self.operands))
+        leaves = [Apply(kl.f32, (k,)) if varies(x) else k for k, x in numbered]
         formula = Apply(function, (self.formula, *leaves))
         return Expression(formula, (*self.operands, *more), self.dtype)
 

@@ -65,6 +65,7 @@ from devmem.ops.general.arithmetic import (
 )
 from devmem.ops.general.elementwise import cast
 from devmem.ops.general.indexing import concat, gather, gather_elements, pad, stack, tile
+from devmem.ops.general.ranges import arange
 from devmem.ops.general.reductions import (
     all,
     any,
@@ -134,6 +135,7 @@ __all__ = [
     "add",
     "all",
     "any",
+    "arange",
     "arccos",
     "arccosh",
     "arcsin",

@@ -13,6 +13,7 @@ from devmem.errors import DtypeError, InvalidArgument, ShapeError
 from devmem.memory.tensor import Tensor
 from devmem.spec import MAX_RANK, Dtype, checked_dtype
 from devmem_shaders.kernels.window import Slide
+from devmem_shaders.sizes import varies
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -93,13 +94,18 @@ def integers(
 ) -> tuple[int, ...]:
     """`count` integers, given one by one or as one for all."""
     try:
-        numbers = tuple(map(operator.index, value if np.iterable(value) else [value] * count))
+        numbers = tuple(map(whole, value if np.iterable(value) else [value] * count))
     except TypeError:
         numbers = ()
     if len(numbers) != count or not all(least <= number <= most for number in numbers):
         amount = "an integer" if count == 1 else f"one or {count} integers"
         raise InvalidArgument(f"{what} must be {amount} from {least:,} to {most:,}, not {value!r}.")
     return numbers
+
+
+def whole(value: Any) -> int:
+    """`operator.index`, which leaves a size symbolic."""
+    return value if varies(value) else operator.index(value)
 
 
 def count_of(value: Any) -> int:

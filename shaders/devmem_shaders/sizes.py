@@ -36,7 +36,7 @@ def covering_power_of_two(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
 
 
-# A symbolic size is annotated as an int. Below, only `pinned` records a condition on it.
+# A symbolic size is annotated as an int. Below, only `pinned` and `within` record conditions.
 
 
 def settled(n: Any) -> Any:
@@ -78,6 +78,16 @@ def at_most(a: int, b: int) -> bool:
     """Whether a <= b is known to hold at every size."""
     gap = settled(b - a)
     return bool(gap.symbols.never_negative(gap.polynomial) if type(gap) is Size else gap >= 0)
+
+
+def within(n: int, most: int) -> bool:
+    """n <= most, for a special case of code that is right at every size. Only True is recorded."""
+    return example(n) <= example(most) and n <= most
+
+
+def power_of_two_above(n: int, bits: int) -> int:
+    """The smallest that is larger than n, for n from 0 to below 2**bits."""
+    return 1 + sum((1 << k) * smaller(n // (1 << k), 1) for k in range(bits))
 
 
 def is_multiple(n: int, factor: int) -> bool:

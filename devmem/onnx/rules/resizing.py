@@ -1,8 +1,7 @@
 """Resize, Upsample before it, and grids of samples."""
 
 from collections.abc import Sequence
-from fractions import Fraction
-from math import floor
+from typing import Any
 
 import numpy as np
 
@@ -22,21 +21,22 @@ from devmem.onnx.rule import (
 )
 from devmem.onnx.rules.elementwise import cast_to
 from devmem.ops.checks import axis_of
+from devmem.ops.general.blends import Ratio
 from devmem.ops.general.resize import scaled_extent
 from devmem.spec import checked_shape
+from devmem_shaders.sizes import larger, same, smaller
 
 
 @rule("Upsample", "Resize", until=10)
 def upsample(x: Data, scales: Known, *, mode: str = "nearest") -> Tensor:
-    require(mode != "nearest" or (scales >= 1).all(), "shrinking by nearest before opset 11")
-    return resize(
-        x,
-        None,
-        scales,
-        mode=mode,
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode="floor",
-    )
+    """Nearest rounds up on axes that shrink, as in ONNX Runtime."""
+    passes = [(scales, "floor")]
+    if mode == "nearest" and (scales < 1).any():
+        passes = [(np.minimum(scales, 1), "ceil"), (np.maximum(scales, 1), "floor")]
+    options: Any = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
+    for factors, rounding in passes:
+        x = resize(x, None, factors, nearest_mode=rounding, **options)
+    return x
 
 
 @rule("Resize")
@@ -62,12 +62,14 @@ def resize(
     if len(factors or sizes or ()) != len(axes) or (factors and sizes):
         raise ShapeError(f"It needs either a scale or a size for each of {len(axes)} axes.")
     if sizes and keep_aspect_ratio_policy != "stretch":
-        factors = [_common_scale(keep_aspect_ratio_policy, extents, sizes)] * len(axes)
-        sizes = [floor(extent * factors[0] + Fraction(1, 2)) for extent in extents]
-    require(coordinate_transformation_mode != "tf_half_pixel_for_nn", "tf_half_pixel_for_nn")
+        top, bottom = common = _common_scale(keep_aspect_ratio_policy, extents, sizes)
+        factors = [common] * len(axes)
+        sizes = [(2 * extent * top + bottom) // (2 * bottom) for extent in extents]
     require(mode == "nearest" or x.dtype.kind == "f", "linear and cubic resizing of integers")
     cropped = coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None
-    if not cropped and (sizes or [*map(scaled_extent, extents, factors or ())]) == extents:
+    shape = sizes or [*map(scaled_extent, extents, factors or ())]
+    moves = factors or coordinate_transformation_mode.startswith("tf_")
+    if not cropped and (shape == extents if moves else same(shape, extents)):
         return x  # as in ONNX Runtime, even if the scales are not quite 1
     return ops.resize(
         x,
@@ -97,14 +99,22 @@ def affine_grid(theta: Data, size: Ints, *, align_corners: int = 0) -> Tensor:
     columns = columns.reshape(len(extents) + 1, size[0], *[1] * len(extents), len(extents))
     grid = columns[-1]
     for k, extent in enumerate(reversed(extents)):
-        end = 1 if align_corners else 1 - 1 / max(extent, 1)
-        along = np.linspace(-end, end, extent, dtype=np.float32)
+        twice = ops.arange(1 - extent, extent, 2, "float32", device=theta.device)
+        along = twice / larger(extent - 1 if align_corners else extent, 1)
+        if align_corners:
+            along = along - smaller(larger(2 - extent, 0), 1)  # a single sample lies at -1
         grid = grid + columns[k] * along.reshape(extent, *[1] * (k + 1))
     return cast_to(grid, theta.dtype)
 
 
-def _common_scale(policy: str, extents: Sequence[int], sizes: Sequence[int]) -> Fraction:
+def _common_scale(policy: str, extents: Sequence[int], sizes: Sequence[int]) -> Ratio:
     if policy not in ("not_larger", "not_smaller"):
         raise InvalidModel(f"keep_aspect_ratio_policy cannot be {policy!r}.")
-    ratios = [Fraction(size, max(extent, 1)) for extent, size in zip(extents, sizes, strict=True)]
-    return min(ratios) if policy == "not_larger" else max(ratios)
+    best, *others = (Ratio(size, larger(n, 1)) for n, size in zip(extents, sizes, strict=True))
+    for ratio in others:
+        excess = ratio.numerator * best.denominator - best.numerator * ratio.denominator
+        if excess < 0 if policy == "not_larger" else excess > 0:
+            best = ratio
+    if best.numerator <= 0:
+        raise ShapeError(f"The sizes {sizes} must be positive.")
+    return best

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
+from operator import mul
 from typing import Any, TypedDict, Unpack
-
-import numpy as np
 
 from devmem import ops
 from devmem.errors import InvalidModel, ShapeError
@@ -13,6 +12,7 @@ from devmem.memory.tensor import Tensor
 from devmem.onnx import quantized
 from devmem.onnx.rule import Data, OptionalData, Value, on_device, require, rule
 from devmem.onnx.rules.elementwise import cast_to
+from devmem_shaders.sizes import larger
 
 
 class Geometry(TypedDict, total=False):
@@ -50,7 +50,7 @@ def window(
         pads = filled(pads[: len(size)], 0) + filled(pads[len(size) :], 0)
     else:
         slides = zip(filled(shape[2:]), filled(size), strides, dilations, strict=True)
-        totals = [max(0, (k - 1) * d - (n - 1) % max(stride, 1)) for n, k, stride, d in slides]
+        totals = [larger(0, (k - 1) * d - (n - 1) % max(stride, 1)) for n, k, stride, d in slides]
         pads = same_pads(mode, totals)
     return {"strides": strides, "pads": pads, "dilations": dilations}
 
@@ -142,13 +142,19 @@ def conv_transpose(
     options = window(x.shape, w.shape[2:], geometry)
     image, filters, extra = planar(x), planar(w), [0, 0, *output_padding][-2:]
     if output_shape or mode not in ("NOTSET", "VALID"):
-        extents, strides = np.array(image.shape[2:]), options["strides"]
-        spans = (np.array(filters.shape[2:]) - 1) * options["dilations"] + 1
-        wanted = [1, *output_shape[2 - x.ndim :]][-2:] if output_shape else extents * strides
-        surplus = (extents - 1) * strides + spans + extra - wanted
-        require(output_shape or surplus.min() >= 0, "SAME padding with gaps between the windows")
+        extents, strides = image.shape[2:], options["strides"]
+        wanted = (
+            [1, *output_shape[2 - x.ndim :]][-2:] if output_shape else map(mul, extents, strides)
+        )
+        axes = zip(
+            extents, strides, filters.shape[2:], options["dilations"], extra, wanted, strict=True
+        )
+        surplus = [(n - 1) * s + (k - 1) * d + 1 + more - size for n, s, k, d, more, size in axes]
+        require(output_shape or min(surplus) >= 0, "SAME padding with gaps between the windows")
         explicit = mode in ("NOTSET", "VALID")
-        options["pads"] = same_pads("SAME_LOWER" if explicit else mode, surplus.clip(0).tolist())
-        extra = (extra - surplus.clip(None, 0)).tolist()
+        options["pads"] = same_pads(
+            "SAME_LOWER" if explicit else mode, [max(n, 0) for n in surplus]
+        )
+        extra = [more - min(n, 0) for more, n in zip(extra, surplus, strict=True)]
     y = ops.conv_transpose2d(image, filters, bias, output_padding=extra, groups=group, **options)
     return with_rank(x.ndim, y)

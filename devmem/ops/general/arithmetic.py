@@ -10,10 +10,11 @@ from devmem.memory.tensor import Tensor
 from devmem.ops.checks import TensorLike, check_tensor
 from devmem.ops.general.elementwise import Operand, alike, apply, evaluate
 from devmem.spec import Dtype, host_array
+from devmem_shaders.sizes import example, varies
 
 F = TypeVar("F", bound=Callable[..., Tensor])
 _BOOL = np.dtype(bool)
-_CHEAP_POWERS = {2: "square", 3: "cube", -1: "reciprocal"}
+_CHEAP_POWERS: dict[float, str] = {2: "square", 3: "cube", -1: "reciprocal"}
 
 
 def _named(function: F, name: str, doc: str) -> F:
@@ -111,8 +112,9 @@ right_shift = _binary("right_shift", "iu", "A negative or too large count shifts
 def power(a: Operand, b: Operand) -> Tensor:
     """As C's `pow`. For integers, a negative exponent gives the reciprocal rounded toward zero."""
     dtype = alike("power", "iuf", (a, b))[0].dtype
-    if isinstance(b, int | float) and b in _CHEAP_POWERS and (b > 0 or dtype.kind == "f"):
-        return apply(_CHEAP_POWERS[int(b)], "iuf", a)
+    cheap = _CHEAP_POWERS.get(b) if isinstance(b, int | float) and not varies(b) else None
+    if cheap and (cheap != "reciprocal" or dtype.kind == "f"):
+        return apply(cheap, "iuf", a)
     return apply("power", "iuf", a, b)
 
 
@@ -132,5 +134,6 @@ def where(condition: TensorLike, a: Operand, b: Operand) -> Tensor:
         choices = alike("where", "iufb", (a, b))
     else:
         numbers: list[Any] = [a, b]
-        choices = [Expression.number("where", x, host_array(numbers).dtype) for x in numbers]
+        dtype = host_array([*map(example, numbers)]).dtype
+        choices = [Expression.number("where", x, dtype) for x in numbers]
     return evaluate(Expression.apply("where", [Expression.of(mask), *choices], choices[0].dtype))

@@ -1,20 +1,35 @@
-"""Which source elements each output of a resize blends along one axis, and with what weights.
+"""The table of one axis of a resize: from the host, or from a kernel if its sizes vary."""
 
-`filtered` is ONNX's definition. `nearest`, `linear` and the areas are OpenCV's, rounding included.
-"""
+from __future__ import annotations
 
-from math import ceil
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from math import gcd
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from devmem.errors import LimitExceeded
-from devmem.ops.general.slide import MOST_TAPS
-from devmem_shaders.sizes import round_up
+import devmem_shaders as kl
+from devmem.launch.primitives import constant, empty, launch, target
+from devmem.memory.tensor import Tensor
+from devmem_shaders.kernels.blends import FRACTION_BITS, Bounds, Formula, tabulate
+from devmem_shaders.sizes import ceil_divide, pinned, round_up, same, varies
 
 
-class Blend(NamedTuple):
+class Ratio(NamedTuple):
+    """A fraction whose terms may vary. The denominator is positive."""
+
+    numerator: int
+    denominator: int
+
+    def reduced(self) -> Ratio:
+        if same(*self):
+            return Ratio(1, 1)
+        common = 1 if any(map(varies, self)) else gcd(*self)
+        return Ratio(self.numerator // common, self.denominator // common)
+
+
+class Table(NamedTuple):
     """Output d is the sum over k of `weights[k, d] * source[first[d] + k]`.
 
     Without weights, it is `source[first[d]]`.
@@ -22,109 +37,95 @@ class Blend(NamedTuple):
 
     first: NDArray[np.int64]
     weights: NDArray[np.float64]
+    pitch: Ratio | None
+    """Source elements for each output, if `first` follows that closely."""
+
+    @property
+    def size(self) -> int:
+        return len(self.first)
 
     @property
     def taps(self) -> int:
         return len(self.weights)
 
-    def changes(self, extent: int) -> bool:
-        return self.taps > 0 or not np.array_equal(self.first, range(extent))
-
-    def table(
-        self, channels: int = 1, bits: int | None = None, multiple: int = 1
-    ) -> NDArray[np.int32]:
-        """For a kernel: one column for each element, padded to a multiple by repeating the last.
-
-        Weights are fixed-point with `bits` fractional bits, or the bits of f32 if that is None.
-        """
+    def columns(self, channels: int, bits: int | None, multiple: int) -> NDArray[np.int32]:
         if bits is None:
             weights = self.weights.astype(np.float32).view(np.int32)
         else:  # Rounding the running sum keeps the total exact, so a flat image stays flat.
             weights = np.diff(np.rint(self.weights.cumsum(0) * 2**bits), axis=0, prepend=0)
-        count = len(self.first) * channels
+        count = self.size * channels
         elements = np.arange(round_up(count, multiple)).clip(max=count - 1)
         pixel, channel = np.divmod(elements, channels)
         starts = self.first[pixel] * channels + channel
         return np.vstack([starts, weights[:, pixel]]).astype(np.int32)
 
+    def on_device(self, channels: int = 1, bits: int | None = None, multiple: int = 1) -> Tensor:
+        """For a kernel: one column for each element, padded to a multiple by repeating the last.
 
-def copying(indices: NDArray[Any]) -> Blend:
-    return Blend(indices.astype(np.int64), np.empty((0, len(indices))))
+        Weights are fixed-point with `bits` fractional bits, or the bits of f32 if that is None.
+        """
+        return constant(self.columns(channels, bits, multiple))
 
+    def margins(self, bounds: Bounds) -> tuple[int, int]:
+        distances = self.first - bounds.estimate(np.arange(self.size))
+        return int(distances.min()), int(distances.max())
 
-def filtered(
-    at: NDArray[np.float64], extent: int, stretch: float, a: float | None, exclude_outside: bool
-) -> Blend:
-    """Weights of a triangle, or of Keys's cubic with coefficient `a`, widened by 1 / stretch.
-
-    Taps may lie outside the source, where the kernel repeats its edge.
-    """
-    reach = ceil((1 if a is None else 2) / stretch)
-    if 2 * reach > MOST_TAPS:
-        raise LimitExceeded(f"resize: a filter has at most {MOST_TAPS:,} taps, not {2 * reach:,}.")
-    first = np.floor(at) - reach + 1
-    taps = first + np.arange(2 * reach)[:, None]
-    d = np.abs(taps - at) * stretch
-    if a is None:
-        weights = np.maximum(1 - d, 0)
-    else:
-        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
-        weights = np.where(d <= 1, near, np.where(d < 2, far, 0))
-    if exclude_outside:
-        weights = weights * ((taps >= 0) & (taps < extent))
-    total = weights.sum(0)
-    return Blend(first.astype(np.int64), weights / np.where(total, total, 1))
+    def on_host(self) -> Table:
+        return self
 
 
-def nearest(source: int, size: int, centred: bool) -> Blend:
-    places = (np.arange(size) + 0.5 * centred) * _ratio(source, size)
-    return copying(places.clip(max=source - 1))
+class VaryingTable(NamedTuple):
+    """A `Table` that a kernel fills on each run."""
+
+    formula: Formula
+    size: int
+    taps: int
+    pitch: Ratio | None
+
+    def on_device(self, channels: int = 1, bits: int | None = None, multiple: int = 1) -> Tensor:
+        count, lanes = self.size * channels, target().lanes(8) if target().serial else 1
+        table = empty((1 + self.taps, round_up(count, multiple)), "int32")
+        formula, grid = _with_integers(self.formula, kl.runtime), ceil_divide(table.shape[1], lanes)
+        launch(tabulate, [grid], kl.general(table), formula, count, channels, bits, lanes)
+        return table
+
+    def margins(self, bounds: Bounds) -> tuple[int, int]:
+        """A place is less than a pitch past d * pitch, and floats move it by less than 3."""
+        lost = (2 << bounds.ignored) + self.size // (1 << FRACTION_BITS)
+        return -3 - self.taps, bounds.whole + lost + 5
+
+    def on_host(self) -> Table:
+        """This pins the sizes."""
+        first, weight = _with_integers(self.formula, pinned)(np.arange(self.size, dtype=np.int64))
+        taps = np.arange(self.taps)[:, None]
+        weights = weight(taps) if weight else np.empty((0, len(first)))
+        return Table(first.astype(np.int64), weights, self.pitch)
 
 
-def linear_places(source: int, size: int, centred: bool) -> NDArray[np.float64]:
-    return (np.arange(size) + 0.5 * centred) * _ratio(source, size) - 0.5 * centred
+Blend: TypeAlias = Table | VaryingTable
 
 
-def linear(source: int, size: int, centred: bool, border: str) -> Blend:
-    places = linear_places(source, size, centred)
-    left = np.floor(places)
-    return _pair(source, left.astype(np.int64), places - left, border)
+def blend_of(formula: Formula, size: int, taps: int, pitch: Ratio | None) -> Blend:
+    integers = [size, taps]
+    _with_integers(formula, integers.append)
+    table = VaryingTable(formula, size, taps, pitch)
+    return table if any(map(varies, integers)) else table.on_host()
 
 
-def area(source: int, size: int) -> Blend:
-    edges = (np.arange(size + 1) * _ratio(source, size)).clip(max=source)
-    low, high = edges[:-1], edges[1:]
-    taps = int((np.ceil(high) - np.floor(low)).max())
-    first = low.astype(np.int64).clip(max=source - taps)
-    pixels = first + np.arange(taps)[:, np.newaxis]
-    overlap = (np.minimum(pixels + 1, high) - np.maximum(pixels, low)).clip(min=0)
-    return Blend(first, overlap / (high - low))
+def bounds_of(blend: Blend) -> Bounds:
+    """A kernel's argument, for a blend that has a pitch."""
+    assert blend.pitch
+    (top, bottom), ignored = blend.pitch, 0
+    while blend.size > 2 << FRACTION_BITS + ignored:
+        ignored += 1
+    bounds = Bounds(top // bottom, top % bottom * (1 << FRACTION_BITS) // bottom, ignored)
+    numbers = bounds.whole, bounds.fraction, *blend.margins(bounds)
+    whole, fraction, low, high = map(kl.runtime, numbers)
+    return Bounds(whole, fraction, ignored, low, high)
 
 
-def growing_area(source: int, size: int) -> Blend:
-    """What "area" means on both axes once either of them grows."""
-    outputs = np.arange(size)
-    left = (outputs * _ratio(source, size)).astype(np.int64)
-    # OpenCV rounds to f32 first, so what is just short of 1 has the fractional part 0.
-    overlap = (outputs + 1 - (left + 1) * (size / source)).astype(np.float32)
-    return _pair(source, left, overlap.clip(min=0).astype(np.float64) % 1, "replicate")
-
-
-def _ratio(source: int, size: int) -> float:
-    return 1 / (size / source)  # OpenCV's rounding, which decides which pixel is the nearest
-
-
-def _pair(
-    source: int, left: NDArray[np.int64], fraction: NDArray[np.float64], border: str
-) -> Blend:
-    """Blend two neighbours. One outside gives its weight to the pixel that stands in for it."""
-    taps = min(source, 2)
-    first = left.clip(0, source - taps)
-    weights = np.zeros((taps, len(left)))
-    padded = np.pad(np.arange(source), 1, "reflect" if border == "reflect101" else "edge")
-    for pixel, weight in ((left, 1 - fraction), (left + 1, fraction)):
-        found = padded[pixel + 1]
-        if border == "constant":
-            weight = weight * (found == pixel)
-        weights[found - first, np.arange(len(left))] += weight
-    return Blend(first, weights)
+def _with_integers(formula: Any, convert: Callable[[int], Any]) -> Any:
+    if hasattr(formula, "_fields"):
+        return type(formula)(*(_with_integers(field, convert) for field in formula))
+    is_size = isinstance(formula, int) and not isinstance(formula, bool)
+    return convert(formula) if is_size else formula

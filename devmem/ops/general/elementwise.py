@@ -22,6 +22,7 @@ from devmem.launch.traits import Halving, Makes
 from devmem.memory.tensor import Tensor
 from devmem.ops.checks import TensorLike, check_tensor
 from devmem.spec import Dtype, checked_dtype
+from devmem_shaders.sizes import same
 
 Operand: TypeAlias = TensorLike | float
 
@@ -67,7 +68,7 @@ def evaluate(expression: Expression) -> Tensor:
     tensors = expression.tensors
     shape = broadcast_shapes(*(tensor.shape for tensor in tensors))
     # The result keeps its operands' layout, so that a program transposes only at its ends.
-    layouts = (layout_of(x) for x in tensors if x.shape == shape)
+    layouts = (layout_of(x) for x in tensors if same(x.shape, shape))
     out = new_result(shape, expression.dtype, next(filter(None, layouts), None))
     assign(out, expression)
     return out

@@ -31,7 +31,7 @@ from devmem_shaders.kernels.lines import (
     reduce_lines,
     scan_lines,
 )
-from devmem_shaders.sizes import ceil_divide
+from devmem_shaders.sizes import ceil_divide, example, is_multiple, larger, same, varies, within
 
 _MOST_STEPS = 512
 """Terms that one lane sums in turn. More would lose accuracy, and exceed a loop budget."""
@@ -53,10 +53,10 @@ class Lines:
         kept = _merged_part(tensors, [axis for axis in order if axis not in axes])
         runs = _merged_part(tensors, [axis for axis in order if axis in axes])
         (self.length,), (*self.outer, self.count) = runs[0].shape, kept[0].shape
-        step, between = abs(runs[0].strides[0]), abs(kept[0].strides[-1])
-        along = self.count == 1 or 0 < step < between
-        self.team = _team(self, along, shared, bindable_lanes(runs if along else kept, -1))
-        self._bindable = bindable_lanes(runs, 0)
+        step, between = runs[0].strides[0], kept[0].strides[-1]
+        closer = 0 < abs(example(step)) < abs(example(between))
+        along = same(self.count, 1) or closer or (same(step, 1) and varies(between))
+        self.team, self._runs = _team(self, along, shared, runs if along else kept), runs
         self.views = []
         for lines, run in zip(kept, runs, strict=True):
             at = lines.ndim - (not along)
@@ -72,7 +72,7 @@ class Lines:
     @property
     def longest(self) -> int:
         """The most of a line that one team may take."""
-        return min(self.team.stride * _MOST_STEPS, max(self._bindable, 4))
+        return max(bindable_lanes(self._runs, 0, self.team.stride * _MOST_STEPS), 4)
 
     @property
     def span(self) -> int:
@@ -80,31 +80,43 @@ class Lines:
         team = self.team
         if target().serial or target().emulated:  # few cores, and launches are costly
             return self.longest
-        invocations = prod(self.outer) * self.blocks * (team.group or 1)
-        steps = ceil_divide(self.length, team.stride)
+        invocations = example(prod(self.outer) * self.blocks) * (team.group or 1)
+        steps = ceil_divide(example(self.length), team.stride)
         wanted = steps * invocations // _enough_invocations()
         return min(team.stride * max(wanted & -4, _FEWEST_STEPS), self.longest)
+
+    def parts(self, span: int, *, first_pass: bool) -> int:
+        """How many spans a line has, and at least one.
+
+        Across lines, a span is short. So that a varying length need not stay on one side of it,
+        the first pass always leaves the rest to a second.
+        """
+        length = self.length
+        if (first_pass and varies(length) and not self.team.along) or not within(length, span):
+            return larger(ceil_divide(length, span), 1)
+        return 1
 
     def shortened(self, x: Tensor, length: int) -> Tensor:
         """One of the views, with lines of another length."""
         return view(x, resized(x.shape, x.ndim - 1 - (not self.team.along), length), x.strides)
 
 
-def _team(lines: Lines, along: bool, shared: bool, most_lanes: int) -> LineTeam:
+def _team(lines: Lines, along: bool, shared: bool, vectors: Sequence[Tensor]) -> LineTeam:
     machine = target()
     extent, lanes = lines.length if along else lines.count, machine.lanes()
     if machine.serial and (shared or not along):
         # Several registers at once hide the latency of a sum.
-        lanes *= next((k for k in (4, 2) if extent >= k * lanes * (2 if along else 1)), 1)
-    lanes = vector_lanes(extent, min(lanes, most_lanes))
-    alone = LineTeam(along, lanes, extent % lanes != 0)
+        typical = 4 * lanes if varies(extent) else extent
+        lanes *= next((k for k in (4, 2) if typical >= k * lanes * (2 if along else 1)), 1)
+    lanes = vector_lanes(extent, bindable_lanes(vectors, -1, lanes))
+    alone = LineTeam(along, lanes, not is_multiple(extent, lanes))
     if machine.serial or machine.emulated or not shared:
         return alone
     size = min(_GROUP_SIZE, machine.group_size) if machine.group_size > 1 else _GROUP_SIZE
     members = vector_lanes(ceil_divide(lines.length, alone.stride) // 4, size)
     if not along:
         blocks = ceil_divide(lines.count, lanes)
-        crowded = prod(lines.outer) * blocks >= _enough_invocations()
+        crowded = example(prod(lines.outer) * blocks) >= _enough_invocations()
         members = 1 if crowded else min(members, size // vector_lanes(blocks, 8))
     return alone._replace(members=members, teams=size // members) if members > 1 else alone
 
@@ -127,7 +139,7 @@ def innermost_run(tensors: Sequence[Tensor], axes: Sequence[int]) -> list[int]:
 
 def _fits_a_binding(tensors: Sequence[Tensor], axes: Sequence[int]) -> bool:
     """Whether a binding holds the few neighbours that a team needs at least."""
-    return all(bindable_lanes(tensors, axis) >= 4 for axis in axes)
+    return all(bindable_lanes(tensors, axis, 4) == 4 for axis in axes)
 
 
 def _with_fastest_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -148,37 +160,39 @@ def reduce_into(
     shape: Shape,
     axes: Sequence[int],
     reduction: Reduction,
+    first_pass: bool = True,
 ) -> None:
     """Inside an operator: reduce `axes` of x, which has this shape, and store through the epilogue.
 
     `views` are the epilogue's, with extent 1 on those axes.
     """
-    if views[0].size == 0:
+    if same(views[0].size, 0):
         return
     x = x.rearranged(lambda each: _with_fastest_axes(broadcast(each, shape), axes))
     sources = x.tensors
     run = innermost_run(sources, axes)
     if len(run) == len(axes) and len(sources) + len(views) <= target().bindings:
         lines = Lines([*sources, *(broadcast(each, shape) for each in views)], run)
-        if lines.length <= lines.span:
+        if same(lines.parts(lines.span, first_pass=first_pass), 1):
             results = lines.views[len(sources) :]
-            _launch_reduction(lines, results, epilogue, x, reduction, lines.span)
+            _launch_reduction(lines, results, epilogue, x, reduction, lines.span, 1)
             return
-    span = Lines(sources, run).span
-    partial = reduce_parts(x, shape, run, reduction, span)
-    reduce_into(views, epilogue, Expression.of(partial), partial.shape, axes, reduction)
+    lines = Lines(sources, run)
+    parts = lines.parts(lines.span, first_pass=first_pass)
+    partial = reduce_parts(x, shape, run, reduction, lines.span, parts)
+    reduce_into(views, epilogue, Expression.of(partial), partial.shape, axes, reduction, False)
 
 
 def reduce_parts(
-    x: Expression, shape: Shape, run: Sequence[int], reduction: Reduction, span: int
+    x: Expression, shape: Shape, run: Sequence[int], reduction: Reduction, span: int, parts: int
 ) -> Tensor:
     """Reduce each `span` elements of a run of axes. The results lie along its last axis."""
     sources = [broadcast(tensor, shape) for tensor in x.tensors]
-    parts = max(1, ceil_divide(prod(shape[k] for k in run), span))
     partial_shape = resized(without(shape, run, keepdims=True), run[-1], parts) if run else shape
     partial = empty(partial_shape, sum_dtype(x.dtype), memory_order(sources[0]))
     lines = Lines([*sources, _stretched(partial, shape, run)], run)
-    _launch_reduction(lines, lines.views[-1:], Expression.result(partial.dtype), x, reduction, span)
+    unchanged = Expression.result(partial.dtype)
+    _launch_reduction(lines, lines.views[-1:], unchanged, x, reduction, span, parts)
     return partial
 
 
@@ -197,8 +211,8 @@ def _launch_reduction(
     x: Expression,
     reduction: Reduction,
     span: int,
+    parts: int,
 ) -> None:
-    parts = max(1, ceil_divide(lines.length, span))
     views = [lines.shortened(each, parts) for each in views]
     grid = (*lines.outer, parts, lines.blocks)
     wrap = passing(lines.views, len(grid), 3 + x.numbers + epilogue.numbers)
@@ -209,7 +223,7 @@ def _launch_reduction(
 
 def scan_into(out: Tensor, x: Tensor, axis: int, reduction: Reduction = SUM) -> None:
     """Inside an operator: running sums. Long lines first get the sum at the end of each span."""
-    if out.size == 0:
+    if same(out.size, 0):
         return
     if not _fits_a_binding([x, out], [axis]):
         order = sorted(memory_order(out), key=lambda each: each == axis)
@@ -219,9 +233,9 @@ def scan_into(out: Tensor, x: Tensor, axis: int, reduction: Reduction = SUM) -> 
         return
     lines, totals = Lines([x, out], [axis], shared=False), None
     span = lines.span
-    parts = ceil_divide(lines.length, span)
-    if parts > 1:
-        sums = reduce_parts(Expression.of(x), x.shape, [axis], reduction, span)
+    parts = lines.parts(span, first_pass=False)
+    if not same(parts, 1):
+        sums = reduce_parts(Expression.of(x), x.shape, [axis], reduction, span, parts)
         running = empty(sums.shape, sums.dtype, memory_order(sums))
         scan_into(running, sums, axis, reduction)
         lines = Lines([x, out, _stretched(running, x.shape, [axis])], [axis], shared=False)
@@ -242,12 +256,12 @@ def normalize(
     """Inside an operator: one launch if the lines are short, else one more for each statistic."""
     epilogue = epilogue or Expression.result(x.dtype)
     out = empty(x.shape, epilogue.dtype, layout_of(x))
-    if out.size == 0:
+    if same(out.size, 0):
         return out
     tensors = [x, *epilogue.views(out)]
     if len(innermost_run(tensors, axes)) == len(axes):
         lines = Lines(tensors, axes)
-        if lines.length <= lines.longest and _fits_a_binding(tensors, axes):
+        if within(lines.length, lines.longest) and _fits_a_binding(tensors, axes):
             grid = (*lines.outer, lines.blocks)
             wrap = passing(lines.views, len(grid), 3 + epilogue.numbers)
             output = epilogue.output(lines.views[1:], wrap)
@@ -256,7 +270,7 @@ def normalize(
             team = lines.team
             launch(normalize_lines, grid, output, normalization, team, *sizes, group=team.group)
             return out
-    known: list[Tensor | float] = [float(prod(x.shape[axis] for axis in axes)), parameter]
+    known: list[Tensor | float] = [prod(x.shape[axis] for axis in axes), parameter]
     for reduction, term in normalization.statistics:
         statistic = empty(without(x.shape, axes, keepdims=True), "float32", layout_of(x))
         terms = Expression.of(x).then(term, *known)

@@ -17,6 +17,7 @@ from devmem.launch.traits import Arguments, Halving, Makes
 from devmem.memory.tensor import Tensor
 from devmem.ops.checks import FLOATS, NUMBERS, axes_of, axis_of, check_tensor
 from devmem.ops.general.lines import reduce_into, scan_into
+from devmem.ops.general.views import indices_of
 from devmem_shaders.kernels.formula import Apply
 from devmem_shaders.kernels.lines import MAXIMUM, MINIMUM, PRODUCT, SUM, Reduction, index_if_equal
 
@@ -122,7 +123,7 @@ def reduce(
 ) -> Tensor:
     terms, total = Expression.of(x), Expression.result(x.dtype)
     if name == "mean":
-        total = total.then("divide", float(math.prod(x.shape[axis] for axis in axes)))
+        total = total.then("divide", math.prod(x.shape[axis] for axis in axes))
     if x.dtype.kind == "b":
         terms, total = terms.cast(np.dtype("uint8")), total.cast(x.dtype)
     epilogue = total if epilogue is None else epilogue.inline(None, total)
@@ -176,9 +177,13 @@ def locate(x: Tensor, reduction: Reduction, axis: int, keepdims: bool, last: boo
 @operator(reads=lambda use: across(use, "a running sum", (use.arguments["axis"],)))
 def _cumsum(x: Tensor, axis: int, exclusive: bool, reverse: bool, reduction: Reduction) -> Tensor:
     out = empty(x.shape, x.dtype, layout_of(x))
-    order = range(x.shape[axis])[:: -1 if reverse else 1]
+
+    def part(whole: Tensor, *bounds: int | None) -> Tensor:
+        return narrowed(whole, axis, indices_of(slice(*bounds), whole.shape[axis]))
+
+    written, read = (part(each, None, None, -1 if reverse else 1) for each in (out, x))
     if exclusive:
-        assign(narrowed(out, axis, order[:1]), Expression.number("", reduction.neutral, x.dtype))
-    written, read = (order[1:], order[:-1]) if exclusive else (order, order)
-    scan_into(narrowed(out, axis, written), narrowed(x, axis, read), axis, reduction)
+        assign(part(written, 1), Expression.number("", reduction.neutral, x.dtype))
+        written, read = part(written, 1, None), part(read, -1)
+    scan_into(written, read, axis, reduction)
     return out

@@ -1,14 +1,14 @@
-"""Resizing, as ONNX defines it. The host tabulates each axis's indices and weights."""
+"""Resizing, as ONNX defines it. Each axis has a table of indices and weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
-from math import prod
-from typing import Any
+from math import ceil, prod
+from typing import Any, TypeAlias, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
-from devmem.errors import InvalidArgument, ShapeError
+import devmem_shaders as kl
+from devmem.errors import InvalidArgument, LimitExceeded, ShapeError
 from devmem.launch.assignment import in_memory_order, sweep_of
 from devmem.launch.expression import passing
 from devmem.launch.layout import (
@@ -23,7 +23,7 @@ from devmem.launch.layout import (
     view,
 )
 from devmem.launch.operator import operator
-from devmem.launch.primitives import constant, empty, launch, new_result, target
+from devmem.launch.primitives import empty, launch, new_result, target
 from devmem.launch.reads import Reads, Use, not_local, resampled, unknown
 from devmem.launch.traits import Arguments, Halving, Makes, ignoring, is_ordinary
 from devmem.memory.tensor import Tensor
@@ -37,29 +37,34 @@ from devmem.ops.checks import (
     real,
     with_host_options,
 )
-from devmem.ops.general.arithmetic import where
-from devmem.ops.general.blends import Blend, copying, filtered
+from devmem.ops.general.arithmetic import not_equal, where
+from devmem.ops.general.blends import Blend, Ratio, Table, blend_of, bounds_of
+from devmem.ops.general.slide import MOST_TAPS
 from devmem.spec import checked_shape
+from devmem_shaders.kernels.blends import ROUNDINGS, Filtered, Inside, Places, Rounded
 from devmem_shaders.kernels.indexing import resample
+from devmem_shaders.sizes import (
+    at_most,
+    ceil_divide,
+    example,
+    larger,
+    pinned,
+    power_of_two_above,
+    same,
+    varies,
+    within,
+)
 
-Array = NDArray[Any]
+Scale: TypeAlias = float | Fraction | Ratio
 _COORDINATES = (
     "half_pixel",
     "half_pixel_symmetric",
     "pytorch_half_pixel",
     "align_corners",
     "asymmetric",
+    "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 )
-_ROUNDINGS: dict[str, Callable[[Array, int, float], Array]] = {
-    "round_prefer_floor": lambda n, d, tie: -((d - 2 * n + tie) // (2 * d)),
-    "round_prefer_ceil": lambda n, d, tie: (2 * n + d + tie) // (2 * d),
-    "floor": lambda n, d, tie: n // d,
-    "ceil": lambda n, d, tie: -(-n // d),
-}
-"""How to round a position n / d. One within tie / 2 of a half counts as that half."""
-_TIE = 2e-6
-"""For positions in floats, as in ONNX Runtime."""
 _LONGEST_IN_F32 = 1 << 23
 """On a longer axis, an f32 cannot name the centre of each element."""
 
@@ -94,7 +99,7 @@ def resize(
     x: Tensor,
     sizes: Sequence[int] | None = None,
     *,
-    scales: Sequence[float | Fraction] | None = None,
+    scales: Sequence[Scale] | None = None,
     axes: Sequence[int] | None = None,
     mode: str = "nearest",
     coordinates: str = "half_pixel",
@@ -115,7 +120,7 @@ def resize(
     """
     one_of("resize: mode", mode, ("nearest", "linear", "cubic"))
     one_of("resize: coordinates", coordinates, _COORDINATES)
-    rounding = _ROUNDINGS[one_of("resize: nearest_mode", nearest_mode, _ROUNDINGS)]
+    one_of("resize: nearest_mode", nearest_mode, ROUNDINGS)
     sharpness = real("resize: cubic_coeff_a", cubic_coeff_a) if mode == "cubic" else None
     check_tensor("resize: x", x, dtypes=() if mode == "nearest" else FLOATS)
     if sizes is None and scales is None:
@@ -125,41 +130,44 @@ def resize(
     extents, count = [x.shape[axis] for axis in axes], len(axes)
     if scales is not None:
         scales = _reals("scales", scales, count)
-        if any(np.float32(float(scale)) <= 0 for scale in scales):
+        if any(not isinstance(each, Ratio) and np.float32(float(each)) <= 0 for each in scales):
             raise InvalidArgument(f"resize: scales must be positive, not {scales}.")
     if sizes is None:
         sizes = [scaled_extent(n, scale) for n, scale in zip(extents, scales or (), strict=True)]
     sizes = integers("resize: sizes", sizes, count, least=0)
     shape = checked_shape([sizes[axes.index(k)] if k in axes else n for k, n in enumerate(x.shape)])
-    if prod(shape) == 0:
+    changing = [(n, size) for n, size in zip(extents, sizes, strict=True) if not same(n, size)]
+    if same(prod(shape), 0) or any(size == 0 for _, size in changing):
         return empty(shape, x.dtype)
-    if x.size == 0:
+    if any(n == 0 for n, _ in changing):
         raise ShapeError(f"resize: cannot make the shape {shape} of the empty shape {x.shape}.")
     crops = [0.0] * count + [1.0] * count if roi is None else _reals("roi", roi, 2 * count)
 
-    blends, masks = {}, []
+    blends, masks = {}, {}
     for k, (axis, extent, size) in enumerate(zip(axes, extents, sizes, strict=True)):
-        scale = scales[k] if scales else Fraction(size, extent)
-        numerators, denominator = _positions(coordinates, extent, size, scale, *crops[k::count])
-        at = numerators / denominator
-        if coordinates == "tf_crop_and_resize":
-            masks.append((axis, (at >= 0) & (at <= extent - 1)))
-        at = np.clip(at, -1, extent)
+        scale = scales[k] if scales else Ratio(size, extent)
+        places = _places(coordinates, extent, size, scale, *map(float, crops[k::count]))
+        if _stays(places, accidentally=mode != "nearest"):
+            continue
+        pitch = _pitch(places)
+        if places.coordinates == "tf_crop_and_resize":
+            masks[axis] = blend_of(Inside(places), size, 0, None)
         if mode == "nearest":
-            nearest = rounding(numerators, denominator, _TIE if numerators.dtype.kind == "f" else 0)
-            blends[axis] = copying(np.clip(nearest, 0, extent - 1))
-        elif size != extent or (at != np.arange(size)).any():
-            stretch = min(float(scale), 1) if antialias else 1
-            blends[axis] = filtered(at, extent, stretch, sharpness, exclude_outside)
+            blends[axis] = blend_of(Rounded(places, nearest_mode), size, 0, pitch)
+        else:
+            formula = _filter(places, scale if antialias else 1, sharpness, bool(exclude_outside))
+            blends[axis] = blend_of(formula, size, 2 * formula.reach, pitch)
     result = _resample_all(x, blends)
-    for axis, inside in masks:
-        if not inside.all():
-            mask = constant(inside.reshape(-1, *[1] * (x.ndim - axis - 1)))
-            result = where(mask, result, extrapolation_value)
+    for axis, inside in masks.items():
+        if not (isinstance(inside, Table) and inside.first.all()):
+            mask = expanded(picked(inside.on_device(), 0, 0), range(1, x.ndim - axis))
+            result = where(not_equal(mask, 0), result, extrapolation_value)
     return result
 
 
 def _reals(what: str, values: Any, count: int) -> list[Any]:
+    if isinstance(values, list) and [*map(type, values)] == [Ratio] * count:
+        return [*values]
     numbers: list[Any] = [
         value if isinstance(value, Fraction) else real(f"resize: {what}", value)
         for value in np.array(values, object).flat
@@ -169,90 +177,130 @@ def _reals(what: str, values: Any, count: int) -> list[Any]:
     return numbers
 
 
-def _float_type(length: float) -> Any:
-    return np.float32 if length <= _LONGEST_IN_F32 else np.float64
+def scaled_extent(extent: int, scale: Scale) -> int:
+    if isinstance(scale, Fraction | Ratio):
+        return extent * scale.numerator // scale.denominator
+    top, bottom = max(scale, 1).as_integer_ratio()
+    in_f32 = extent <= _LONGEST_IN_F32 * bottom // top
+    factor = np.float32(scale) if in_f32 else np.float64(scale)
+    top, bottom = factor.as_integer_ratio()
+    if varies(extent) and top < 256 and within(extent, (2**24 if in_f32 else 2**53) // max(top, 1)):
+        return extent * top // bottom  # the product is exact
+    if varies(extent) and in_f32:
+        # A product that is within half a unit in the last place of a whole number rounds to it.
+        half_unit = power_of_two_above(extent * top // bottom, 24)
+        return (extent * top * 2**25 // bottom + half_unit) // 2**25
+    return int(pinned(extent) * factor)
 
 
-def scaled_extent(extent: int, scale: float | Fraction) -> int:
-    if isinstance(scale, Fraction):
-        return int(extent * scale)
-    return int(extent * _float_type(extent * max(scale, 1))(scale))
+def _places(
+    coordinates: str, extent: int, size: int, scale: Scale, start: float, end: float
+) -> Places:
+    cropped = coordinates == "tf_crop_and_resize"
+    if cropped and (start, end) == (0, 1) and (same(size, extent) or size > 1):
+        coordinates, cropped = "align_corners", False
+    if size > 2**30 or extent > 2**30:  # a kernel's numerators and bounds would overflow
+        size, extent = pinned(size), pinned(extent)
+    if coordinates == "align_corners" and not isinstance(scale, Fraction | Ratio):
+        scale = Ratio(size, extent)
+    if isinstance(scale, Fraction | Ratio):
+        outputs, inputs = Ratio(scale.numerator, scale.denominator).reduced()
+        if not cropped and outputs < 2**31 and inputs < 2**31:
+            return Places(coordinates, extent, size, outputs, inputs, None, (0.0, 1.0), False)
+        scale = 1.0 if cropped else outputs / inputs
+    in_f32 = extent <= _LONGEST_IN_F32 and size <= _LONGEST_IN_F32
+    return Places(coordinates, extent, size, 1, 1, float(scale), (start, end), in_f32)
 
 
-def _positions(
-    coordinates: str, extent: int, size: int, scale: float | Fraction, start: float, end: float
-) -> tuple[Array, int]:
-    """Where each output lies in the input: numerators, and their denominator."""
-    index = np.arange(size, dtype=np.int64)
-    whole = coordinates == "tf_crop_and_resize" and (start, end) == (0, 1) and size > 1
-    if coordinates == "align_corners" or whole:
-        return index * (extent - 1), max(size - 1, 1)
-    if coordinates == "pytorch_half_pixel" and size == 1:
-        return index, 1
-    outputs, inputs = scale.as_integer_ratio()
-    exact = isinstance(scale, Fraction) and max(outputs, inputs) < 2**31
-    if coordinates == "tf_crop_and_resize" or not exact:
-        at = _float_positions(coordinates, extent, size, float(scale), start, end)
-        return np.clip(at.astype(np.float64), -1, extent), 1
-    if coordinates == "asymmetric":
-        return index * inputs, outputs
-    shift = extent * outputs - size * inputs if coordinates == "half_pixel_symmetric" else 0
-    return shift + (2 * index + 1) * inputs - outputs, 2 * outputs
+def _stays(places: Places, *, accidentally: bool) -> bool:
+    """Whether each output lies on the input of its index.
+
+    A filter would still spread infinities, so for it even sizes that `accidentally` agree count.
+    """
+    coordinates, extent, size, outputs, inputs, scale, *_ = places
+    if not varies(extent) and not varies(size) and not varies(outputs) and not varies(inputs):
+        index = np.arange(size if size == extent else 0)
+        return size == extent and np.array_equal(places.at(index), index)
+    if coordinates.startswith("tf_") or scale not in (None, 1):
+        return False
+    sizes = [size] if coordinates == "align_corners" else [size, outputs]
+    others = [extent, inputs][: len(sizes)]
+    return same(sizes, others) or (accidentally and sizes == others)
 
 
-def _float_positions(coordinates: str, extent: int, size: int, *numbers: float) -> Array:
-    """Each step rounds as in ONNX Runtime, since that decides which element is the nearest."""
-    number = _float_type(max(extent, size))
-    index, (scale, start, end) = np.arange(size, dtype=number), map(number, numbers)
-    if coordinates == "asymmetric":
-        at = index / scale
-    elif coordinates == "tf_crop_and_resize" and size == 1:
-        at = index + (start + end) / 2 * (extent - 1)
-    elif coordinates == "tf_crop_and_resize":
-        at = start * (extent - 1) + index * (end - start) * (extent - 1) / (size - 1)
-    elif coordinates == "half_pixel_symmetric":
-        shift = number(extent / 2) * (1 - size / (scale * extent))
-        at = shift + (index.astype(np.float64) + 0.5) / scale - 0.5
+def _pitch(places: Places) -> Ratio | None:
+    """None for a crop, and for a scale that does not fit the sizes."""
+    coordinates, extent, size, outputs, inputs, scale, _, in_f32 = places
+    if coordinates == "align_corners":
+        return Ratio(extent - 1, larger(size - 1, 1))
+    if coordinates == "tf_crop_and_resize":
+        return None
+    if scale is not None:
+        outputs, inputs = (float(np.float32(scale)) if in_f32 else scale).as_integer_ratio()
+        if inputs > 2**40 or outputs > 2**40 or not same(size, scaled_extent(extent, scale)):
+            return None
+    elif not (same((size, extent), (outputs, inputs)) or same(size, extent * outputs // inputs)):
+        return None
+    return Ratio(inputs, outputs)
+
+
+def _filter(places: Places, scale: Scale, a: float | None, exclude_outside: bool) -> Filtered:
+    """A scale below 1 widens the filter."""
+    radius, stretch = 1 if a is None else 2, None
+    if isinstance(scale, Ratio) and any(map(varies, scale)):
+        reach = larger(ceil_divide(radius * scale.denominator, scale.numerator), radius)
+        places = places._replace(outputs=scale.numerator, inputs=scale.denominator)
     else:
-        at = (index + 0.5) / scale - 0.5
-    return np.asarray(at, number)
+        stretch = min(
+            float(Fraction(*map(pinned, scale)) if isinstance(scale, Ratio) else scale), 1.0
+        )
+        reach = ceil(radius / stretch)
+    if 2 * reach > MOST_TAPS:
+        raise LimitExceeded(f"resize: a filter has at most {MOST_TAPS:,} taps, not {2 * reach:,}.")
+    return Filtered(places, reach, stretch, a, exclude_outside)
 
 
 def _resample_all(x: Tensor, blends: dict[int, Blend]) -> Tensor:
     """Two axes share a pass if they have few taps. Those that shrink most go first."""
     dtype, order = x.dtype, memory_order(x)
-    axes = [k for k, blend in blends.items() if blend.changes(x.shape[k])]
-    axes.sort(key=lambda k: (len(blends[k].first) / x.shape[k], -order.index(k)))
+    axes = [k for k, blend in blends.items() if not _copies(blend, x.shape[k])]
+    growth = {k: example(blends[k].size) / max(example(x.shape[k]), 1) for k in axes}
+    axes.sort(key=lambda k: (growth[k], -order.index(k)))
     while axes:
-        taps = prod(max(blends[k].taps, 1) for k in axes[:2])
+        taps = prod(larger(blends[k].taps, 1) for k in axes[:2])
         gathers = order[-1] in axes[:2]  # lane by lane, for each tap
-        together = 2 if taps <= (1 if gathers else 4) else 1
+        together = 2 if at_most(taps, 1 if gathers else 4) else 1
         chosen, axes = {k: blends[k] for k in order if k in axes[:together]}, axes[together:]
-        shape = [len(chosen[k].first) if k in chosen else n for k, n in enumerate(x.shape)]
-        stored = "float32" if axes and taps > 1 else dtype
+        shape = [chosen[k].size if k in chosen else n for k, n in enumerate(x.shape)]
+        stored = "float32" if axes and not same(taps, 1) else dtype
         out = (empty if axes else new_result)(shape, stored, layout_of(x))
         _resample(out, x, chosen)
         x = out
     return x
 
 
+def _copies(blend: Blend, extent: int) -> bool:
+    fits = isinstance(blend, Table) and not blend.taps and same(blend.size, extent)
+    return fits and np.array_equal(blend.on_host().first, range(blend.size))
+
+
 def _resample(out: Tensor, x: Tensor, blends: dict[int, Blend]) -> None:
     """`blends` are by axis, from the slowest in memory."""
     axis, *_ = axes = list(blends)
-    first, weights = blends[axis]
-    if x.shape[axis] > bindable_extent(x, axis) and len(first) > 1:
-        # The device cannot know what a table holds, so each half is given only what it reads.
+    if not blends[axis].pitch and x.shape[axis] > bindable_extent(x, axis) and out.shape[axis] > 1:
+        # The device cannot know what this table holds, so each half is given only what it reads.
+        first, weights, _ = blends[axis].on_host()
         for half in (range(len(first) // 2), range(len(first) // 2, len(first))):
             reach = first[half].min(), first[half].max() + max(len(weights) - 1, 0)
             low, high = np.clip(reach, 0, x.shape[axis] - 1)
-            part = Blend(first[half] - low, weights[:, half])
+            part = Table(first[half] - low, weights[:, half], None)
             source = narrowed(x, axis, range(int(low), int(high) + 1))
             _resample(narrowed(out, axis, half), source, blends | {axis: part})
         return
-    uploaded = [constant(blend.table()) for blend in blends.values()]
+    tables = [blend.on_device() for blend in blends.values()]
     lookups = [
         broadcast(expanded(picked(rows, 0, 0), range(1, out.ndim - k)), out.shape)
-        for k, rows in zip(axes, uploaded, strict=True)
+        for k, rows in zip(axes, tables, strict=True)
     ]
     rest = view(x, out.shape, [0 if k in axes else step for k, step in enumerate(x.strides)])
     out, source, *lookups = in_memory_order([out, rest, *lookups])
@@ -260,18 +308,32 @@ def _resample(out: Tensor, x: Tensor, blends: dict[int, Blend]) -> None:
         source = stacked(source, x.shape[k], x.strides[k])
     lookups = [
         stacked(lookup, rows.shape[0], rows.strides[0])
-        for lookup, rows in zip(lookups, uploaded, strict=True)
+        for lookup, rows in zip(lookups, tables, strict=True)
     ]
+    # Along vectors, bounds take time, and are of use only for an axis beyond one binding.
+    bounds = tuple(
+        bounds_of(blend)
+        if blend.pitch and (same(table.strides[-1], 0) or x.shape[k] > bindable_extent(x, k))
+        else None
+        for (k, blend), table in zip(blends.items(), lookups, strict=True)
+    )
     grid, sweep = sweep_of([out, source], long_loops=True)
-    wrap = passing([out, source, *lookups], len(grid), 4)
-    taps = tuple(max(blend.taps, 1) for blend in blends.values())
-    along_vectors = lookups[-1].strides[-1] == x.strides[axes[-1]] == 1 and sweep.lanes > 1
+    wrap = passing([out, source, *lookups], len(grid), 4 + 5 * len(axes))
+    taps = tuple(kl.shaped(larger(blend.taps, 1)) for blend in blends.values())
+    along_vectors = same((lookups[-1].strides[-1], x.strides[axes[-1]]), (1, 1)) and sweep.lanes > 1
     permutes = along_vectors and target().serial and x.dtype.kind != "b"
-    nearby = permutes and _lies_nearby(blends[axes[-1]].first, sweep.lanes)
-    launch(resample, grid, wrap(out), wrap(source), tuple(map(wrap, lookups)), taps, sweep, nearby)
+    nearby = permutes and _lies_nearby(blends[axes[-1]], sweep.lanes)
+    operands = wrap(out), wrap(source), tuple(map(wrap, lookups))
+    launch(resample, grid, *operands, bounds, taps, sweep, nearby)
 
 
-def _lies_nearby(indices: Array, lanes: int) -> bool:
-    """Whether each vector of them starts with its lowest, and spans less than a vector."""
-    distances = indices - indices[::lanes].repeat(lanes)[: len(indices)]
-    return bool(distances.min() >= 0 and distances.max() < lanes)
+def _lies_nearby(blend: Blend, lanes: int) -> bool:
+    """Whether each vector of its indices starts with its lowest, and spans less than a vector."""
+    if isinstance(blend, Table):
+        distances = blend.first - blend.first[::lanes].repeat(lanes)[: blend.size]
+        return bool(distances.min() >= 0 and distances.max() < lanes)
+    if not blend.pitch:
+        return False
+    # Floats may stretch a step, but not half a step to more than a whole one.
+    exact = cast(Rounded | Filtered, blend.formula).places.scale is None
+    return within(blend.pitch.numerator * (1 if exact else 2), blend.pitch.denominator)

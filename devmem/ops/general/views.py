@@ -1,6 +1,7 @@
 """Operators that only rearrange. Inside a program they move no data unless they must."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from fractions import Fraction
 from itertools import pairwise
 from math import prod
@@ -10,16 +11,26 @@ import numpy as np
 
 from devmem.errors import InvalidArgument, OutOfRange, ShapeError
 from devmem.launch.assignment import copy
-from devmem.launch.layout import broadcast, expanded, narrowed, permuted, picked, reshaped, view
+from devmem.launch.layout import (
+    Indices,
+    broadcast,
+    expanded,
+    narrowed,
+    permuted,
+    picked,
+    reshaped,
+    view,
+)
 from devmem.launch.operator import operator
 from devmem.launch.reads import Reads, Use, broadcasting, not_local, unknown
 from devmem.launch.traits import Arguments, Makes, ignoring, making
 from devmem.memory.tensor import Tensor
-from devmem.ops.checks import axes_of, axis_of, check_tensor, integer, with_host_options
+from devmem.ops.checks import axes_of, axis_of, check_tensor, integer, whole, with_host_options
 from devmem.ops.general.shuffles import channels_last_order
 from devmem.spec import Shape, checked_shape, dense_strides
+from devmem_shaders.sizes import ceil_divide, larger, smaller, varies
 
-Part: TypeAlias = int | range | None
+Part: TypeAlias = int | Indices | None
 """What is taken of an axis. None adds one."""
 
 
@@ -60,9 +71,11 @@ def split(x: Tensor, sections: int | Sequence[int], axis: int = 0) -> list[Tenso
     axis = axis_of("split", axis, x.ndim)
     if not np.iterable(sections):
         count = integer("split: sections", sections, least=1)
-        if x.shape[axis] % count or count > max(x.shape[axis], 1):
+        if x.shape[axis] % count or count > larger(x.shape[axis], 1):
             raise ShapeError(f"split: an extent of {x.shape[axis]} has no {count} equal parts.")
-        sections = [x.shape[axis] // count * k for k in range(1, count)]
+        axes, each = _parts(x, ()), x.shape[axis] // count
+        parts = (Indices(k * each, each) for k in range(count))
+        return list(sliced(x, [(*axes[:axis], part, *axes[axis + 1 :]) for part in parts]))
     cuts = pairwise([None, *sections, None])
     return list(sliced(x, [_parts(x, (*[slice(None)] * axis, slice(*cut))) for cut in cuts]))
 
@@ -83,22 +96,42 @@ def _parts(x: Tensor, key: tuple[Any, ...]) -> tuple[Part, ...]:
 
 
 def _part(item: Any, extent: int) -> Part:
-    try:
-        if not isinstance(item, bool):
-            part: Part = range(extent)[item]
-            return part
-    except IndexError:
-        raise OutOfRange(f"The index {item} is outside an axis of extent {extent}.") from None
-    except (TypeError, ValueError):
-        pass
-    raise InvalidArgument(
-        f"Cannot index a tensor with {item!r}. Use integers, slices, None, `...` or ops.gather."
-    )
+    index = None
+    with suppress(TypeError, ValueError):
+        if isinstance(item, slice):
+            return indices_of(item, extent)
+        index = None if isinstance(item, bool) else whole(item)
+    if index is None:
+        raise InvalidArgument(
+            f"Cannot index a tensor with {item!r}. Use integers, slices, None, `...` or ops.gather."
+        )
+    if not -extent <= index < extent:
+        raise OutOfRange(f"The index {item} is outside an axis of extent {extent}.")
+    return index + extent if index < 0 else index
+
+
+def indices_of(part: slice, extent: int) -> Indices:
+    """What a slice takes of an axis. Whether it reaches an end of the axis is no condition."""
+    if not any(map(varies, (extent, part.start, part.stop))):
+        found = range(extent)[part]
+        return Indices(found.start, len(found), found.step)
+    step = range(0)[:: part.step].step
+
+    def place(index: Any, default: int) -> int:
+        if index is None:
+            return default
+        return whole(index) + (extent if index < 0 else 0)
+
+    if step > 0:
+        start, stop = larger(place(part.start, 0), 0), smaller(place(part.stop, extent), extent)
+        return Indices(start, larger(ceil_divide(stop - start, step), 0), step)
+    start, stop = smaller(place(part.start, extent), extent - 1), larger(place(part.stop, -1), -1)
+    return Indices(start, larger(ceil_divide(start - stop, -step), 0), step)
 
 
 def _starts_and_steps(arguments: Arguments) -> Arguments:
     selections = [
-        [(part.start, part.step) if isinstance(part, range) else part for part in parts]
+        [(part.start, part.step) if isinstance(part, Indices) else part for part in parts]
         for parts in arguments["selections"]
     ]
     return arguments | {"selections": selections}
@@ -123,7 +156,7 @@ def sliced(x: Tensor, selections: Sequence[Sequence[Part]]) -> list[Tensor]:
             axis = sum(not isinstance(earlier, int) for earlier in parts[:k])
             if part is None:
                 result = expanded(result, [axis])
-            elif isinstance(part, range):
+            elif isinstance(part, Indices):
                 result = narrowed(result, axis, part)
             else:
                 result = picked(result, axis, part)

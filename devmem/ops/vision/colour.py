@@ -2,26 +2,29 @@
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 from numpy.typing import DTypeLike
 
 import devmem_shaders as kl
 from devmem.errors import DtypeError, InvalidArgument, ShapeError
-from devmem.launch.layout import narrowed, view
+from devmem.launch.layout import Indices, narrowed, view
 from devmem.launch.operator import operator
 from devmem.launch.primitives import empty, launch, target
 from devmem.launch.reads import Reads, Use, in_filter, not_local
 from devmem.launch.traits import ignoring
 from devmem.memory.tensor import Tensor
 from devmem.ops.checks import FLOATS, dtype_among, integers, one_of, real
+from devmem.ops.general.blends import Ratio
 from devmem.ops.vision.images import channels_of, check_image, rows_argument
 from devmem.ops.vision.scaling import scale
 from devmem_shaders.kernels.vision.pixels import Grey, Normalised, convert_pixels
-from devmem_shaders.sizes import ceil_divide
+from devmem_shaders.sizes import ceil_divide, is_multiple, larger, same, smaller
 
 _ORDERS = {"rgb": (0, 1, 2), "bgr": (2, 1, 0)}
 _SERIAL_SPAN = 4096
+_FINEST_CROP = 1 << 20
 
 
 @operator(reads=lambda use: in_filter(use, 0))
@@ -76,7 +79,7 @@ def network_input(
     )
     if crop is not None:
         x = _centre(x, height, width, crop)
-    if x.shape[:2] != (height, width):
+    if not same(x.shape[:2], (height, width)):
         shrinks = x.shape[0] >= height and x.shape[1] >= width
         x = scale(x, (height, width), "area" if shrinks else "bilinear")
     out = empty((1, len(means), height, width), dtype)
@@ -109,12 +112,20 @@ def _numbers(name: str, values: Any) -> list[float]:
 
 
 def _centre(x: Tensor, height: int, width: int, crop: float) -> Tensor:
-    zoom = min(x.shape[0] / height, x.shape[1] / width) * crop
+    share = Fraction(float(crop)).limit_denominator(_FINEST_CROP)
+    zooms = Ratio(x.shape[0], height).reduced(), Ratio(x.shape[1], width).reduced()
     for axis, extent in enumerate((height, width)):
-        kept = max(round(extent * zoom), 1)
-        start = (x.shape[axis] - kept) // 2
-        x = narrowed(x, axis, range(start, start + kept))
+        fits = (_rounded(extent * n * share.numerator, d * share.denominator) for n, d in zooms)
+        kept = larger(smaller(*fits), 1)
+        x = narrowed(x, axis, Indices((x.shape[axis] - kept) // 2, kept))
     return x
+
+
+def _rounded(top: int, bottom: int) -> int:
+    """The nearest whole number to a quotient. Ties go to the even one."""
+    if is_multiple(top, bottom):
+        return top // bottom
+    return (2 * top + bottom - 1 + top // bottom % 2) // (2 * bottom)
 
 
 def _convert(x: Tensor, planes: list[Tensor], picks: tuple[int, ...], convert: Any) -> None:

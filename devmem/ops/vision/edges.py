@@ -17,7 +17,7 @@ from devmem.ops.vision.images import border_of, check_image, rows_argument
 from devmem.ops.vision.stencils import apply_stencil
 from devmem_shaders.kernels.vision import hysteresis
 from devmem_shaders.kernels.vision.canny import DIRECTION_BITS, CannyGradient, find_candidates
-from devmem_shaders.sizes import ceil_divide
+from devmem_shaders.sizes import ceil_divide, larger, same, smaller
 from devmem_shaders.types import ELEMENT_TYPES
 
 _OTHER_ITERATIONS = 16
@@ -112,17 +112,17 @@ def stages(bands: int, blocks: int, columns: int, budget: int | None) -> Iterato
     rest of a path thus consists of the new links in its region: at most one per column and seam.
     """
     width = blocks * columns
-    fan = max(bands, 2)
+    fan = larger(bands, 2)
     if budget is not None:
         deepest = (budget - _OTHER_ITERATIONS) // 2  # a link walks up from both its ends
-        fan = min(fan, (deepest - blocks) // width + 1)
-        if fan < 2:
+        fan = smaller(fan, (deepest - blocks) // width + 1)
+        if blocks + width > deepest:
             raise LimitExceeded(
                 f"canny: this device ends loops after {budget:,} iterations, which is enough for "
                 f"images up to {deepest // (columns + 1) * columns:,} pixels wide."
             )
     pitch = 1
-    while pitch < max(bands, 2):
+    while same(pitch, 1) or pitch < bands:
         boundaries = (bands - 1) // pitch
         yield Stage(pitch, fan, boundaries - boundaries // fan, blocks + (fan - 1) * width)
         pitch *= fan

@@ -15,6 +15,7 @@ from devmem.ops.vision.images import as_rows, border_of, check_image
 from devmem.ops.vision.stencils import apply_stencil
 from devmem_shaders.kernels.vision import flow
 from devmem_shaders.kernels.vision.stencil import Quotient
+from devmem_shaders.sizes import smaller
 
 _MOST_ITERATIONS = 1000
 _MOST_WINDOW_ELEMENTS = 12_000
@@ -51,14 +52,14 @@ def optical_flow(
         check_tensor(f"optical_flow: {name}", tensor, rank=2, dtypes=["float32"])
         check_shape(f"optical_flow: {name}", tensor, (points.shape[0], 2))
     window = _checked_window(window, channels)
-    levels = _useful_levels(levels, min(height, width), window)
+    levels = _useful_levels(levels, smaller(height, width), window)
     criteria = _criteria(iterations, epsilon, termination, min_eigenvalue)
     outside = border_of("optical_flow", border, border_value)
 
     grid = points.shape[:1]
     state = kl.general(empty((*grid, flow.STATE), "float32"))
     starts = (kl.general(dense(tensor)) for tensor in (points, guesses))
-    size = kl.runtime(float(height)), kl.runtime(float(width))
+    size = kl.runtime(height), kl.runtime(width)
     launch(flow.start_tracks, grid, *starts, state, size, levels)
     olds, news = (
         gaussian_pyramid(x, levels, border=border, border_value=border_value) for x in (old, new)

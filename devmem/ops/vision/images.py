@@ -15,6 +15,7 @@ from devmem.memory.tensor import Tensor
 from devmem.ops.checks import check_tensor, one_of
 from devmem.spec import Dtype
 from devmem_shaders.kernels.borders import Border
+from devmem_shaders.sizes import is_multiple, pinned, same
 
 BORDERS = ("reflect101", "replicate", "constant", "undefined")
 MAX_CHANNELS = 4
@@ -24,7 +25,7 @@ def check_image(name: str, x: Tensor, dtypes: Collection[str] = ("uint8",)) -> t
     """The height, width and channels of an (H, W) or (H, W, C) image."""
     check_tensor(f"{name}: the image", x, rank=(2, 3), dtypes=dtypes)
     height, width, channels = *x.shape[:2], channels_of(x)
-    if x.size == 0:
+    if 0 in x.shape:
         raise ShapeError(f"{name}: the image is empty: its shape is {x.shape}.")
     if channels > MAX_CHANNELS:
         raise ShapeError(
@@ -35,7 +36,7 @@ def check_image(name: str, x: Tensor, dtypes: Collection[str] = ("uint8",)) -> t
 
 
 def channels_of(x: Tensor) -> int:
-    return math.prod(x.shape[2:])
+    return pinned(math.prod(x.shape[2:]))
 
 
 def check_border(name: str, border: str, value: Any, dtype: Dtype) -> float | None:
@@ -62,9 +63,9 @@ def border_of(name: str, border: str, value: Any) -> Border:
 
 def as_rows(x: Tensor) -> Tensor:
     """The image as a matrix with dense rows. It is copied only if its layout allows no view."""
-    shape = x.shape[0], x.size // x.shape[0]
+    shape = x.shape[0], math.prod(x.shape[1:])
     rows = reshaped(x, shape)
-    if rows is None or (rows.strides[1] != 1 and shape[1] != 1):
+    if rows is None or not (same(rows.strides[1], 1) or same(shape[1], 1)):
         return view(copy(x), shape, (shape[1], 1))
     return rows
 
@@ -72,5 +73,6 @@ def as_rows(x: Tensor) -> Tensor:
 def rows_argument(x: Tensor) -> Any:
     """An image as a kernel's argument. Rows of whole words get their own build where it pays."""
     rows = as_rows(x)
-    in_words = rows.aligned and rows.shape[0] > 1 and rows.shape[1] % 4 == rows.strides[0] % 4 == 0
+    whole_words = is_multiple(rows.shape[1], 4) and is_multiple(rows.strides[0], 4)
+    in_words = rows.aligned and whole_words and not same(rows.shape[0], 1)
     return rows if in_words and not target().serial else kl.general(rows)

@@ -19,7 +19,7 @@ from devmem_shaders.kernels.vision.stencil import (
     edge_positions,
     stencil,
 )
-from devmem_shaders.sizes import ceil_divide, round_up
+from devmem_shaders.sizes import ceil_divide, round_up, within
 
 _LINE_BYTES = 16 << 10
 """What all the lines of one invocation may take of a core's first-level cache."""
@@ -58,7 +58,7 @@ def apply_stencil(
     """Fill `outs`, which have `x`'s channels or one. `finish` may add `headroom` to a sum."""
     channels = channels_of(x)
     height, width = outs[0].shape[:2]
-    whole_pixels = taps.step > 1 or outs[0].size < height * width * channels
+    whole_pixels = taps.step > 1 or channels_of(outs[0]) < channels
     device = target()
     if device.serial:
         line, total = _narrowest_types(taps, headroom)
@@ -81,7 +81,7 @@ def _rows_at_once(taps: Stencil, channels: int, span: int, height: int) -> int:
     """In lockstep, more rows mean fewer loads. The image's size hardly matters, to save builds."""
     elements = len(taps.columns) * (span * taps.step + 2 * taps.radii[1] * channels)
     rows = next((n for n in (8, 4, 2) if n * taps.step * elements <= _TILE_ELEMENTS), 1)
-    return rows if height >= rows else 1
+    return rows if within(rows, height) else 1
 
 
 def _narrowest_types(taps: Stencil, headroom: int) -> tuple[kl.Type, kl.Type]:

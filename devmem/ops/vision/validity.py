@@ -13,12 +13,12 @@ from devmem.launch.operator import Operator
 from devmem.launch.reads import Reads, Use
 from devmem.launch.schedule import ScheduleBuilder
 from devmem.ops.checks import integers, one_of
-from devmem.ops.general.blends import linear_places
 from devmem.ops.vision.edges import canny
 from devmem.ops.vision.filters import SOBEL, convolve, gaussian5x5, gaussian_pyramid, scharr, sobel
 from devmem.ops.vision.scaling import scale
 from devmem.runtime.trees import tensors_in
 from devmem_shaders import Target
+from devmem_shaders.kernels.blends import Linear
 
 _FUNCTIONS: list[Any] = [canny, convolve, gaussian5x5, gaussian_pyramid, scale, scharr, sobel]
 
@@ -85,6 +85,6 @@ def _of_scale(axis: int, extent: int, arguments: dict[str, Any]) -> slice:
     size = integers("valid_rectangle: size", arguments["size"], 2, least=1)[axis]
     if arguments["interpolation"] != "bilinear":
         return slice(0, size)
-    places = linear_places(extent, size, arguments["sampling"] != "top_left")
+    places = Linear(extent, size, arguments["sampling"] != "top_left").at(np.arange(size))
     first = int(np.count_nonzero(places < 0))
     return slice(first, max(int(np.count_nonzero(places <= extent - 1)), first))

@@ -41,6 +41,13 @@ def elementwise(out: Output, sweep: Sweep) -> None:
 
 
 @kl.Kernel
+def indices(out: Output, sweep: Sweep) -> None:
+    """The result is each element's index along the last axis."""
+    for place, count in sweep.vectors(out.buffer):
+        out.store(place, place[-1] + kl.lane_numbers(sweep.lanes), count)
+
+
+@kl.Kernel
 def elementwise_in_tiles(
     out: Output, swapped: tuple[kl.Buffer, ...], rows: int, lanes: int, ragged: bool, pixels: bool
 ) -> None:

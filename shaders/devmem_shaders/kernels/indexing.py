@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import devmem_shaders as kl
+from devmem_shaders.kernels.blends import Bounds
 from devmem_shaders.kernels.borders import Padding
 from devmem_shaders.kernels.elementwise import Sweep
 from devmem_shaders.kernels.flags import flag_bad_index
@@ -81,7 +82,8 @@ def resample(
     out: kl.Buffer,
     x: kl.Buffer,
     tables: tuple[kl.Buffer, ...],
-    taps: tuple[int, ...],
+    bounds: tuple[Bounds | None, ...],
+    taps: tuple[kl.Index, ...],
     sweep: Sweep,
     nearby: bool,
 ) -> None:
@@ -94,9 +96,23 @@ def resample(
     def reader(axis: int, row: kl.Index) -> Reader:
         return _reader(tables[axis], (row,), sweep.first(out), sweep.lanes)
 
+    def first_index(axis: int) -> Reader:
+        read, limits = reader(axis, 0), bounds[axis]
+        moving = [
+            k for k, step in enumerate(tables[axis].strides[1:]) if isinstance(step, int) and step
+        ]
+        if limits is None or not moving:
+            return read
+        if moving[0] == len(out.shape) - 1:
+            lanes = kl.lane_numbers(sweep.lanes)
+            return lambda place, count: limits.clamped(read(place, count), place[-1] + lanes)
+        first = limits.clamped(read((), None), sweep.first(out)[moving[0]])
+        return lambda place, count: first
+
+    unrolled = [n if isinstance(n, int) and n <= _MOST_UNROLLED_TAPS else 0 for n in taps]
     early = [
-        [reader(axis, row) for row in range(1 + count if 1 < count <= _MOST_UNROLLED_TAPS else 1)]
-        for axis, count in enumerate(taps)
+        [first_index(axis), *(reader(axis, 1 + tap) for tap in range(count if count > 1 else 0))]
+        for axis, count in enumerate(unrolled)
     ]
 
     def blend(indices: list[kl.Value], place: Place, count: kl.Index | None) -> kl.Value:
@@ -110,10 +126,10 @@ def resample(
         def sample(tap: kl.Index) -> kl.Value:
             return blend([*indices, kl.clamp(first + tap, 0, x.shape[axis] - 1)], place, count)
 
-        if taps[axis] == 1:
+        if unrolled[axis] == 1:
             return sample(0)
         total = kl.variable(0.0, kl.f32.with_lanes(sweep.lanes))
-        for tap in range(taps[axis]) if taps[axis] <= _MOST_UNROLLED_TAPS else kl.loop(taps[axis]):
+        for tap in range(unrolled[axis]) or kl.loop(taps[axis]):
             weight = early[axis][1 + tap] if isinstance(tap, int) else reader(axis, 1 + tap)
             total.set(kl.fma(sample(tap), weight(place, count).bitcast(kl.f32), total))
         return total.get()

@@ -177,7 +177,8 @@ def start_tracks(
     """Points outside the image go where no level can find them."""
     point = kl.index()
     x, y = points[point, 0], points[point, 1]
-    inside = (x >= 0.0) & (x < size[1]) & (y >= 0.0) & (y < size[0]) & ~kl.isnan(x + y)
+    height, width = (side.cast(kl.f32) for side in size)
+    inside = (x >= 0.0) & (x < width) & (y >= 0.0) & (y < height) & ~kl.isnan(x + y)
     for axis, place in enumerate((x, y)):
         state[point, ORIGIN + axis] = kl.select(inside, place, _NOWHERE)
         state[point, _estimate(levels) + axis] = guesses[point, axis] * kl.power_of_two(-levels)

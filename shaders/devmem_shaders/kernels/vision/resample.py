@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple, cast
 
 import devmem_shaders as kl
+from devmem_shaders.kernels.blends import Bounds
 from devmem_shaders.kernels.vision.stencil import cover, store_in_row
 
 LINE = 4096
@@ -48,33 +49,20 @@ class Arithmetic(NamedTuple):
         return total.cast(element)
 
 
-class RowBounds(NamedTuple):
-    """Output row y starts within `slack` of source row `y * rate >> shift`."""
-
-    rate: kl.Value
-    shift: kl.Value
-    slack: kl.Value
-
-    def first_row(self, rows: Axis, y: kl.Value) -> kl.Value:
-        # The clamp changes no row. It tells the launch which part of the image is read.
-        near = y * self.rate >> self.shift
-        return kl.clamp(rows.table[0, y], near - self.slack, near + self.slack)
-
-
 @kl.Kernel
 def resample_by_gathers(
     image: kl.Buffer,
     out: kl.Buffer,
     rows: Axis,
     columns: Axis,
-    bounds: RowBounds,
+    bounds: Bounds,
     arithmetic: Arithmetic,
     channels: kl.Int,
 ) -> None:
     """Each position gathers four neighbouring elements. Tables are padded to whole vectors."""
     y, part = kl.position()
     x = part * 4
-    top, left = bounds.first_row(rows, y), columns.table.load((0, x), 4)
+    top, left = bounds.clamped(rows.table[0, y], y), columns.table.load((0, x), 4)
     last = image.shape[1] - 1
 
     def gather(row: kl.Value, at: kl.Value) -> kl.Value:
@@ -93,7 +81,7 @@ def resample_by_lines(
     out: kl.Buffer,
     rows: Axis,
     columns: Axis,
-    bounds: RowBounds,
+    bounds: Bounds,
     arithmetic: Arithmetic,
     channels: kl.Int,
     span: kl.Int,
@@ -108,7 +96,7 @@ def resample_by_lines(
     lanes = kl.target().lanes(arithmetic.total.nbytes)
     first = part * span
     end = kl.minimum(first + span, out.shape[1])
-    top, width = bounds.first_row(rows, y), image.shape[1]
+    top, width = bounds.clamped(rows.table[0, y], y), image.shape[1]
     # Within a pixel the channels may start anywhere, so allow for a whole pixel on each side.
     start = kl.clamp(columns.table[0, first] - channels, 0, width - lanes)
     stop = columns.table[0, end - 1] + (kl.maximum(columns.taps, 1) + 1) * channels
@@ -149,7 +137,7 @@ def resample_by_pixels(
     out: kl.Buffer,
     rows: Axis,
     columns: Axis,
-    bounds: RowBounds,
+    bounds: Bounds,
     arithmetic: Arithmetic,
     channels: int,
     lanes: int,
@@ -161,7 +149,7 @@ def resample_by_pixels(
     A position makes `span` elements, in whole vectors. The columns' taps are a constant number.
     """
     y, part = kl.position()
-    top = bounds.first_row(rows, y)
+    top = bounds.clamped(rows.table[0, y], y)
     covered = max(cast(int, columns.taps), 1) * channels
 
     def pick(taps: kl.Value, dx: kl.Index) -> kl.Value:
