@@ -18,9 +18,9 @@ def outside(index: kl.Value, extent: kl.Index) -> kl.Value:
 
 
 class Padding(NamedTuple):
-    """The border of one axis in `pad`. It is built into the kernel."""
+    """The border of one axis in `pad`."""
 
-    before: int
+    before: kl.Index
     mode: str
     """"none" for an axis without padding."""
     repeats: bool

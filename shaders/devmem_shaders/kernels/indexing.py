@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import devmem_shaders as kl
 from devmem_shaders.kernels.blends import Bounds
-from devmem_shaders.kernels.borders import Padding
+from devmem_shaders.kernels.borders import Padding, outside
 from devmem_shaders.kernels.elementwise import Sweep
-from devmem_shaders.kernels.flags import flag_bad_index
+from devmem_shaders.kernels.flags import IndexCheck
 from devmem_shaders.kernels.formula import Input
 
 Place = tuple[kl.Index, ...]
@@ -50,30 +50,33 @@ def gather(
     out: kl.Buffer,
     x: kl.Buffer,
     indices: kl.Buffer,
-    flag: kl.Buffer | None,
+    check: IndexCheck,
     sweep: Sweep,
     extent: kl.Int,
     first: kl.Int,
     adds: bool,
+    filled: bool,
 ) -> None:
     """out[p] = x[indices[p] - first, p], or 0 if x does not reach that far.
 
     `x` may be a part of an axis of this `extent`. With `adds`, out is kept in place of the 0.
-    An index outside the whole axis sets the flag.
+    Unless x is known to be `filled`, the axis may be empty.
     """
 
     def within_part(given: kl.Value) -> kl.Value:
-        index = kl.saturate(given, kl.i32)
-        if flag is not None:
-            flag_bad_index(flag, index, extent)
-        return kl.select(index < 0, index + extent, index) - first
+        return check.position(given, extent) - first
 
     index_at = _reader(indices, (), sweep.first(out), sweep.lanes, within_part)
     for place, count in sweep.vectors(out):
         wanted = index_at(place, count)
         index = kl.clamp(wanted, 0, x.shape[0] - 1)
         otherwise = out.load(place, sweep.lanes, count=count) if adds else 0
-        value = _fetch(x, [index], place, sweep.lanes, count)
+        if filled:
+            value = _fetch(x, [index], place, sweep.lanes, count)
+        else:
+            value = found = kl.variable(0, x.value_type.with_lanes(sweep.lanes))
+            with kl.when(extent > 0):
+                found.set(_fetch(x, [index], place, sweep.lanes, count))
         out.store(place, kl.select(index == wanted, value, otherwise), count=count)
 
 
@@ -145,16 +148,18 @@ def pad(
     lanes, last, width = sweep.lanes, paddings[-1], x.shape[-1]
     outer = [kl.convert(at, kl.i32) for at in sweep.first(out)[:-1]]
     row = [*map(Padding.locate, paddings, outer, x.shape)]
-    filling, in_row = filler.load((), lanes), kl.constant(True, kl.boolean)
-    for padding, at, source in zip(paddings, outer, row, strict=False):
+    filling, in_row = filler.load((), lanes), kl.convert(width, kl.i32) > 0
+    for padding, at, extent in zip(paddings, outer, x.shape, strict=False):
         if padding.mode == "constant":
-            in_row &= source == at - padding.before
+            in_row &= ~outside(at - padding.before, extent)
 
     def at_edge(column: kl.Value) -> kl.Value:
         columns = column + kl.lane_numbers(lanes)
         sources = last.locate(columns, width)
         if last.mode != "constant":
             return x.gather((*row, sources))
+        if not isinstance(last.before, int):
+            return kl.select(sources == columns - last.before, x.gather((*row, sources)), filling)
         # Only one vector straddles the left edge, so its lanes move by a known distance.
         start = kl.clamp(column - last.before, 0, width - 1)
         loaded = x.load((*row, start), lanes, count=width - start)
@@ -165,12 +170,13 @@ def pad(
     for place, count in sweep.vectors(out):
         column = kl.convert(place[-1], kl.i32)
         value, start = kl.variable(filling), column - last.before
-        if last.mode == "none":
-            value.set(x.load((*row, start), lanes, count=count))
-        else:
-            inside = (start >= 0) & (start + lanes <= width)
-            with kl.when(inside):
-                value.set(x.load((*row, start), lanes))
-            with kl.when(~inside):
-                value.set(at_edge(column))
-        out.store(place, kl.select(in_row, value, filling), count=count)
+        with kl.when(in_row):
+            if last.mode == "none":
+                value.set(x.load((*row, start), lanes, count=count))
+            else:
+                inside = (start >= 0) & (start + lanes <= width)
+                with kl.when(inside):
+                    value.set(x.load((*row, start), lanes))
+                with kl.when(~inside):
+                    value.set(at_edge(column))
+        out.store(place, value.get(), count=count)
