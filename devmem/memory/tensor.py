@@ -128,10 +128,10 @@ class Tensor(Operand):
     __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("invert")
 
     def __getitem__(self, key: Any) -> Tensor:
-        """Integers, slices, None and `...`, as in NumPy. Outside a program the result is a copy."""
-        from devmem.ops.general.views import subscript
+        """As in NumPy, also with masks and indices. Outside a program the result is a copy."""
+        from devmem.ops.general.masks import indexed
 
-        return subscript(self, key)
+        return indexed(self, key)
 
     @property
     def ndim(self) -> int:

@@ -80,6 +80,11 @@ from devmem.ops.general.reductions import (
     sum,
 )
 from devmem.ops.general.resize import resize
+from devmem.ops.general.scatter import gather_nd, scatter_elements, scatter_nd
+from devmem.ops.general.selection import compress, nonzero
+from devmem.ops.general.sorting import argsort, sort, top_k
+from devmem.ops.general.suppression import non_max_suppression
+from devmem.ops.general.unique import Unique, unique
 from devmem.ops.general.views import broadcast_to, flip, split, transpose
 from devmem.ops.neural.activations import (
     celu,
@@ -108,6 +113,7 @@ from devmem.ops.neural.normalization import (
     softmax,
 )
 from devmem.ops.neural.pooling import average_pool, global_average_pool, global_max_pool, max_pool
+from devmem.ops.neural.sampling import affine_grid, grid_sample, roi_align
 from devmem.ops.neural.transposed import conv_transpose2d
 from devmem.ops.quantized.operators import (
     dequantize,
@@ -131,8 +137,10 @@ __all__ = [
     "Detections",
     "HogGeometry",
     "HogModel",
+    "Unique",
     "abs",
     "add",
+    "affine_grid",
     "all",
     "any",
     "arange",
@@ -145,6 +153,7 @@ __all__ = [
     "arctanh",
     "argmax",
     "argmin",
+    "argsort",
     "average_pool",
     "batch_norm",
     "bitwise_and",
@@ -156,6 +165,7 @@ __all__ = [
     "ceil",
     "celu",
     "clip",
+    "compress",
     "concat",
     "conv2d",
     "conv_transpose2d",
@@ -178,6 +188,7 @@ __all__ = [
     "fully_connected",
     "gather",
     "gather_elements",
+    "gather_nd",
     "gaussian5x5",
     "gaussian_pyramid",
     "gelu",
@@ -187,6 +198,7 @@ __all__ = [
     "global_max_pool",
     "greater",
     "greater_equal",
+    "grid_sample",
     "hard_sigmoid",
     "hard_swish",
     "hog_descriptor",
@@ -222,6 +234,8 @@ __all__ = [
     "multiply",
     "negative",
     "network_input",
+    "non_max_suppression",
+    "nonzero",
     "not_equal",
     "optical_flow",
     "pad",
@@ -236,9 +250,12 @@ __all__ = [
     "resize",
     "right_shift",
     "rms_norm",
+    "roi_align",
     "round",
     "rsqrt",
     "scale",
+    "scatter_elements",
+    "scatter_nd",
     "scharr",
     "selu",
     "sigmoid",
@@ -250,6 +267,7 @@ __all__ = [
     "softmax",
     "softplus",
     "softsign",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -260,9 +278,11 @@ __all__ = [
     "tanh",
     "tile",
     "to_grey",
+    "top_k",
     "transpose",
     "trunc",
     "truncate_divide",
+    "unique",
     "valid_rectangle",
     "where",
 ]

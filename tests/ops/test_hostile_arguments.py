@@ -37,6 +37,13 @@ PLAUSIBLE = [
 GREY, BATCH = Spec((8, 8), "uint8"), Spec((2, 2, 2, 2))
 PERSON = ops.HogModel(ops.HogGeometry(), np.zeros(ops.HogGeometry().length, np.float32))
 VALID = {
+    "affine_grid": {"theta": Spec((1, 2, 3)), "size": (2, 2)},
+    "compress": {"x": BATCH, "condition": np.ones(2, bool)},
+    "gather_nd": {"x": BATCH, "indices": Spec((3, 2), "int64")},
+    "non_max_suppression": {"boxes": Spec((1, 3, 4)), "scores": Spec((1, 2, 3))},
+    "roi_align": {"x": BATCH, "regions": Spec((3, 4)), "images": Spec(3, "int64")},
+    "scatter_elements": {"x": Spec(2), "indices": Spec(3, "int64"), "updates": Spec(3)},
+    "scatter_nd": {"x": Spec(2), "indices": Spec((3, 1), "int64"), "updates": Spec(3)},
     "batch_norm": {"x": BATCH} | dict.fromkeys(["scale", "bias", "mean", "variance"], Spec(2)),
     "canny": {"x": GREY, "low": 1, "high": 2},
     "concat": {"tensors": [np.ones(2, np.float32)] * 2},

@@ -1,0 +1,85 @@
+"""Operators whose result's size depends on the data. Only that size goes to the host."""
+
+from typing import Any
+
+import numpy as np
+
+import devmem_shaders as kl
+from devmem.launch.assignment import dense
+from devmem.launch.layout import picked, view
+from devmem.launch.operator import operator
+from devmem.launch.primitives import empty, launch, target
+from devmem.memory.tensor import Tensor
+from devmem.ops.checks import TensorLike, axis_of, check_tensor, ranks_from
+from devmem.ops.general.indexing import take
+from devmem.ops.general.items import item
+from devmem.ops.general.lines import scan_into
+from devmem_shaders.kernels import selection as kernels
+from devmem_shaders.sizes import at_most, capped, ceil_divide, round_up, same, smaller
+
+_SHORTEST_SPAN = 256
+_MOST_SPANS = 4096
+
+
+def nonzero(x: Tensor) -> Tensor:
+    """The int64 indices of the elements that are not 0, in row-major order: (x.ndim, count)."""
+    check_tensor("nonzero: x", x, rank=ranks_from(1))
+    return positions(x, "int64")
+
+
+def compress(x: TensorLike, condition: TensorLike, axis: int | None = None) -> Tensor:
+    """The slices along `axis`, or the elements of the flattened x, at which a condition holds.
+
+    The condition is a vector of bool. If it is shorter than the axis, the rest is left out.
+    """
+    check_tensor("compress: x", x)
+    check_tensor("compress: the condition", condition, rank=1, dtypes=["bool"])
+    x, axis = (x.reshape(x.size), 0) if axis is None else (x, axis_of("compress", axis, x.ndim))
+    if isinstance(condition, np.ndarray):
+        found: Any = np.flatnonzero(condition)
+    else:
+        found = positions(condition, "int32")[0]
+    return take(x, found, axis, False, not at_most(condition.size, x.shape[axis]))  # type: ignore[arg-type]
+
+
+def positions(x: Tensor, dtype: str) -> Tensor:
+    totals, total = _count(x)
+    return _list(x, totals, item(total, most=x.size), dtype)
+
+
+def _search(x: Tensor) -> tuple[int, kernels.Search]:
+    """A serial target reads a vector at a time, faster than it could share the work."""
+    lanes = target().lanes()
+    spans = (
+        1 if target().serial else max(capped(ceil_divide(x.size, _SHORTEST_SPAN), _MOST_SPANS), 1)
+    )
+    span = round_up(ceil_divide(x.size, spans), lanes)
+    return spans, kernels.Search(kl.general(view(dense(x), [x.size], [1])), kl.runtime(span), lanes)
+
+
+@operator
+def _count(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The finds up to the end of each span, and all of them."""
+    spans, search = _search(x)
+    counts = empty([spans], "int32")
+    launch(kernels.count_found, [spans], kl.general(counts), search)
+    return running_totals(counts)
+
+
+def running_totals(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Inside an operator: the running sums of a vector that is not empty, and the last of them."""
+    totals = counts
+    if not same(counts.size, 1):
+        totals = empty(counts.shape, counts.dtype)
+        scan_into(totals, counts, 0)
+    return totals, picked(totals, 0, counts.size - 1)
+
+
+@operator
+def _list(x: Tensor, totals: Tensor, count: int, dtype: str) -> Tensor:
+    spans, search = _search(x)
+    out = empty((x.ndim, count), dtype)
+    extents = tuple(map(kl.runtime, x.shape[1:]))
+    grid = [spans * smaller(count, 1)]
+    launch(kernels.list_found, grid, kl.general(out), kl.general(totals), search, extents)
+    return out
