@@ -10,12 +10,16 @@ import devmem_shaders as kl
 from devmem.launch.layout import view
 from devmem.launch.primitives import empty, launch, target
 from devmem.memory.tensor import Tensor
+from devmem.ops.general.sorting import sort_records
+from devmem.ops.general.suppression import suppress
+from devmem_shaders.kernels.suppression import TEAM, TEAM_ITERATIONS
 from devmem_shaders.kernels.vision import hits as kernels
-from devmem_shaders.kernels.vision.hits import FAN, FIELDS, REACH, TEAM, TEAM_ITERATIONS
+from devmem_shaders.kernels.vision.hits import FIELDS, REACH
 from devmem_shaders.sizes import ceil_divide
 
 RECORD = np.dtype([(name, "float32" if name == "score" else "int32") for name in FIELDS])
 MAX_DISTANCE = kernels.FARTHEST // 2
+_MOST_TEAMS = 1 << 20
 _SECONDS_FOR_A_TEAM = 50e-6
 """A guess for a small GPU."""
 
@@ -39,20 +43,14 @@ def no_hits(room: int) -> Tensor:
     return hits
 
 
-def sort(hits: Tensor, spare: Tensor) -> tuple[Tensor, Tensor]:
-    """Sort by model, falling score, y and x. Return the buffer with the hits, then the spare."""
-    room, share, run = hits.shape[0] - 1, _share(), 1
-    while run < room:
-        lists = kl.general(hits), kl.general(spare)
-        launch(kernels.merge_runs, [ceil_divide(room, share)], *lists, run, share)
-        hits, spare, run = spare, hits, run * FAN
-    return hits, spare
+def sort(hits: Tensor) -> None:
+    """By model, falling score, y and x."""
+    room = hits.shape[0] - 1
+    sort_records(kernels.Ranking(kl.general(hits)), 1, room, room)
 
 
-def suppress(
-    hits: Tensor, out: Tensor, distance: float, extents: tuple[int, int, int], spacing: int
-) -> None:
-    """Copy the sorted hits whose centres are not within `distance` of one that was copied.
+def thinned(hits: Tensor, distance: float, extents: tuple[int, int, int], spacing: int) -> Tensor:
+    """The sorted hits whose centres are not within `distance` of one that was kept.
 
     `extents` are the number of models and the image's size. Any two hits of one model are known
     to lie at least `spacing` pixels apart on some axis.
@@ -63,13 +61,13 @@ def suppress(
     cells = empty((models, *(2 * n // side + 1 + 2 * REACH for n in size)), "int32")
     _clear(view(cells, [cells.size], [1]))
     kept = kernels.Map(kl.general(cells), kl.runtime(side), kl.runtime(limit))
-    room, budget = hits.shape[0] - 1, target().loop_budget
-    most = room if budget is None else max(budget // TEAM_ITERATIONS - 1, 1) * TEAM
+    out, budget = empty(hits.shape, hits.dtype), target().loop_budget
+    teams = _MOST_TEAMS if budget is None else max(budget // TEAM_ITERATIONS - 1, 1)
     if seconds := hits.device.limits.submission_seconds:  # one workgroup cannot be cut later
-        most = min(most, math.ceil(seconds / _SECONDS_FOR_A_TEAM) * TEAM)
-    lists = kl.general(hits), kl.general(out)
-    for first in range(0, room, most):
-        launch(kernels.suppress, [1], *lists, kept, first, most, group=TEAM)
+        teams = min(teams, math.ceil(seconds / _SECONDS_FOR_A_TEAM))
+    job = kernels.Thinning(kl.general(hits), kl.general(out), kept)
+    suppress(job, 1, hits.shape[0] - 1, teams * TEAM)
+    return out
 
 
 def _clear(words: Tensor) -> None:
@@ -78,5 +76,5 @@ def _clear(words: Tensor) -> None:
 
 
 def _share() -> int:
-    """Rows for one position. Most lie beyond the count, and a CPU should skip many at once."""
+    """Words for one position."""
     return 512 if target().serial else 16 if target().emulated else 1

@@ -125,12 +125,11 @@ def hog_detect(
                 for number in sharing:
                     score(blocks, level, number)
 
-    hits, spare = detections.sort(hits, empty(hits.shape, hits.dtype))
+    detections.sort(hits)
     if not thins or room < 2:
         return Detections(hits)
     spacing = min(map(min, strides)) if len(pyramid) == 1 else 0
-    detections.suppress(hits, spare, min_distance, (len(models), height, width), spacing)
-    return Detections(spare)
+    return Detections(detections.thinned(hits, min_distance, (len(models), height, width), spacing))
 
 
 def _checked_models(models: Any) -> list[HogModel]:

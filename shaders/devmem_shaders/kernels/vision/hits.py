@@ -1,4 +1,4 @@
-"""Lists of detections, whose length only the device knows: appending, sorting and suppression.
+"""Lists of detections, whose length only the device knows, and the jobs that order and thin them.
 
 A list is an i32 matrix. Its first element is the count, and each later row has room for a record.
 """
@@ -7,19 +7,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import devmem_shaders as kl
+from devmem_shaders.kernels.sorting import Record, float_of, key_of, packed, padding, unpacked
+from devmem_shaders.kernels.suppression import Candidate
 
 FIELDS = "x", "y", "width", "height", "model", "score"
 X, Y, WIDTH, HEIGHT, MODEL, SCORE = range(len(FIELDS))
-FAN = 4
-"""Sorted runs that one pass merges."""
-TEAM = 32
-"""Hits that suppression decides at once: one for each bit of a word."""
-TEAM_ITERATIONS = 2 * TEAM + 4
-"""The loop iterations that deciding one team of hits takes."""
 REACH = 2
 """Hits that are near each other lie at most this many cells apart."""
 FARTHEST = (1 << 15) - 1
 """In half pixels. The sum of two such squares fits i32."""
+_ORDER = MODEL, SCORE, Y, X, WIDTH, HEIGHT
 
 
 @kl.Kernel
@@ -33,41 +30,34 @@ def append(hits: kl.Buffer, record: Sequence[kl.Value]) -> None:
     _write(hits, hits.atomic_add((0, 0), 1), record)
 
 
-@kl.Kernel
-def merge_runs(hits: kl.Buffer, out: kl.Buffer, run: kl.Int, share: int) -> None:
-    """Merge each `FAN` sorted runs of `run` hits. Each position moves `share` hits.
+class Ranking(NamedTuple):
+    """The job that sorts a list in its place."""
 
-    A hit's new place is the number of those that come before it, found by bisecting each run.
-    """
-    part, count = kl.index(), _count(hits)
-    with kl.when(part == 0):
-        out[0, 0] = count
-    for mine in kl.loop(part * share, kl.minimum(part * share + share, count)):
-        record = _read(hits, mine)
-        own = mine - mine % run
-        first = mine - mine % (run * FAN)
-        place = kl.variable(first + mine - own)
-        for k in kl.loop(FAN):
-            start = first + k * run
-            low = kl.variable(start)
-            high = kl.variable(kl.select(start == own, start, kl.minimum(start + run, count)))
-            for _ in kl.loop(32):
-                kl.break_if(low >= high)
-                middle = low + high >> 1
-                earlier = _precedes(_read(hits, middle), record, middle < mine)
-                low.set(kl.select(earlier, middle + 1, low))
-                high.set(kl.select(earlier, high, middle))
-            place += low - start
-        _write(out, place.get(), record)
+    hits: kl.Buffer
+    words: int = len(FIELDS) // 2
 
+    def length(self, room: kl.Value) -> kl.Value:
+        return kl.clamp(self.hits[0, 0], 0, room)
 
-def _precedes(a: list[kl.Value], b: list[kl.Value], if_equal: kl.Value) -> kl.Value:
-    keys = [(a[MODEL], b[MODEL]), (b[SCORE].bitcast(kl.f32), a[SCORE].bitcast(kl.f32))]
-    keys += [(a[field], b[field]) for field in (Y, X, WIDTH, HEIGHT)]
-    result = if_equal
-    for left, right in reversed(keys):
-        result = (left < right) | (left == right) & result
-    return result
+    @property
+    def fields(self) -> kl.Buffer:
+        """Transposed, so that vectors run along the hits."""
+        x = self.hits
+        return kl.Buffer(x.memory, x.dtype, x.shape[::-1], x.strides[::-1])
+
+    def bound(self) -> Record:
+        return padding(self.words)
+
+    def read(self, line: kl.Value, column: kl.Value, lanes: int, count: kl.Value) -> Record:
+        keys = [self.fields.load((k, 1 + column), lanes, count=count) for k in _ORDER]
+        keys[1] = ~key_of(keys[1].bitcast(kl.f32))
+        return [*map(packed, keys[::2], keys[1::2])]
+
+    def write(self, line: kl.Value, column: kl.Value, record: Record, count: kl.Value) -> None:
+        keys = [key for word in record for key in unpacked(word)]
+        keys[1] = float_of(~keys[1]).bitcast(kl.i32)
+        for field, key in zip(_ORDER, keys, strict=True):
+            self.fields.store((field, 1 + column), key, count=count)
 
 
 class Map(NamedTuple):
@@ -83,70 +73,58 @@ class Map(NamedTuple):
         dx, dy = (kl.minimum(abs(distance), FARTHEST) for distance in (dx, dy))
         return dx * dx + dy * dy < self.limit
 
-    def is_taken(self, model: kl.Value, x: kl.Value, y: kl.Value) -> kl.Value:
+    def blocks(self, shape: kl.Value, count: kl.Value) -> kl.Value:
+        model, x, y = shape
         row, column, side = y // self.side, x // self.side, self.side
         taken = kl.constant(False, kl.boolean)
         for i in range(2 * REACH + 1):
             for j in range(2 * REACH + 1):
-                # Unlike a load, an atomic is sure to see what other members have marked.
-                place = self.cells.atomic_max((model, row + i, column + j), 0) - 1
+                place = self._cell((model, row + i, column + j)) - 1
                 dx = (column + (j - REACH)) * side + (place & 0xFFFF) - x
                 dy = (row + (i - REACH)) * side + (place >> 16) - y
                 taken |= (place >= 0) & self.near(dx, dy)
         return taken
 
-    def mark(self, model: kl.Value, x: kl.Value, y: kl.Value) -> kl.Value:
+    def _cell(self, at: tuple[kl.Value, ...]) -> kl.Value:
+        """Unlike a load, an atomic is sure to see what other members of a team have added."""
+        return self.cells[at] if kl.target().serial else self.cells.atomic_max(at, 0)
+
+    def add(self, shape: kl.Value, number: kl.Value) -> kl.Value:
+        model, x, y = shape
         cell = model, y // self.side + REACH, x // self.side + REACH
         return self.cells.atomic_exchange(cell, (y % self.side << 16 | x % self.side) + 1)
 
 
-@kl.Kernel
-def suppress(hits: kl.Buffer, out: kl.Buffer, kept: Map, first: kl.Int, most: kl.Int) -> None:
-    """Append to `out` those of `most` sorted hits from `first` on that are near no kept one.
+class Thinning(NamedTuple):
+    """The job that copies the sorted hits that are near no copied one."""
 
-    Each decision depends on those before, so one workgroup takes the hits in order, a team at a
-    time: first against the map of earlier teams, then against each other.
-    """
-    me, count = kl.member(), _count(hits)
-    centres, rivals = kl.group_array(kl.i32, TEAM, 3), kl.group_array(kl.i32, TEAM)
-    shared = kl.group_array(kl.i32, TEAM)
-    with kl.when(me == 0):
-        shared[0] = out.load((0, 0), when=first > 0)
-    kl.barrier()
-    total = kl.variable(shared[0])
-    for start in kl.loop(first, kl.minimum(first + most, count), TEAM):
-        record = _read(hits, kl.minimum(start + me, count - 1))
-        model, x, y = record[MODEL], 2 * record[X] + record[WIDTH], 2 * record[Y] + record[HEIGHT]
-        is_free = (start + me < count) & ~kept.is_taken(model, x, y)
-        centres.store((me, 0), kl.join([kl.select(is_free, model, -1), x, y]))
-        kl.barrier()
-        near = kl.variable(0)
-        for k in kl.loop(TEAM):
-            is_near = (centres[k, 0] == model) & kept.near(centres[k, 1] - x, centres[k, 2] - y)
-            near |= (is_near & (k < me)).cast(kl.i32) << k
-        rivals[me] = kl.select(is_free, near, 1 << me)  # a hit that is not free suppresses itself
-        kl.barrier()
-        winners, place = kl.variable(0), kl.variable(0)
-        for k in kl.loop(TEAM):
-            wins = (rivals[k] & (winners | 1 << k) == 0).cast(kl.i32)
-            place.set(kl.select(k == me, total, place))
-            winners |= wins << k
-            total += wins
-        with kl.when(winners >> me & 1 != 0):
-            _write(out, place.get(), record)
-            # Barriers order only workgroup memory. With its result there, the mark is complete.
-            shared[me] = kept.mark(model, x, y)
-        kl.barrier()
-    with kl.when(me == 0):
-        out[0, 0] = total
+    hits: kl.Buffer
+    out: kl.Buffer
+    map: Map
 
+    @property
+    def shape_type(self) -> kl.Type:
+        return kl.i32.with_lanes(3)
 
-def _count(hits: kl.Buffer) -> kl.Value:
-    return kl.clamp(hits[0, 0], 0, hits.shape[0] - 1)
+    def candidates(self, line: kl.Value, first: kl.Value) -> kl.Value:
+        return kl.clamp(self.hits[0, 0], 0, self.hits.shape[0] - 1)
 
+    def limit(self) -> kl.Value:
+        return kl.constant(kl.i32.highest, kl.i32)
 
-def _read(hits: kl.Buffer, number: kl.Value) -> list[kl.Value]:
-    return [hits[number + 1, field] for field in range(len(FIELDS))]
+    def total(self, line: kl.Value) -> tuple[kl.Buffer, tuple[kl.Index, ...]]:
+        return self.out, (0, 0)
+
+    def kept(self, worker: kl.Value) -> Map:
+        return self.map
+
+    def read(self, line: kl.Value, place: kl.Value) -> Candidate:
+        hit = [self.hits[place + 1, field] for field in range(len(FIELDS))]
+        centre = kl.join([hit[MODEL], 2 * hit[X] + hit[WIDTH], 2 * hit[Y] + hit[HEIGHT]])
+        return Candidate(centre, kl.constant(True, kl.boolean), lambda k: _write(self.out, k, hit))
+
+    def conflict(self, a: kl.Value, b: kl.Value) -> kl.Value:
+        return (a[0] == b[0]) & self.map.near(a[1] - b[1], a[2] - b[2])
 
 
 def _write(hits: kl.Buffer, number: kl.Value, record: Sequence[kl.Value]) -> None:
