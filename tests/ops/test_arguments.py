@@ -20,7 +20,7 @@ REFUSALS = [
     (lambda x: x[0, 2], errors.OutOfRange, "index 2 is outside an axis of extent 2"),
     (lambda x: x[0, 0, 0, 0, 0], errors.OutOfRange, "does not fit"),
     (lambda x: x[::0], errors.InvalidArgument, "Cannot index"),
-    (lambda x: x[[0]], errors.InvalidArgument, "ops.gather"),
+    (lambda x: x[[0.5]], errors.DtypeError, "indices must be"),
     (lambda x: x[(None,) * 5], errors.LimitExceeded, "more than 8 axes"),
     (lambda x: ops.sum(x, (1, -3)), errors.InvalidArgument, "names an axis twice"),
     (lambda x: ops.max(x, 4), errors.InvalidArgument, "has no axis 4"),

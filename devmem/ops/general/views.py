@@ -103,7 +103,7 @@ def _part(item: Any, extent: int) -> Part:
         index = None if isinstance(item, bool) else whole(item)
     if index is None:
         raise InvalidArgument(
-            f"Cannot index a tensor with {item!r}. Use integers, slices, None, `...` or ops.gather."
+            f"Cannot index a tensor with {item!r}. Use integers, slices, None, `...` or tensors."
         )
     if not -extent <= index < extent:
         raise OutOfRange(f"The index {item} is outside an axis of extent {extent}.")

@@ -22,7 +22,6 @@ from devmem.ops.checks import (
     one_of,
     ranks_from,
     real,
-    with_host_options,
 )
 from devmem.ops.general.bounds import upper_bound
 from devmem.ops.general.indexing import binding_parts, extents_of
@@ -100,22 +99,25 @@ def grid_sample(
     return out
 
 
-@with_host_options
-@operator
 def affine_grid(theta: Tensor, size: Sequence[int], *, align_corners: bool = False) -> Tensor:
     """The grid (N, *size, axes) with which `grid_sample` applies affine maps (N, axes, axes + 1).
 
     `size` has two or three extents.
     """
     check_tensor("affine_grid: theta", theta, rank=3, dtypes=FLOATS)
-    *outer, width = extents = extents_of("affine_grid: size", size) or (0,)
-    images, rank = theta.shape[0], len(extents)
-    if rank not in (2, 3) or theta.shape[1:] != (rank, rank + 1):
+    extents = extents_of("affine_grid: size", size)
+    if (rank := len(extents)) not in (2, 3) or theta.shape[1:] != (rank, rank + 1):
         raise ShapeError(f"affine_grid: theta of shape {theta.shape} does not fit the size {size}.")
+    return _affine_grid(theta, extents, bool(align_corners))
+
+
+@operator
+def _affine_grid(theta: Tensor, extents: Sequence[int], align_corners: bool) -> Tensor:
+    (*outer, width), (images, rank, _) = extents, theta.shape
     out, lanes = empty((images, *extents, rank), theta.dtype), target().lanes()
     shape = images, *outer, width * rank
     rows, boxes = view(out, shape, dense_strides(shape)), (*shape[:-1], ceil_divide(width, lanes))
-    launch(kernels.fill_affine_grid, boxes, rows, theta, bool(align_corners), lanes)
+    launch(kernels.fill_affine_grid, boxes, rows, theta, align_corners, lanes)
     return out
 
 
