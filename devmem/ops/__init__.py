@@ -63,8 +63,18 @@ from devmem.ops.general.arithmetic import (
     truncate_divide,
     where,
 )
+from devmem.ops.general.bits import bitcast
+from devmem.ops.general.determinant import det
 from devmem.ops.general.elementwise import cast
 from devmem.ops.general.indexing import concat, gather, gather_elements, pad, stack, tile
+from devmem.ops.general.overlaps import col2im
+from devmem.ops.general.random import (
+    bernoulli,
+    multinomial,
+    random_bits,
+    random_normal,
+    random_uniform,
+)
 from devmem.ops.general.ranges import arange
 from devmem.ops.general.reductions import (
     all,
@@ -102,6 +112,9 @@ from devmem.ops.neural.activations import (
     softsign,
 )
 from devmem.ops.neural.convolution import conv2d
+from devmem.ops.neural.deformable import deform_conv
+from devmem.ops.neural.einsum import einsum
+from devmem.ops.neural.fourier import dft, stft
 from devmem.ops.neural.linear import fully_connected, gemm, locally_connected, matmul
 from devmem.ops.neural.normalization import (
     batch_norm,
@@ -112,9 +125,12 @@ from devmem.ops.neural.normalization import (
     rms_norm,
     softmax,
 )
+from devmem.ops.neural.other_pools import lp_pool, max_pool_with_indices, max_roi_pool
 from devmem.ops.neural.pooling import average_pool, global_average_pool, global_max_pool, max_pool
+from devmem.ops.neural.recurrent import gru, lstm, reverse_sequence, rnn
 from devmem.ops.neural.sampling import affine_grid, grid_sample, roi_align
 from devmem.ops.neural.transposed import conv_transpose2d
+from devmem.ops.neural.volumes import conv3d, conv_transpose3d
 from devmem.ops.quantized.operators import (
     dequantize,
     gemm_lowp,
@@ -156,6 +172,8 @@ __all__ = [
     "argsort",
     "average_pool",
     "batch_norm",
+    "bernoulli",
+    "bitcast",
     "bitwise_and",
     "bitwise_or",
     "bitwise_xor",
@@ -165,17 +183,24 @@ __all__ = [
     "ceil",
     "celu",
     "clip",
+    "col2im",
     "compress",
     "concat",
     "conv2d",
+    "conv3d",
     "conv_transpose2d",
+    "conv_transpose3d",
     "convolve",
     "cos",
     "cosh",
     "cumprod",
     "cumsum",
+    "deform_conv",
     "dequantize",
+    "det",
+    "dft",
     "divide",
+    "einsum",
     "elu",
     "equal",
     "erf",
@@ -199,6 +224,7 @@ __all__ = [
     "greater",
     "greater_equal",
     "grid_sample",
+    "gru",
     "hard_sigmoid",
     "hard_swish",
     "hog_descriptor",
@@ -223,14 +249,19 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "lp_pool",
+    "lstm",
     "matmul",
     "max",
     "max_pool",
+    "max_pool_with_indices",
+    "max_roi_pool",
     "maximum",
     "mean",
     "min",
     "minimum",
     "mish",
+    "multinomial",
     "multiply",
     "negative",
     "network_input",
@@ -244,12 +275,17 @@ __all__ = [
     "quantize",
     "quantized_conv2d",
     "quantized_matmul",
+    "random_bits",
+    "random_normal",
+    "random_uniform",
     "reciprocal",
     "relu",
     "remainder",
     "resize",
+    "reverse_sequence",
     "right_shift",
     "rms_norm",
+    "rnn",
     "roi_align",
     "round",
     "rsqrt",
@@ -272,6 +308,7 @@ __all__ = [
     "sqrt",
     "square",
     "stack",
+    "stft",
     "subtract",
     "sum",
     "tan",

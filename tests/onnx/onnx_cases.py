@@ -4,6 +4,7 @@ import functools
 import itertools
 
 import numpy as np
+import onnx_sequence_recipes  # noqa: F401  (importing it registers its recipes)
 from onnx_generator import Graph, Unfit
 from onnx_oracle import Undefined, schema_of
 from onnx_recipes import BYTES, F32, RECIPES

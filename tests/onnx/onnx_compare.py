@@ -12,7 +12,8 @@ from devmem.errors import Unsupported
 from devmem.onnx import backend
 
 _MOVING = set(
-    """Cast CastLike CenterCropPad Concat ConstantOfShape DepthToSpace Dropout Expand EyeLike
+    """BitCast ReverseSequence
+    Cast CastLike CenterCropPad Concat ConstantOfShape DepthToSpace Dropout Expand EyeLike
     Flatten Gather GatherElements Identity OneHot Pad Reshape Shape Slice SpaceToDepth Split Squeeze
     Tile Transpose Trilu Unsqueeze Where""".split()  # noqa: SIM905
 )
@@ -85,7 +86,10 @@ def _slack(steps, expected):
         return float(np.finfo("f4").tiny)  # drivers may flush denormals
     size = abs(np.nan_to_num(expected.astype(float), posinf=0, neginf=0))
     sums = any(
-        re.search("Conv|MatMul|Gemm|Sum|Mean|Norm|Attention|Resize|Upsample|Pool", x)
+        re.search(
+            "Conv|MatMul|Gemm|Sum|Mean|Norm|Attention|Resize|Upsample|Pool|Einsum|DFT|STFT|Det|Col2Im",
+            x,
+        )
         for x in operators
     )
     tolerance = _TOLERANCES[expected.dtype]

@@ -116,7 +116,7 @@ def _modernized(step, arrays):
         return step, arrays
     name, attributes, x = step.operator, dict(step.attributes), arrays[0]
     version = schema_of(name, step.opset).since_version
-    for hint in ("consumed_inputs", "is_test", "spatial"):
+    for hint in ("consumed_inputs", "is_test", "output_sequence", "spatial"):
         attributes.pop(hint, None)
     attributes.pop("broadcast", None)
     if "broadcast" in step.attributes and "axis" in attributes:
@@ -136,7 +136,7 @@ def _modernized(step, arrays):
         arrays = [x, np.where(np.arange(x.ndim) == arrays[2], int(arrays[1]), 1)]
     elif name == "Pad" and version == 1:
         attributes["pads"] = attributes.pop("paddings")
-    elif name == "GlobalLpPool" and "p" in attributes:
+    elif name.endswith("LpPool") and "p" in attributes:
         attributes["p"] = int(attributes["p"])
     elif name == "Upsample":
         scales = [1.0, 1.0, attributes["height_scale"], attributes["width_scale"]]

@@ -491,7 +491,7 @@ def _filters(n, x):
 
 @recipe("Conv")
 def conv(n):
-    _, shape = _filters(n, n.first(3, 4, "spiked", empty="batch"))
+    _, shape = _filters(n, n.first(3, 5, "spiked", empty="batch"))
     n.data(shape, "mild")
     if n.optional():
         n.data(shape[:1], "mild")
@@ -499,7 +499,7 @@ def conv(n):
 
 @recipe("ConvTranspose")
 def conv_transpose(n):
-    x = n.first(3, 4, "spiked", empty="batch")
+    x = n.first(3, 5, "spiked", empty="batch")
     groups, (filters, _, *size) = _filters(n, x)
     n.data([x.shape[1], filters // groups, *size], "mild")
     if n.optional():
@@ -511,11 +511,15 @@ def conv_transpose(n):
         n.set(output_shape=[max(int(k) - n.between(0, 3), 1) for k in full])
 
 
-@recipe("AveragePool MaxPool")
+@recipe("AveragePool LpPool MaxPool")
 def pool(n):
-    x = n.first(3, 5, "scaled" if n.operator == "AveragePool" else "wild", empty="batch")
+    x = n.first(3, 5, "wild" if n.operator == "MaxPool" else "scaled", empty="batch")
     n.set(kernel_shape=window(n, x.shape[2:]))
     n.maybe(ceil_mode=FLAG, count_include_pad=FLAG, storage_order=FLAG)
+    if n.has("p"):
+        n.maybe(p=[1, 2, 3] if n.version > 1 else [1.0, 2.0, 3.0])
+    if len(n.schema.outputs) > 1 and np.isfinite(x).all() and n.chance():
+        n.outputs = 2
 
 
 @recipe("GlobalAveragePool GlobalLpPool GlobalMaxPool")

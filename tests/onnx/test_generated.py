@@ -64,12 +64,12 @@ def test_every_version_attribute_and_dtype_is_generated(operator):
     missing = {schema.since_version for schema in schemas}
     for schema in schemas:
         missing |= schema.attributes.keys() - _NEVER_GIVEN.get(operator, set())
-        missing |= {DTYPES[name] for name in schema.inputs[0].types & DTYPES.keys()}
+        missing |= {DTYPES[name] for x in schema.inputs[:1] for name in x.types & DTYPES.keys()}
     for number in range(300):
         graph = cases.single(operator, number)
         (step,) = graph.steps
         missing -= {schema_of(operator, step.opset).since_version, *step.attributes}
-        missing -= {graph.values[step.inputs[0]].dtype}
+        missing -= {graph.values[name].dtype for name in step.inputs[:1]}
         if not missing:
             break
     assert not missing

@@ -35,6 +35,7 @@ PLAUSIBLE = [
     *(Spec((8, 8), "int16"), 2, 1, (2, 2), (1, 0), "float32"),
 ]
 GREY, BATCH = Spec((8, 8), "uint8"), Spec((2, 2, 2, 2))
+VOLUME = Spec((2,) * 5)
 PERSON = ops.HogModel(ops.HogGeometry(), np.zeros(ops.HogGeometry().length, np.float32))
 VALID = {
     "affine_grid": {"theta": Spec((1, 2, 3)), "size": (2, 2)},
@@ -48,6 +49,16 @@ VALID = {
     "canny": {"x": GREY, "low": 1, "high": 2},
     "concat": {"tensors": [np.ones(2, np.float32)] * 2},
     "convolve": {"x": GREY, "kernel": [[1, 2, 1]] * 3},
+    "col2im": {"x": Spec((1, 4, 4)), "shape": (3, 3), "size": 2},
+    "conv3d": {"x": VOLUME, "w": VOLUME},
+    "conv_transpose3d": {"x": VOLUME, "w": VOLUME},
+    "deform_conv": {"x": BATCH, "w": BATCH, "offsets": Spec((2, 8, 1, 1))},
+    "einsum": {"equation": "ii", "operands": Spec((2, 2))},
+    "gru": {"x": Spec((2, 2, 2)), "w": Spec((1, 6, 2)), "r": Spec((1, 6, 2))},
+    "lstm": {"x": Spec((2, 2, 2)), "w": Spec((1, 8, 2)), "r": Spec((1, 8, 2))},
+    "max_roi_pool": {"x": BATCH, "regions": Spec((2, 5)), "size": 2},
+    "reverse_sequence": {"x": BATCH, "lengths": Spec(2, "int32")},
+    "rnn": {"x": Spec((2, 2, 2)), "w": Spec((1, 2, 2)), "r": Spec((1, 2, 2))},
     "hog_detect": {"x": Spec((128, 64), "uint8"), "models": PERSON},
     "locally_connected": {"x": BATCH, "w": Spec((2, 2, 3, 2, 1, 1))},
     "optical_flow": dict.fromkeys(["old", "new"], Spec((64, 64), "uint8"))
@@ -66,7 +77,10 @@ def trace(cpu, function, arguments):
     specs = {name: value for name, value in arguments.items() if isinstance(value, Spec)}
 
     def call(*tensors):
-        return function(**arguments | dict(zip(specs, tensors, strict=True)))
+        named = arguments | dict(zip(specs, tensors, strict=True))
+        if function is ops.einsum:  # whose operands have no names
+            return function(named["equation"], named["operands"])
+        return function(**named)
 
     graph = Graph(cpu, [(x.shape, x.dtype, True) for x in specs.values()])
     graph.trace(call)

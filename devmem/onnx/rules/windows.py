@@ -1,18 +1,20 @@
 """Convolutions and pooling. A convolution over one axis runs as one over two, of height 1."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
 from operator import mul
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict, TypeVar, Unpack
 
 from devmem import ops
 from devmem.errors import InvalidModel, ShapeError
 from devmem.memory.tensor import Tensor
 from devmem.onnx import quantized
-from devmem.onnx.rule import Data, OptionalData, Value, on_device, require, rule
+from devmem.onnx.rule import Data, Ints, OptionalData, Value, on_device, require, rule
 from devmem.onnx.rules.elementwise import cast_to
 from devmem_shaders.sizes import larger
+
+T = TypeVar("T")
 
 
 class Geometry(TypedDict, total=False):
@@ -29,7 +31,7 @@ def planar(x: Tensor) -> Tensor:
 
 
 def with_rank(rank: int, y: Tensor) -> Tensor:
-    return y if rank == 4 else y.reshape(*y.shape[:2], y.shape[3])
+    return y if rank >= 4 else y.reshape(*y.shape[:2], y.shape[3])
 
 
 def window(
@@ -66,7 +68,10 @@ def same_pads(mode: str, totals: Sequence[int]) -> list[int]:
 def conv(
     x: Value, w: Value, bias: OptionalData = None, *, group: int = 1, **geometry: Unpack[Geometry]
 ) -> Tensor:
-    options: dict[str, Any] = {"groups": group, **window(x.shape, w.shape[2:], geometry)}
+    axes = 3 if len(x.shape) == 5 else 2
+    options: dict[str, Any] = {"groups": group, **window(x.shape, w.shape[2:], geometry, axes)}
+    if axes == 3:
+        return ops.conv3d(on_device(x), on_device(w), bias, **options)
     if pair := quantized.factors(x, w, 0, prod(w.shape[1:])):
         x, w = pair
         total = ops.quantized_conv2d(planar(x.data), planar(w.data), x.zero, w.zero, **options)
@@ -79,9 +84,16 @@ def conv(
 
 @rule("MaxPool")
 def max_pool(
-    x: Value, *, ceil_mode: int = 0, storage_order: int = 0, **geometry: Unpack[Geometry]
-) -> Value:
-    """`storage_order` concerns only the indices, which are refused."""
+    x: Value,
+    *,
+    ceil_mode: int = 0,
+    storage_order: int = 0,
+    outputs: Sequence[bool],
+    **geometry: Unpack[Geometry],
+) -> Value | Sequence[Tensor]:
+    if any(outputs[1:]):
+        pool = ops.max_pool_with_indices
+        return _pool(pool, on_device(x), ceil_mode, geometry, column_major=bool(storage_order))
     if integers := quantized.by_order(x):
         return replace(integers, data=_pool(ops.max_pool, integers.data, ceil_mode, geometry))
     return _pool(ops.max_pool, on_device(x), ceil_mode, geometry)
@@ -101,13 +113,24 @@ def average_pool(
     )
 
 
-def _pool(pool: Any, x: Tensor, ceil_mode: int, geometry: Geometry, **options: Any) -> Tensor:
+@rule("LpPool")
+def lp_pool(x: Data, *, p: float = 2, ceil_mode: int = 0, **geometry: Unpack[Geometry]) -> Tensor:
+    return _pool(ops.lp_pool, x, ceil_mode, geometry, p=p)
+
+
+def _pool(
+    pool: Callable[..., T], x: Tensor, ceil_mode: int, geometry: Geometry, **options: Any
+) -> T:
     size = geometry["kernel_shape"]
     ceil = bool(ceil_mode) and not geometry.get("auto_pad", "").startswith("SAME")
-    result: Tensor = pool(
-        x, size, ceil_mode=ceil, **options, **window(x.shape, size, geometry, len(size))
-    )
-    return result
+    return pool(x, size, ceil_mode=ceil, **options, **window(x.shape, size, geometry, len(size)))
+
+
+@rule("MaxRoiPool")
+def max_roi_pool(
+    x: Data, regions: Data, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
+) -> Tensor:
+    return ops.max_roi_pool(x, regions, pooled_shape, scale=spatial_scale)
 
 
 @rule("GlobalAveragePool")
@@ -139,22 +162,50 @@ def conv_transpose(
     **geometry: Unpack[Geometry],
 ) -> Tensor:
     mode = geometry.pop("auto_pad", "NOTSET")
-    options = window(x.shape, w.shape[2:], geometry)
-    image, filters, extra = planar(x), planar(w), [0, 0, *output_padding][-2:]
+    image, filters = (x, w) if x.ndim == 5 else (planar(x), planar(w))
+    axes = image.ndim - 2
+    options = window(x.shape, w.shape[2:], geometry, axes)
+    extra = [0, 0, 0, *output_padding][-axes:]
     if output_shape or mode not in ("NOTSET", "VALID"):
         extents, strides = image.shape[2:], options["strides"]
         wanted = (
-            [1, *output_shape[2 - x.ndim :]][-2:] if output_shape else map(mul, extents, strides)
+            [1, *output_shape[2 - x.ndim :]][-axes:] if output_shape else map(mul, extents, strides)
         )
-        axes = zip(
+        each = zip(
             extents, strides, filters.shape[2:], options["dilations"], extra, wanted, strict=True
         )
-        surplus = [(n - 1) * s + (k - 1) * d + 1 + more - size for n, s, k, d, more, size in axes]
+        surplus = [(n - 1) * s + (k - 1) * d + 1 + more - size for n, s, k, d, more, size in each]
         require(output_shape or min(surplus) >= 0, "SAME padding with gaps between the windows")
         explicit = mode in ("NOTSET", "VALID")
         options["pads"] = same_pads(
             "SAME_LOWER" if explicit else mode, [max(n, 0) for n in surplus]
         )
         extra = [more - min(n, 0) for more, n in zip(extra, surplus, strict=True)]
-    y = ops.conv_transpose2d(image, filters, bias, output_padding=extra, groups=group, **options)
+    spread = ops.conv_transpose3d if axes == 3 else ops.conv_transpose2d
+    y = spread(image, filters, bias, output_padding=extra, groups=group, **options)
     return with_rank(x.ndim, y)
+
+
+@rule("DeformConv")
+def deform_conv(
+    x: Data,
+    w: Data,
+    offsets: Data,
+    bias: OptionalData = None,
+    mask: OptionalData = None,
+    *,
+    group: int = 1,
+    offset_group: int = 1,
+    **geometry: Unpack[Geometry],
+) -> Tensor:
+    options = window(x.shape, w.shape[2:], geometry, x.ndim - 2)
+    return ops.deform_conv(
+        x, w, offsets, bias, mask, groups=group, offset_groups=offset_group, **options
+    )
+
+
+@rule("Col2Im")
+def col2im(x: Data, shape: Ints, size: Ints, **geometry: Unpack[Geometry]) -> Tensor:
+    terms = cast_to(x, "int32") if x.dtype.kind == "b" else x
+    options = window((*x.shape[:2], *shape), size, geometry, len(size))
+    return cast_to(ops.col2im(terms, shape, size, **options), x.dtype)

@@ -48,11 +48,16 @@ def arange(
     if dtype.kind != "f":
         Expression.number("arange", start + larger(count - 1, 0) * step, dtype)
         Expression.number("arange", start, dtype)
+    device = device_for(device)
+    return _arange(None if active() else device.empty(0), start, step, count, dtype)
+
+
+def device_for(device: Device | str | None) -> Device:
+    """Where an operator without a tensor runs."""
     context = active()
     if context and device is not None:
         require_device(context.device, registry.device(device))
-    anchor = None if context else registry.device(device).empty(0)
-    return _arange(anchor, start, step, count, dtype)
+    return context.device if context else registry.device(device)
 
 
 def _number(value: Any) -> Any:
