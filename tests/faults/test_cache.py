@@ -90,7 +90,7 @@ def test_a_read_only_folder_is_still_read(folder, monkeypatch):
         raise PermissionError
 
     built("a")
-    monkeypatch.setattr(cache, "replacing", refuse)
+    monkeypatch.setattr("tempfile.mkstemp", refuse)
     assert built("a", "b") == built("a", "b") == ["b"]
 
 
