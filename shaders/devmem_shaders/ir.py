@@ -196,7 +196,7 @@ def address_arithmetic(function: Function) -> set[Node]:
     indices = []
     loaded: set[Node] = set()
     for node in function.nodes():
-        if node.operation.accesses:
+        if node.operation.accesses or node.op == "prefetch":
             indices.append(node.args[0])
         if node.operation.accesses or not loaded.isdisjoint(node.args):
             loaded.add(node)

@@ -105,6 +105,7 @@ class _Renderer:
         self._no_overflow = address_arithmetic(function)
         self._numbers = count()
         self._names: dict[Node | Memory, str] = {}
+        self._wide_names: dict[Node, str] = {}
         self._entry: list[str] = []
         self._lines: list[str] = []
         self._declarations: dict[str, None] = {}
@@ -161,8 +162,18 @@ class _Renderer:
         if node.op in _INTRINSICS:
             intrinsic = f"{_INTRINSICS[node.op][column]}.{_suffix(node.type)}"
             return self._let(self._call(type, intrinsic, *[(type, self._name(a)) for a in args]))
-        instruction = _INSTRUCTIONS[node.op][column] + " nsw" * (node in self._no_overflow)
+        instruction = _INSTRUCTIONS[node.op][column]
+        if node in self._no_overflow and node.op in ("add", "sub", "mul"):
+            instruction += " nsw"
+            left, right = map(self._wide, args)
+            self._wide_names[node] = self._let(f"{instruction} i64 {left}, {right}")
         return self._let(f"{instruction} {self._typed(args[0])}, {self._name(args[1])}")
+
+    def _wide(self, index: Node) -> str:
+        """In 64 bits. LLVM regroups sums of 32, and must then widen them on each pass of a loop."""
+        if index.op == "constant":
+            return self._name(index)
+        return self._wide_names.get(index) or self._let(f"sext {self._typed(index)} to i64")
 
     def _on_floordiv(self, node: Node, a: Node, b: Node) -> str:
         """Processors divide vectors of doubles but not of integers, and 32 bits fit exactly."""
@@ -186,6 +197,12 @@ class _Renderer:
 
     def _on_cast(self, node: Node, value: Node) -> str:
         source, target = value.type, node.type
+        if node.attr == "opaque":
+            wide = self._let(
+                f'call i64 asm "", "=r,0"(i64 {self._wide(value)}) nounwind memory(none) willreturn'
+            )
+            self._wide_names[node] = wide
+            return self._let(f"trunc i64 {wide} to i32")
         if source.kind == "f":
             instruction = "fptosi" if target.kind == "i" else "fptoui"
         elif target.kind == "f":
@@ -328,7 +345,7 @@ class _Renderer:
         index, address = access.args[0], self._names[access.attr]
         for part in index.args if index.adds_constant else [index]:
             element = _type(access.attr.element)
-            address = self._let(f"getelementptr {element}, ptr {address}, {self._typed(part)}")
+            address = self._let(f"getelementptr {element}, ptr {address}, i64 {self._wide(part)}")
         return address
 
     def _mask(self, count: Node, lanes: int) -> tuple[str, str]:

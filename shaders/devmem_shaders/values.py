@@ -189,6 +189,20 @@ def emit(op: str, type: Type, *args: Value, attr: Any = None) -> Value:
     return Value(current().emit(op, type, tuple([arg.node for arg in args]), attr))
 
 
+def opaque(index: Index) -> Value:
+    """The same i32, but LLVM may not look at how it was computed. A constant term stays visible.
+
+    That keeps it from computing the index again in an inner loop, and saves it much searching.
+    """
+    index = index if isinstance(index, Value) else constant(index, i32)
+    if index.node.op == "constant" or index.lanes > 1:
+        return index
+    if index.node.adds_constant:
+        base, offset = map(Value, index.node.args)
+        return opaque(base) + offset
+    return emit("cast", i32, index, attr="opaque")
+
+
 def is_out_of_scope(item: object) -> bool:
     """Whether it is a value of a loop or branch that has ended, so that any use is an error."""
     return isinstance(item, Value) and not current().sees(item._node)
