@@ -1,6 +1,7 @@
 """Schedules the sums of products behind convolutions and matrix products."""
 
 from collections.abc import Sequence
+from functools import reduce
 from math import prod
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from devmem.launch.primitives import affords, choose, empty, is_constant, launch
 from devmem.memory.tensor import Tensor
 from devmem_shaders.kernels import product as kernels
 from devmem_shaders.kernels.formula import Output
-from devmem_shaders.kernels.product import Tile
+from devmem_shaders.kernels.product import Tile, Weights
+from devmem_shaders.kernels.product_serial import MOST_BLOCK_PIXELS, Block, product_by_rows
 from devmem_shaders.kernels.product_shared import (
     ACROSS,
     PANEL,
@@ -20,7 +22,19 @@ from devmem_shaders.kernels.product_shared import (
     stage_bytes,
 )
 from devmem_shaders.kernels.window import Window
-from devmem_shaders.sizes import ceil_divide, even_share, round_up
+from devmem_shaders.sizes import (
+    at_most,
+    capped,
+    ceil_divide,
+    even_share,
+    example,
+    is_multiple,
+    larger,
+    round_up,
+    same,
+    smaller,
+    varies,
+)
 
 LONGEST_SUM = 5120
 """Longer sums are split. After one outlier, their roundings would add up to the error bound."""
@@ -29,14 +43,24 @@ _MOST_UNPACKED_BYTES = 128 << 10
 """Rows that span more leave the cache between tiles, unless they are packed."""
 _MOST_SPLITS_FOR_SPEED = 32
 _MOST_PARTIAL_BYTES = 3 << 20
+_MOST_SCATTERED_PIXELS = 8
+"""Where their distances are not built in, each pixel of a tile needs a register for its address."""
+_DEEP = 64
+"""With so many terms for each tap, finding a tile's pixels anew costs little."""
 
 
 class ProductPlan(NamedTuple):
     tile: Tile
+    """Tiles that are not a workgroup's may be shortened, to share the pixels evenly."""
     panel_width: int
     splits: int
     members: int | None = None
     """The size of a workgroup that shares its factors."""
+
+
+class Panels(NamedTuple):
+    packed: Tensor
+    has_bias_row: bool = True
 
 
 def multiply(
@@ -53,24 +77,24 @@ def multiply(
     batch, height, width, depth), `filters` (groups, window height, window width, depth, filters)
     and `bias` (groups, filters). All may have any strides.
     """
-    if views[0].size == 0:
+    if same(views[0].size, 0):
         return None
     if window == Window():
         x, *views = in_one_row([x, *views])
     out = views[0]
     plan = _plan(out, x.shape[-1], window.taps)
-    packed = _panels(filters, bias, plan.panel_width)
-    final = epilogue.output([broadcast(each, (1, *out.shape)) for each in views], kl.fixed)
-    if plan.splits == 1:
-        launch_product(final, out, x, packed, window, plan)
-        return packed
+    weights = _panels(filters, bias, plan.panel_width)
+    final = epilogue.output([broadcast(each, (1, *out.shape)) for each in views], kl.shaped)
+    if same(plan.splits, 1):
+        launch_product(final, out, x, weights, window, plan)
+        return weights.packed
     # Pixel after pixel, as the result is, so that bands of rows are contiguous.
-    partial = kl.fixed(empty((plan.splits, *out.shape), "float32", (2, 3, 4, 0, 1, 5)))
-    launch_product(Output(partial, 0, (None,)), out, x, packed, window, plan)
+    partial = kl.shaped(empty((plan.splits, *out.shape), "float32", (2, 3, 4, 0, 1, 5)))
+    launch_product(Output(partial, 0, (None,)), out, x, weights, window, plan)
     lanes = target().lanes()
     grid = *out.shape[:-1], ceil_divide(out.shape[-1], lanes)
     launch(kernels.sum_splits, grid, final, partial, lanes)
-    return packed
+    return weights.packed
 
 
 def in_one_row(tensors: list[Tensor]) -> list[Tensor]:
@@ -92,35 +116,33 @@ def vectors_in_a_tile() -> int:
 
 
 def _plan(out: Tensor, depth: int, taps: int) -> ProductPlan:
+    """The panels' width depends on the filters alone, so that new sizes need no new packing."""
     machine, (groups, batch, height, width, filters) = target(), out.shape
     lanes, pixels = machine.lanes(), batch * height * width
-    needed = ceil_divide(depth * taps, LONGEST_SUM)
+    needed = 1 if depth * taps <= LONGEST_SUM else ceil_divide(depth * taps, LONGEST_SUM)
+    widest = capped(ceil_divide(filters, lanes), 4)
     if machine.serial:
-        widest = ceil_divide(filters, lanes)
-        vectors = choose("vectors", min(vectors_in_a_tile(), widest), range(1, min(4, widest) + 1))
-        tile = Tile(even_share(width, pixels_in_registers(vectors)), vectors, lanes)
+        vectors = choose("vectors", min(vectors_in_a_tile(), widest), range(1, widest + 1))
+        tile = Tile(pixels_in_registers(vectors), vectors, lanes)
         return ProductPlan(tile, tile.filters, _splits(depth, needed))
     if machine.emulated:  # a load costs as much as dozens of multiplications, and a spill little
-        tile = Tile(even_share(pixels, 16), min(4, ceil_divide(filters, lanes)), lanes)
+        tile = Tile(16, widest, lanes)
         return ProductPlan(tile, tile.filters, _splits(depth, needed))
 
     def busy(workers: int, wanted: int, terms: int) -> int:
         """How many splits keep the device busy, as long as each has enough terms to sum."""
-        room = _MOST_PARTIAL_BYTES // (4 * out.size)
-        splits = min(wanted // workers, terms // 64, room, _MOST_SPLITS_FOR_SPEED)
-        splits = splits * out.dtype.itemsize // 4  # partial sums stay f32 when the rest halves
-        while splits > needed and splits > 1 and not affords(4 * out.size * splits):
+        room = _MOST_PARTIAL_BYTES // larger(4 * out.size, 1)
+        limits = wanted // larger(workers, 1), terms // 64, room, _MOST_SPLITS_FOR_SPEED
+        splits = reduce(smaller, limits) * out.dtype.itemsize // 4  # partial sums stay f32
+        while example(splits) > max(example(needed), 1) and not affords(4 * out.size * splits):
             splits //= 2
-        return max(needed, splits)
+        return larger(needed, splits) if example(splits) > 1 else needed
 
-    members = _members()
-    shared = members and pixels >= 8 and filters >= 16 and depth > 0
+    members, wide = _members(), varies(filters) or filters >= 16
+    shared = members and example(pixels) >= 8 and wide and not same(depth, 0)
     # Bands advance by whole workgroups, so each holds many pixels. A tight limit rules that out.
-    if not shared or not affords(4 * filters * min(pixels, 64)):
-        tile, width = (
-            Tile(min(pixels, 4), 1, lanes),
-            PANEL if filters >= 16 else round_up(filters, lanes),
-        )
+    if not shared or not affords(4 * filters * capped(pixels, 64)):
+        tile, width = Tile(4, 1, lanes), PANEL if wide else round_up(filters, lanes)
         invocations = groups * ceil_divide(pixels, tile.pixels) * ceil_divide(filters, lanes)
         return ProductPlan(
             tile, width, _splits(depth, busy(invocations, 256 * machine.units, depth))
@@ -130,10 +152,12 @@ def _plan(out: Tensor, depth: int, taps: int) -> ProductPlan:
         down = ceil_divide(pixels, members // ACROSS * tile.pixels)
         return groups * down * ceil_divide(filters, ACROSS * tile.filters)
 
+    def is_filled(tile: Tile) -> bool:
+        return example(workgroups(tile)) >= machine.units and example(filters) > 32 * tile.vectors
+
     tiles = [Tile(8, 2, lanes), Tile(8, 1, lanes)]
     tiles = [each for each in tiles if stage_bytes(each, members) <= machine.group_memory]
-    large = (t for t in tiles if workgroups(t) >= machine.units and filters > 32 * t.vectors)
-    tile = choose("tile", next(large, SMALL_TILE), [*tiles, SMALL_TILE])
+    tile = choose("tile", next(filter(is_filled, tiles), SMALL_TILE), [*tiles, SMALL_TILE])
     splits = _splits(depth * taps, busy(workgroups(tile), 2 * machine.units, depth * taps))
     return ProductPlan(tile, PANEL, splits, members)
 
@@ -147,54 +171,87 @@ def _members() -> int:
 
 
 def _splits(terms: int, wanted: int) -> int:
-    """Return about the wanted number of splits, with none of them empty."""
+    """Return about the wanted number of splits. None is empty, unless sizes vary."""
+    if varies(terms) or varies(wanted):
+        return wanted
     return ceil_divide(terms, kernels.split_depth(terms, wanted)) if wanted > 1 and terms else 1
 
 
-def _panels(filters: Tensor, bias: Tensor | None, width: int) -> Tensor:
+def _panels(filters: Tensor, bias: Tensor | None, width: int) -> Panels:
     """Panels of `width` filters. A small matrix that changes on every run is read where it lies."""
     _, *window, depth, total = filters.shape
-    is_matrix = window == [1, 1] and bias is None and filters.strides[-1] == 1
-    room = min(_MOST_UNPACKED_BYTES, filters.device.limits.max_binding // 2)
-    small = 0 < depth * filters.strides[-2] * filters.dtype.itemsize <= room
-    if not (target().serial and is_matrix and small) or total % width or is_constant(filters):
-        return _pack(filters, bias, width)
-    matrices = picked(picked(filters, 1, 0), 1, 0)
-    return permuted(split(matrices, 2, total // width), (0, 2, 1, 3))
+    is_matrix = window == [1, 1] and bias is None and same(filters.strides[-1], 1)
+    if target().serial and is_matrix and is_multiple(total, width) and not is_constant(filters):
+        span, most = depth * filters.strides[-2] * filters.dtype.itemsize, filters.device.limits
+        if 0 < example(span) <= _MOST_UNPACKED_BYTES and span <= most.max_binding // 2:
+            matrices = picked(picked(filters, 1, 0), 1, 0)
+            return Panels(permuted(split(matrices, 2, total // width), (0, 2, 1, 3)), False)
+    return Panels(_pack(filters, bias, width))
 
 
 def _pack(filters: Tensor, bias: Tensor | None, width: int) -> Tensor:
     """A tile reads each panel from start to end."""
-    shared = filters.strides[0] == 0 and (bias is None or bias.strides[0] == 0)
+    shared = same(filters.strides[0], 0) and (bias is None or same(bias.strides[0], 0))
     groups, *taps_and_depth, total = filters.shape
     shape = (ceil_divide(total, width), 1 + prod(taps_and_depth), width)
     packed = empty((1 if shared else groups, *shape), filters.dtype)
     lanes = width if target().serial else target().lanes()
     # Packing that is repeated on every run is worth a build of its own.
-    operands = [x if is_constant(filters) else kl.fixed(x) for x in (packed, filters)]
+    operands = [x if is_constant(filters) else kl.shaped(x) for x in (packed, filters)]
     launch(kernels.pack_filters, (*packed.shape[:3], width // lanes), *operands, bias, lanes)
     return broadcast(packed, (groups, *shape))
 
 
 def launch_product(
-    output: Output, out: Tensor, x: Tensor, packed: Tensor, window: Window, plan: ProductPlan
+    output: Output, out: Tensor, x: Tensor, panels: Panels, window: Window, plan: ProductPlan
 ) -> None:
     groups, batch, height, width, filters = out.shape
-    tile, pixels, panels = plan.tile, batch * height * width, packed.shape[1]
-    operands = output, kl.fixed(x), kl.fixed(packed), window, tile
+    tile, pixels, packed = plan.tile, batch * height * width, panels.packed
+    weights = Weights(kl.shaped(packed), panels.has_bias_row)
+    operands = output, kl.shaped(x), weights, window
     grid: tuple[int, ...]
     if plan.members:
         down = ceil_divide(pixels, plan.members // ACROSS * tile.pixels)
-        grid = plan.splits, groups, down, ceil_divide(panels, tile.vectors)
-        launch(product_in_groups, grid, *operands, plan.members, group=plan.members)
+        grid = plan.splits, groups, down, ceil_divide(packed.shape[1], tile.vectors)
+        launch(product_in_groups, grid, *operands, tile, plan.members, group=plan.members)
     elif target().serial:
+        tile, block = _blocks(out, x, tile)
+        images, rows, columns = map(ceil_divide, (batch, height, width), block)
         # Whichever of the weights and the input stays in the cache is the one read repeatedly.
-        panels_first = packed.nbytes // groups > _CACHED_WEIGHT_BYTES
-        tiles = batch * height, ceil_divide(width, tile.pixels)
-        grid = (panels, *tiles) if panels_first else (*tiles, panels)
-        launch(kernels.product_by_rows, (plan.splits, groups, *grid), *operands, panels_first)
+        panels_first = (
+            example(prod(packed.shape[1:])) * packed.dtype.itemsize > _CACHED_WEIGHT_BYTES
+        )
+        blocks, across = (images * rows, columns), packed.shape[1]
+        grid = plan.splits, groups, *((across, *blocks) if panels_first else (*blocks, across))
+        launch(product_by_rows, grid, *operands, tile, Block(*map(kl.shaped, block)), panels_first)
     else:
+        tile = tile._replace(pixels=capped(_share(pixels, tile.pixels), tile.pixels))
         down, across = ceil_divide(pixels, tile.pixels), ceil_divide(filters, tile.filters)
+        step = 4 if is_multiple(x.shape[-1], 4) and x.dtype.kind == "f" else 1
         grid = plan.splits, groups, down, across
-        step = 1 if x.shape[-1] % 4 or x.dtype.kind != "f" else 4
-        launch(kernels.product_in_registers, grid, *operands, step)
+        launch(kernels.product_in_registers, grid, *operands, tile, step)
+
+
+def _blocks(out: Tensor, x: Tensor, tile: Tile) -> tuple[Tile, tuple[int, int, int]]:
+    """The tile, and the images, rows and columns of an invocation.
+
+    Tiles span rows if those are short, or if they may be and it costs little.
+    """
+    _, batch, height, width, _ = out.shape
+    short = example(width) < min(tile.pixels, _MOST_SCATTERED_PIXELS) * 2 // 3
+    spans_rows = short or (varies(width) and at_most(_DEEP, x.shape[-1]))
+    spans_rows &= not same(batch * height, 1)
+    most = tile.pixels
+    if spans_rows or varies(x.strides[3]):
+        most = capped(batch * height * width, min(most, _MOST_SCATTERED_PIXELS))
+    if not spans_rows:
+        columns = _share(width, most)
+        return tile._replace(pixels=capped(columns, most)), (1, 1, columns)
+    columns = _share(width, MOST_BLOCK_PIXELS)
+    rows = _share(height, MOST_BLOCK_PIXELS // columns)
+    images = _share(batch, MOST_BLOCK_PIXELS // (rows * columns))
+    return tile._replace(pixels=most), (images, rows, columns)
+
+
+def _share(total: int, most: int) -> int:
+    return 1 if same(total, 1) else even_share(larger(total, 1), most)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import devmem_shaders as kl
 from devmem.errors import LimitExceeded
 from devmem.launch.expression import Expression
-from devmem.launch.layout import CHANNELS_FIRST, permuted, vector_lanes
+from devmem.launch.layout import permuted, vector_lanes
 from devmem.launch.primitives import launch, target
 from devmem.memory.tensor import Tensor
 from devmem_shaders.kernels.slide import (
@@ -17,7 +17,7 @@ from devmem_shaders.kernels.slide import (
     slide_unrolled,
 )
 from devmem_shaders.kernels.window import Window
-from devmem_shaders.sizes import ceil_divide, even_share
+from devmem_shaders.sizes import ceil_divide, even_share, same, varies
 
 MOST_TAPS = 1 << 14
 """The same on every device, and within the smallest loop budget."""
@@ -28,7 +28,7 @@ _WIDEST_UNROLLED_IN_LOCKSTEP = 5
 
 def prefers_planes(x: Tensor) -> bool:
     """Whether x, as (..., width, channels), is best read along its rows."""
-    return x.strides[-2] == 1 and x.strides[-1] != 1
+    return same(x.strides[-2], 1) and not same(x.strides[-1], 1)
 
 
 def slide(
@@ -41,14 +41,14 @@ def slide(
 ) -> None:
     """Inside an operator: fold each window of x, and store through the epilogue.
 
-    `x` and the epilogue's `views` are (batch, height, width, channels), with any strides. Filters
+    `x` and the epilogue's `views` are (..., height, width, channels), with any strides. Filters
     are packed to suit the patch.
     """
     if window.taps > MOST_TAPS:
         raise LimitExceeded(f"A window has at most {MOST_TAPS:,} taps, not {window.taps:,}.")
-    if views[0].size == 0:
+    if same(views[0].size, 0):
         return
-    machine, (batch, height, width, channels) = target(), views[0].shape
+    machine, (*batch, height, width, channels) = target(), views[0].shape
     unrolled = machine.serial and window.x.size <= _WIDEST_UNROLLED
     unrolled &= not planar or (window.x.stride <= 4 and window.x.span <= _WIDEST_IN_PLANES)
     if planar and unrolled:
@@ -57,20 +57,24 @@ def slide(
         vectors = next((k for k in (4, 2) if k <= min(fitting, 4 // window.x.stride)), 1)
         lanes = vector_lanes(width, vectors * machine.lanes())
         # Spare lanes hold the overlap. A further vector would cost a multiplication per column.
-        patch = Patch(lanes if columns == 1 else even_share(width, lanes), lanes, planar)
+        spare = min((window.x.span - 1) // window.x.stride, lanes // 2)
+        pixels = lanes - spare if varies(width) else even_share(width, lanes)
+        patch = Patch(lanes if columns == 1 else pixels, lanes, planar)
     elif planar:
         patch = Patch(1, 1, planar)
     else:
         most = machine.registers // 4 if machine.serial else 8 if machine.emulated else 2
-        patch = Patch(even_share(width, most), vector_lanes(channels, machine.lanes()))
-    grid = [batch, height, ceil_divide(width, patch.pixels), ceil_divide(channels, patch.channels)]
+        lanes = vector_lanes(channels, machine.lanes())
+        patch = Patch(most if varies(width) else even_share(width, most), lanes)
+    grid = [*batch, height, ceil_divide(width, patch.pixels), ceil_divide(channels, patch.channels)]
     if planar:
-        grid = [grid[axis] for axis in CHANNELS_FIRST]
-        x, *views = (permuted(tensor, CHANNELS_FIRST) for tensor in (x, *views))
-    if grid[-1] == 1:  # a serial target steps fastest through the grid's last axis
+        order = *range(len(batch)), -1, -3, -2
+        grid = [grid[axis] for axis in order]
+        x, *views = (permuted(tensor, order) for tensor in (x, *views))
+    if same(grid[-1], 1):  # a serial target steps fastest through the grid's last axis
         grid.pop()
     chosen = fold if isinstance(fold, Pooling) else fold(patch)
-    arguments = epilogue.output(views, kl.fixed), kl.fixed(x), chosen, window, patch
+    arguments = epilogue.output(views, kl.shaped), kl.shaped(x), chosen, window, patch
     if unrolled:
         launch(slide_planes if planar else slide_unrolled, grid, *arguments)
     else:

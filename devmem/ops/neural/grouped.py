@@ -14,7 +14,7 @@ from devmem.ops.general.views import reshape
 from devmem_shaders.kernels.product import pack_filters
 from devmem_shaders.kernels.slide import Filters, Patch
 from devmem_shaders.kernels.window import Window
-from devmem_shaders.sizes import ceil_divide
+from devmem_shaders.sizes import ceil_divide, same
 
 _SMALL = (1, 2, 4, 8)
 
@@ -66,5 +66,5 @@ def correlate_groups(
         launch(pack_filters, (*packed.shape[:3], 1), packed, side_by_side, biases, lanes)
         return Filters(kl.fixed(packed), depth, count)
 
-    planar = in_planes(x, filters) and views[0].strides[3] != 1
+    planar = in_planes(x, filters) and not same(views[0].strides[3], 1)
     slide(views, epilogue, x, window, pack, planar)

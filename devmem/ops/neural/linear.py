@@ -9,8 +9,8 @@ from devmem.launch.layout import (
     broadcast,
     broadcast_shapes,
     expanded,
-    narrowed,
     permuted,
+    picked,
     reshaped,
     swapped,
     view,
@@ -36,6 +36,7 @@ from devmem.ops.general.geometry import Pair, window_of
 from devmem.ops.general.indexing import pad
 from devmem.ops.general.lines import reduce_into
 from devmem_shaders.kernels.lines import SUM
+from devmem_shaders.sizes import example, same
 
 
 def gemm(
@@ -58,7 +59,8 @@ def gemm(
         raise ShapeError(f"gemm: cannot multiply {rows}x{depth} by {other_depth}x{columns}.")
     if c is not None:
         check_tensor("gemm: c", c, rank=(0, 1, 2), dtypes=[a.dtype])
-        if any(n not in (1, m) for n, m in zip(c.shape[::-1], (columns, rows), strict=False)):
+        pairs = zip(c.shape[::-1], (columns, rows), strict=False)
+        if any(not same(n, 1) and n not in (m, 1) for n, m in pairs):
             raise ShapeError(f"gemm: c of shape {c.shape} does not broadcast to {rows}x{columns}.")
     # One formula, so that halves are rounded only once.
     epilogue = Expression.result(a.dtype)
@@ -152,8 +154,8 @@ def matrix_product(
     dropped = [axis for axis, drop in enumerate((row, column), len(batch)) if drop]
     result = view(out, without(out.shape, dropped), without(out.strides, dropped))
     views = [expanded(each, dropped) for each in epilogue.views(result)]
-    thin = (a.shape[-2] == 1 and not is_constant(b)) or b.shape[-1] == 1
-    if out.size:
+    thin = same(b.shape[-1], 1) or (not is_constant(b) and a.shape[-2] == 1)
+    if not same(out.size, 0):
         method = _multiply_in_lines if thin or a.dtype.kind != "f" else _multiply_in_tiles
         method(views, epilogue, a, b, bias)
     return result
@@ -166,7 +168,7 @@ def _multiply_in_lines(
     depth_axis = views[0].ndim - 1
     shape = (*views[0].shape[:-1], *b.shape[-2:])
     factors = [expanded(a, [a.ndim]), expanded(b, [b.ndim - 2])]
-    larger, smaller = factors if a.size > b.size else factors[::-1]
+    larger, smaller = factors if example(a.size) > example(b.size) else factors[::-1]
     if bias is not None:
         biased = Expression.result(a.dtype).then("add", bias)
         epilogue = epilogue.with_tensors(views[1:]).inline(None, biased)
@@ -188,8 +190,8 @@ def _multiply_in_tiles(
         return
     a, b = (broadcast(x, (*batch, *x.shape[-2:])).reshape(count, *x.shape[-2:]) for x in (a, b))
     # Matrices that share b are rows of one image; otherwise each is a group.
-    shared = b.strides[0] == 0
+    shared = same(b.strides[0], 0)
     a, *views = (expanded(x, (0, 1) if shared else (1, 2)) for x in (a, *stacks) if x is not None)
-    filters = expanded(narrowed(b, 0, range(a.shape[0])), (1, 2))
+    filters = expanded(picked(b, 0, 0), (0, 1, 2)) if shared else expanded(b, (1, 2))
     bias = None if bias is None else broadcast(bias, (a.shape[0], bias.size))
     product.multiply(views, epilogue, a, filters, bias)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from devmem.errors import ShapeError
 from devmem.launch.expression import Expression
-from devmem.launch.layout import expanded, permuted, picked, resized
+from devmem.launch.layout import expanded, permuted, resized
 from devmem.launch.operator import operator
 from devmem.launch.primitives import empty, new_result
 from devmem.launch.reads import in_window
@@ -23,6 +23,7 @@ from devmem.ops.general.reductions import max, mean
 from devmem.ops.general.slide import prefers_planes, slide
 from devmem_shaders.kernels.slide import Pooling
 from devmem_shaders.kernels.window import Slide, Window
+from devmem_shaders.sizes import ceil_divide, larger, smaller
 
 Extents = int | Sequence[int]
 POOLED_RANKS = (3, 4, 5)
@@ -94,7 +95,7 @@ def checked_pool(
     extents = [x.shape[axis] for axis in axes]
     slides = slides_of(name, len(axes), size, strides, pads, dilations)
     outputs = tuple(_outputs(each, n, ceil_mode) for each, n in zip(slides, extents, strict=True))
-    if min(*outputs, *extents) < 1:
+    if any(n < 1 for n in (*outputs, *extents)):
         raise ShapeError(
             f"{name}: a window that spans {[each.span for each in slides]} does not fit an input "
             f"of {extents} with pads {pads}."
@@ -106,8 +107,8 @@ def _outputs(slide: Slide, extent: int, ceil_mode: bool) -> int:
     if not ceil_mode:
         return slide.outputs(extent)
     count = slide.outputs(extent + slide.stride - 1)
-    starts_in_padding = (count - 1) * slide.stride >= extent + slide.before
-    return count - starts_in_padding
+    # The last window is dropped if it starts in the padding.
+    return larger(count - 1, smaller(count, ceil_divide(extent + slide.before, slide.stride)))
 
 
 @operator(
@@ -146,9 +147,7 @@ def pool(
     else:  # first along the depth, then within each slice
         shape = resized(x.shape, 1, outputs[0])
         slices = empty(shape, sum_dtype(x.dtype), order)
-        for image in range(x.shape[0]):
-            to, source = (permuted(picked(v, 0, image), (1, 0, 2, 3)) for v in (slices, x))
-            fold([to], Expression.result(slices.dtype), source, Window(y=slides[0]))
-            source, *rest = (picked(v, 0, image) for v in (slices, *views))
-            fold(rest, epilogue, source, Window(*slides[1:]))
+        to, source = (permuted(v, (0, 2, 1, 3, 4)) for v in (slices, x))
+        fold([to], Expression.result(slices.dtype), source, Window(y=slides[0]))
+        fold(views, epilogue, slices, Window(*slides[1:]))
     return result

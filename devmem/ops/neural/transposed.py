@@ -7,7 +7,7 @@ from typing import NamedTuple
 from devmem.errors import LimitExceeded, ShapeError
 from devmem.launch.assignment import assign
 from devmem.launch.expression import Expression
-from devmem.launch.layout import CHANNELS_FIRST, CHANNELS_LAST, narrowed, permuted, split
+from devmem.launch.layout import CHANNELS_FIRST, CHANNELS_LAST, Indices, narrowed, permuted, split
 from devmem.launch.operator import operator
 from devmem.launch.primitives import new_result
 from devmem.launch.reads import Reads, Use, slide_of
@@ -25,6 +25,7 @@ from devmem.ops.checks import (
 from devmem.ops.general.geometry import Pair
 from devmem.ops.neural.grouped import correlate_groups
 from devmem_shaders.kernels.window import Slide, Window
+from devmem_shaders.sizes import ceil_divide
 
 _MOST_PHASES = 1 << 12
 
@@ -59,7 +60,7 @@ def conv_transpose2d(
         (n - 1) * slide.stride + slide.span - slide.before - slide.after + more
         for n, slide, more in zip(x.shape[2:], window, extra, strict=True)
     )
-    if min(*size, *x.shape[2:]) < 1:
+    if any(n < 1 for n in (*size, *x.shape[2:])):
         raise ShapeError(f"{name}: nothing is left of the shape {x.shape} with pads {pads}.")
     if window.y.stride * window.x.stride > _MOST_PHASES:
         raise LimitExceeded(f"{name}: the product of the strides is at most {_MOST_PHASES:,}.")
@@ -69,8 +70,8 @@ def conv_transpose2d(
 class _Phase(NamedTuple):
     """Outputs a stride apart along one axis, which all use the same taps."""
 
-    outputs: range
-    inputs: range
+    first: int
+    outputs: int
     taps: range
     slide: Slide
 
@@ -78,18 +79,18 @@ class _Phase(NamedTuple):
 def _phases(slide: Slide, extent: int, size: int) -> list[_Phase]:
     """Input i reaches output i * stride + tap * dilation - before."""
     phases, common = [], gcd(slide.stride, slide.dilation)
-    for phase in range(min(slide.stride, size)):
-        outputs, shift = range(phase, size, slide.stride), phase + slide.before
+    overhang = int(size - extent * slide.stride)  # the same for every extent
+    for phase in range(slide.stride):
+        more, shift = ceil_divide(overhang - phase, slide.stride), phase + slide.before
         taps = [k for k in range(slide.size) if (shift - k * slide.dilation) % slide.stride == 0]
         if not taps:
-            phases.append(_Phase(outputs, range(0), range(0), Slide()))
+            phases.append(_Phase(phase, extent + more, range(0), Slide()))
             continue
         plain = Slide(len(taps), dilation=slide.dilation // common if len(taps) > 1 else 1)
         start = (shift - taps[-1] * slide.dilation) // slide.stride
-        stop = start + len(outputs) + plain.span - 1
-        padded = plain._replace(before=max(-start, 0), after=max(stop - extent, 0))
+        padded = plain._replace(before=-start, after=start + more + plain.span - 1)
         backwards = range(taps[-1], -1, -slide.stride // common)
-        phases.append(_Phase(outputs, range(max(start, 0), min(stop, extent)), backwards, padded))
+        phases.append(_Phase(phase, extent + more, backwards, padded))
     return phases
 
 
@@ -125,18 +126,15 @@ def spread(
     x, *views = (permuted(each, CHANNELS_LAST) for each in (x, *epilogue.views(result)))
     filters = permuted(split(weights, 0, groups), (0, 3, 4, 1, 2))
 
-    def part(tensor: Tensor, rows: range, columns: range) -> Tensor:
-        return narrowed(narrowed(tensor, 1, rows), 2, columns)
+    def part(tensor: Tensor, axis: int, phase: _Phase) -> Tensor:
+        return narrowed(tensor, axis, Indices(phase.first, phase.outputs, window[axis - 1].stride))
 
     for down in _phases(window.y, x.shape[1], size[0]):
         for across in _phases(window.x, x.shape[2], size[1]):
-            to = [part(each, down.outputs, across.outputs) for each in views]
-            if down.inputs and across.inputs:
-                source, taps = (
-                    part(x, down.inputs, across.inputs),
-                    part(filters, down.taps, across.taps),
-                )
-                correlate_groups(to, epilogue, source, taps, bias, Window(down.slide, across.slide))
+            to = [part(part(each, 1, down), 2, across) for each in views]
+            if down.taps and across.taps:
+                taps = narrowed(narrowed(filters, 1, down.taps), 2, across.taps)
+                correlate_groups(to, epilogue, x, taps, bias, Window(down.slide, across.slide))
             else:
                 alone = Expression.number("", 0, x.dtype) if bias is None else Expression.of(bias)
                 assign(to[0], epilogue.with_tensors(to[1:]).inline(None, alone))

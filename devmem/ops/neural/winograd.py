@@ -22,7 +22,7 @@ from devmem.ops.neural.grouped import with_bindable_pixels
 from devmem_shaders.kernels import winograd as kernels
 from devmem_shaders.kernels.window import Window
 from devmem_shaders.kernels.winograd_error import LIMITS, Team, channel_shares, error_limits
-from devmem_shaders.sizes import ceil_divide
+from devmem_shaders.sizes import ceil_divide, example
 
 _FEWEST_CHANNELS = 32
 """With fewer, the transforms cost more than they save."""
@@ -48,7 +48,7 @@ def tile_size(x: Tensor, weights: Tensor, out: Tensor, window: Window) -> int | 
     # A direct tile binds all the transformed weights, with their padding.
     room = min(_MOST_WEIGHT_BYTES, x.device.limits.max_binding // 3)
     compact = (n for n in tiles if (n + 2) ** 2 * weights.nbytes // 9 <= room)
-    sizes = (n for n in compact if tiles[n] >= fewest_tiles and affords(scratch[n]))
+    sizes = (n for n in compact if example(tiles[n]) >= fewest_tiles and affords(scratch[n]))
     return sticky_choice(weights.shape, choose("Winograd tile", next(sizes, None), (4, 2, None)))
 
 
@@ -72,7 +72,7 @@ def convolve(
     )
     machine = target()
     team = Team(1 if machine.emulated else min(machine.lockstep, _LARGEST_TEAM), lanes)
-    operands = map(kl.fixed, (inputs, x, *_error_tables(weights, bias)))
+    operands = map(kl.shaped, (inputs, x, *_error_tables(weights, bias)))
     group = team.members if team.members > 1 else None
     launch(kernels.winograd_input, tiles, *operands, window, size, team, group=group)
     packed = product.multiply(
@@ -81,9 +81,13 @@ def convolve(
         _by_point(inputs, points),
         view(transformed, (points, 1, 1, depth, filters), (depth * filters, 0, 0, filters, 1)),
     )
-    output, grid = epilogue.output(views, kl.fixed), (*tiles, ceil_divide(filters, lanes))
-    launch(kernels.winograd_direct, grid, products, inputs, packed, middles, size, lanes)
-    launch(kernels.winograd_output, grid, output, kl.fixed(products), bias, size, lanes)
+    output, grid = epilogue.output(views, kl.shaped), (*tiles, ceil_divide(filters, lanes))
+    image = kernels.Image(*map(kl.runtime, (*x.shape[1:3], window.y.before, window.x.before)))
+    down = kl.runtime(ceil_divide(height, size))
+    launch(
+        kernels.winograd_direct, grid, products, inputs, packed, middles, image, down, size, lanes
+    )
+    launch(kernels.winograd_output, grid, output, kl.shaped(products), bias, size, lanes)
 
 
 def _error_tables(weights: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -19,6 +19,7 @@ from devmem.launch.primitives import constant, empty, launch, target
 from devmem.memory.tensor import Tensor
 from devmem.ops.general.elementwise import cast
 from devmem.ops.general.product import (
+    Panels,
     ProductPlan,
     in_one_row,
     launch_product,
@@ -31,7 +32,14 @@ from devmem_shaders.kernels.formula import Apply
 from devmem_shaders.kernels.product import Tile
 from devmem_shaders.kernels.rounding import saturating_sum
 from devmem_shaders.kernels.window import Slide, Window
-from devmem_shaders.sizes import ceil_divide, covering_power_of_two, even_share, round_up
+from devmem_shaders.sizes import (
+    capped,
+    ceil_divide,
+    covering_power_of_two,
+    is_multiple,
+    round_up,
+    same,
+)
 from devmem_shaders.types import ELEMENT_TYPES
 
 MOST_TERMS = 33_025
@@ -59,13 +67,13 @@ def multiply_quantized(
     The kernels multiply the stored values, and the zero points come in afterwards: by the sums of
     the filters, which are constant, and by the sums of the windows, unless the filters' zero is 0.
     """
-    if out.size == 0:
+    if same(out.size, 0):
         return
     groups, height, width, depth, count = filters.shape
-    if depth == 0:
+    if same(depth, 0):
         assign(out, epilogue.inline(None, Expression.of(constant(0, _I32))))
         return
-    depthwise = depth == count == 1 and groups > 1
+    depthwise = same((depth, count), (1, 1)) and not same(groups, 1)
     x_type = x.dtype if depthwise else _best_for_dot_products(x.dtype)
     shift = _centre(x_type) - _centre(x.dtype)
     # After a ReLU the zero point is 0, and products of bytes can skip the padding as floats do.
@@ -87,7 +95,7 @@ def multiply_quantized(
         run(result, Expression.result(_I32), x, weights, window)
         return result
 
-    ones = constant(np.ones(staged.shape[-1], x_type))
+    ones = dense(broadcast(constant(1, x_type), staged.shape[-1:]))
     ones = broadcast(ones, (groups, 1, height, width, ones.size))
     filter_sums = sums((groups, 1, 1, 1, count), ones, weights, Window(Slide(height), Slide(width)))
     if symmetric:
@@ -113,7 +121,7 @@ def multiply_fixed_point(
     out: Tensor, x: Tensor, filters: Tensor, bias: Tensor | None, window: Window, frac_bits: int
 ) -> None:
     """Each product is rounded; their exact sum and the bias saturate into `out`."""
-    if out.size == 0:
+    if same(out.size, 0):
         return
     accumulator = kl.i32 if x.dtype.itemsize == 1 else kl.i64
     operands = None, constant(0, x.dtype) if bias is None else bias
@@ -138,7 +146,7 @@ def _staged(x: Tensor, zero: Tensor, window: Window, dtype: Dtype, *, depthwise:
     if depthwise:
         x = permuted(x, _SWAP_GROUPS_AND_FILTERS)
     groups, batch, height, width, depth = x.shape
-    if x.strides[-1] > 1 and depth >= 16:
+    if not _is_dense(x) and capped(depth, 16) == 16:
         x = copy(x)  # it transposes in tiles, where staging would gather
     shape = (
         groups,
@@ -147,15 +155,20 @@ def _staged(x: Tensor, zero: Tensor, window: Window, dtype: Dtype, *, depthwise:
         width + window.x.before + window.x.after,
         depth if depthwise else round_up(depth, 4),
     )
-    if (shape, dtype) != (x.shape, x.dtype) or x.strides[-1] > 1:
+    if not (same(shape, x.shape) and dtype == x.dtype and _is_dense(x)):
         source, x = x, empty(shape, dtype)
-        lanes = min(target().lanes(dtype.itemsize), max(4, covering_power_of_two(depth)))
-        lanes = lanes if source.strides[-1] <= 1 else min(lanes, 16)
-        span = shape[3] if target().serial else 1
-        grid = (*shape[:3], ceil_divide(shape[3], span), ceil_divide(shape[4], lanes))
-        operands = kl.fixed(x), kl.fixed(source), view(zero, [1], [0])
-        launch(kernels.stage_input, grid, *operands, window, lanes, span)
+        lanes = max(4, covering_power_of_two(capped(depth, target().lanes(dtype.itemsize))))
+        lanes = lanes if _is_dense(source) else min(lanes, 16)
+        parts, span = (1, shape[3]) if target().serial else (shape[3], 1)
+        grid = (*shape[:3], parts, ceil_divide(shape[4], lanes))
+        operands = kl.shaped(x), kl.shaped(source), view(zero, [1], [0])
+        launch(kernels.stage_input, grid, *operands, window, lanes, kl.shaped(span))
     return permuted(x, _SWAP_GROUPS_AND_FILTERS) if depthwise else x
+
+
+def _is_dense(x: Tensor) -> bool:
+    """Along its last axis."""
+    return same(x.strides[-1], 1) or same(x.shape[-1], 1)
 
 
 def _largest_tile() -> Tile:
@@ -174,12 +187,12 @@ def _largest_tile() -> Tile:
 def _pack(filters: Tensor) -> Tensor:
     groups, height, width, depth, count = filters.shape
     _, vectors, lanes = _largest_tile()
-    vectors = min(vectors, ceil_divide(count, lanes))
+    vectors = capped(ceil_divide(count, lanes), vectors)
     panel_width = vectors * lanes
     shape = (ceil_divide(count, panel_width), height * width, ceil_divide(depth, 4), panel_width)
-    packed = empty((groups if filters.strides[0] else 1, *shape), _I32)
+    packed = empty((1 if same(filters.strides[0], 0) else groups, *shape), _I32)
     launch(kernels.pack_bytes, (*packed.shape[:4], vectors), packed, filters, lanes)
-    rows = packed.reshape(packed.shape[0], shape[0], -1, panel_width)
+    rows = packed.reshape(packed.shape[0], shape[0], shape[1] * shape[2], panel_width)
     return broadcast(rows, (groups, *rows.shape[1:]))
 
 
@@ -190,12 +203,9 @@ def _sum_bytes(
     if window == Window():
         x, *views = in_one_row([x, *views])
     out, panel_width, (most, _, lanes) = views[0], packed.shape[-1], _largest_tile()
-    pixels = out.shape[3] if target().serial else prod(out.shape[1:4])
-    plan = ProductPlan(
-        Tile(even_share(pixels, most), panel_width // lanes, lanes), panel_width, splits=1
-    )
-    output = epilogue.output([broadcast(each, (1, *out.shape)) for each in views], kl.fixed)
-    launch_product(output, out, x, packed, window, plan)
+    plan = ProductPlan(Tile(most, panel_width // lanes, lanes), panel_width, splits=1)
+    output = epilogue.output([broadcast(each, (1, *out.shape)) for each in views], kl.shaped)
+    launch_product(output, out, x, Panels(packed, has_bias_row=False), window, plan)
 
 
 def _sum_terms(
@@ -208,7 +218,7 @@ def _sum_terms(
     accumulator: kl.Type = kl.i32,
 ) -> None:
     views = epilogue.views(out)
-    if filters.shape[3:] == (1, 1):  # depthwise: the lanes run along the groups
+    if same(filters.shape[3:], (1, 1)):  # depthwise: the lanes run along the groups
         x, filters, *views = (permuted(t, _SWAP_GROUPS_AND_FILTERS) for t in (x, filters, *views))
         x = view(x, (*x.shape[:4], 1, x.shape[4]), (*x.strides[:4], 0, x.strides[4]))
     else:
@@ -216,8 +226,8 @@ def _sum_terms(
     groups, height, width, depth, count = filters.shape
     filters = dense(filters).reshape(groups, height * width, depth, count)
     pixels = prod(out.shape[1:4])
-    in_a_row = (n for n in (8, 7) if target().serial and out.shape[3] % n == 0)
-    tile = Tile(next(in_a_row, min(4, pixels)), 1, target().lanes())
+    in_a_row = (n for n in (8, 7) if target().serial and is_multiple(out.shape[3], n))
+    tile = Tile(next(in_a_row, capped(pixels, 4)), 1, target().lanes())
     grid = groups, ceil_divide(pixels, tile.pixels), ceil_divide(count, tile.lanes)
-    operands = epilogue.output(views, kl.fixed), kl.fixed(x), kl.fixed(filters)
+    operands = epilogue.output(views, kl.shaped), kl.shaped(x), kl.shaped(filters)
     launch(kernels.product_of_terms, grid, *operands, window, tile, shift, accumulator)

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from devmem.errors import InvalidArgument, ShapeError
 from devmem.launch.expression import Expression
-from devmem.launch.layout import broadcast
+from devmem.launch.layout import broadcast, broadcast_shapes
 from devmem.launch.operator import operator
 from devmem.launch.primitives import empty
 from devmem.launch.reads import in_product
@@ -33,6 +33,7 @@ from devmem.ops.quantized.integer_convolution import correlate_quantized
 from devmem.spec import Dtype, Shape
 from devmem_shaders.kernels import rounding
 from devmem_shaders.kernels.formula import Apply
+from devmem_shaders.sizes import same
 from devmem_shaders.types import ELEMENT_TYPES
 
 BYTES = ("uint8", "int8")
@@ -162,7 +163,7 @@ def _matmul(
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     out = empty((*batch, rows, columns), epilogue.dtype)
     count = prod(batch)
-    shared = all(extent == 1 for extent in b.shape[:-2])
+    shared = same(prod(b.shape[:-2]), 1)
     groups, all_rows = (1, count * rows) if shared else (count, rows)
 
     def lifted(tensor: Tensor, width: int = columns) -> Tensor:
@@ -179,8 +180,8 @@ def _matmul_arguments(
     name: str, a: TensorLike, b: TensorLike, a_zero: Zero, b_zero: Zero
 ) -> tuple[Zero, Zero, Shape]:
     try:
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except ValueError:
+        batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ShapeError:
         batch = None
     if batch is None or a.shape[-1] != b.shape[-2]:
         raise ShapeError(f"{name}: cannot multiply the shapes {a.shape} and {b.shape}.")

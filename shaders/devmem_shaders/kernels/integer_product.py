@@ -8,7 +8,7 @@ and sums term by term.
 from collections.abc import Iterator
 
 import devmem_shaders as kl
-from devmem_shaders.kernels.extents import extents, remaining
+from devmem_shaders.kernels.extents import divides, extents, is_one, remaining
 from devmem_shaders.kernels.formula import Output
 from devmem_shaders.kernels.product import Tile
 from devmem_shaders.kernels.window import Window
@@ -21,7 +21,7 @@ def recentred(value: kl.Value, element: kl.Type) -> kl.Value:
 
 @kl.Kernel
 def stage_input(
-    staged: kl.Buffer, x: kl.Buffer, zero: kl.Buffer, window: Window, lanes: int, span: int
+    staged: kl.Buffer, x: kl.Buffer, zero: kl.Buffer, window: Window, lanes: int, span: kl.Index
 ) -> None:
     """Copy x into a frame of its zero point. Each position covers `span` pixels of a row."""
     group, image, y, part, chunk = kl.position()
@@ -47,9 +47,7 @@ def stage_input(
 
 
 def _left(extent: kl.Index, start: kl.Value, lanes: int) -> kl.Index | None:
-    if not isinstance(extent, int):
-        return extent - start
-    return extent if extent < lanes else remaining(extent, start, lanes)
+    return extent if isinstance(extent, int) and extent < lanes else remaining(extent, start, lanes)
 
 
 @kl.Kernel
@@ -71,28 +69,24 @@ def pack_bytes(packed: kl.Buffer, filters: kl.Buffer, lanes: int) -> None:
 
 
 class _Pixels:
-    """A tile's output pixels, numbered through the whole batch.
-
-    The last tile moves back to fit, and leaves what it shares with the one before to that one.
-    """
+    """A tile's output pixels, numbered through the whole batch. The last tile repeats the last."""
 
     def __init__(self, tile: kl.Value, count: int, out: kl.Buffer, window: Window) -> None:
-        _, batch, height, width, _ = extents(out)
-        total = batch * height * width
-        first = kl.minimum(tile * count, total - count) if total % count else tile * count
-        self.own = [k >= -total % count or first == tile * count for k in range(count)]
+        _, batch, height, width, _ = out.shape
+        first, total = tile * count, batch * height * width
+        self.own = [divides(count, total) or first + k < total for k in range(count)]
         self._window = window
 
         def place(number: kl.Value) -> tuple[kl.Index, kl.Index, kl.Value]:
-            if width == total:
+            if is_one(batch * height):
                 return 0, 0, number
             return number // (height * width), number // width % height, number % width
 
-        if width == total or width % count == 0:  # in one row, where addresses share a base
+        if divides(count, width):  # in one row, where addresses share a base
             image, row, column = place(first)
             self.places = [(image, row, column + k) for k in range(count)]
         else:
-            self.places = [place(first + k) for k in range(count)]
+            self.places = [place(kl.minimum(first + k, total - 1)) for k in range(count)]
 
     def taps(self, unrolled: int) -> Iterator[tuple[kl.Index, list[tuple[kl.Index, ...]]]]:
         """Each tap's number, and the place in the input that it reads for each pixel."""
@@ -124,7 +118,7 @@ def product_of_terms(
     group, number, part = kl.position()
     pixels = _Pixels(number, tile.pixels, out.buffer, window)
     at, lanes = part * tile.lanes, tile.lanes
-    count = remaining(extents(filters)[-1], at, lanes)
+    count = remaining(filters.shape[-1], at, lanes)
     sums = [kl.variable(0, accumulator.with_lanes(lanes)) for _ in range(tile.pixels)]
     depth = extents(filters)[2]
     for tap, sources in pixels.taps(unrolled=5 if depth == 1 else 1):

@@ -4,9 +4,16 @@ from collections.abc import Iterator
 
 import devmem_shaders as kl
 from devmem_shaders.builder import current
-from devmem_shaders.kernels.extents import extents, remaining
+from devmem_shaders.kernels.extents import divides, is_one, remaining
 from devmem_shaders.kernels.formula import Output
-from devmem_shaders.kernels.product import Pixel, Tile, depth_range
+from devmem_shaders.kernels.product import (
+    Pixel,
+    Tile,
+    Weights,
+    any_nan,
+    depth_range,
+    sum_without_padding,
+)
 from devmem_shaders.kernels.window import Window
 from devmem_shaders.smaller import ElasticKernel
 
@@ -33,10 +40,10 @@ def _place_in_block(member: kl.Value) -> tuple[kl.Value, kl.Value]:
 
 @ElasticKernel
 def product_in_groups(
-    out: Output, x: kl.Buffer, packed: kl.Buffer, window: Window, tile: Tile, members: int
+    out: Output, x: kl.Buffer, weights: Weights, window: Window, tile: Tile, members: int
 ) -> None:
-    """The splits divide all taps' terms, not only the depth."""
-    split, group, down, across = kl.position()
+    """The splits divide all taps' terms, not only the depth. The panels have a row of biases."""
+    (split, group, down, across), packed = kl.position(), weights.packed
     size = current().function.group_size or members
     if size == members:
         # With room for two stages, one is written while the other is read, which saves a barrier.
@@ -46,7 +53,7 @@ def product_in_groups(
     # The driver has refused that, so fewer members cover the same block in small tiles.
     downs = members * tile.pixels // (size * SMALL_TILE.pixels)
     first = across * tile.vectors
-    for panel in kl.loop(first, kl.minimum(first + tile.vectors, extents(packed)[1])):
+    for panel in kl.loop(first, kl.minimum(first + tile.vectors, packed.shape[1])):
         for part in kl.loop(downs):
             place = split, group, down * downs + part, panel
             _block(out, x, packed, window, SMALL_TILE, size, 1, place)
@@ -63,10 +70,12 @@ def _block(
     position: tuple[kl.Value, ...],
 ) -> None:
     split, group, down, across = position
-    splits, *_, filters = extents(out.buffer)
-    depth, panels, width = extents(x)[-1], extents(packed)[1], ACROSS * tile.filters
+    splits, *_, filters = out.buffer.shape
+    depth, panels, width = x.shape[-1], packed.shape[1], ACROSS * tile.filters
     terms, rows = window.taps * depth, members // ACROSS
     height = rows * tile.pixels
+    # A split may be empty if the number of splits or of terms is not built in.
+    in_whole_stages = isinstance(splits, int) and isinstance(terms, int) and terms % STAGE == 0
     staged_x = kl.group_array(kl.f32, stages, height, _PITCH)
     staged_weights = kl.group_array(kl.f32, stages, STAGE, width)
     row, column = _place_in_block(kl.member())
@@ -84,25 +93,30 @@ def _block(
         return packed.load((group, panel, term, at % PANEL & -4), 4, when=when)
 
     def fetch_x(pixel: Pixel, term: kl.Value, lanes: int) -> kl.Value:
-        real = term < terms if terms % STAGE else True
-        term = kl.minimum(term, terms - lanes) if terms % STAGE else term
+        real = in_whole_stages or term < terms
+        term = term if in_whole_stages else kl.minimum(term, terms - lanes)
         tap = term // depth if window.taps > 1 else 0
         place, inside = pixel.under(tap)
         return x.load((group, *place, term - tap * depth), lanes, when=inside & real)
 
     def fetch(first: kl.Index) -> list[kl.Value]:
-        lanes = 1 if depth % 4 else 4
+        lanes = 4 if divides(4, depth) else 1
         fetched = [
             kl.join([fetch_x(pixel, first + at + k, lanes) for k in range(0, 4, lanes)])
             for pixel, (_, at) in zip(sources, x_share, strict=True)
         ]
         for term, at in weight_share:
-            real = first + term < terms if terms % STAGE else True
+            real = in_whole_stages or first + term < terms
             fetched.append(weights_at(1 + first + term, at, real))
         return fetched
 
     offsets = [column + PANEL * k for k in range(tile.vectors)]
-    bias = [weights_at(0, at, splits == 1 or split == 0) for at in offsets]
+
+    def row_of_weights(number: kl.Index, when: kl.Value | bool = True) -> list[kl.Value]:
+        return [weights_at(number, at, when) for at in offsets]
+
+    is_first = is_one(splits) or split == 0
+    bias = row_of_weights(0, is_first)
     sums = [[kl.variable(vector) for vector in bias] for _ in range(tile.pixels)]
     start, stop = depth_range(split, splits, terms)
     fetched = [kl.variable(value) for value in fetch(start)]
@@ -139,8 +153,18 @@ def _block(
         if stages == 1:
             kl.barrier()
     accumulate(pending.get())
+
+    def own_pixel(k: int) -> Pixel:
+        return Pixel(down * height + row + rows * k, out.buffer, x, window)
+
+    if window.is_padded:
+        with kl.when(any_nan(sums), rare=True):
+            pixels = [own_pixel(k) for k in range(tile.pixels)]
+            own_terms = ((term // depth, term % depth) for term in kl.loop(start, stop))
+            again = sums, row_of_weights(0, is_first), pixels, x, group, own_terms
+            sum_without_padding(*again, lambda term: row_of_weights(1 + term))
     for k, vectors in enumerate(sums):
-        pixel = Pixel(down * height + row + rows * k, out.buffer, x, window)
+        pixel = own_pixel(k)
         with kl.when(pixel.exists):
             for offset, total in zip(offsets, vectors, strict=True):
                 at = across * width + offset

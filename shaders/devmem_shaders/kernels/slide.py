@@ -1,20 +1,23 @@
 """Windows that keep channels apart: pooling, and convolutions with one or few channels a group.
 
-`x` and `out` are (batch, height, width, channels), and vectors run along the channels. In a planar
-tile they are (batch, channels, height, width), and vectors run along the rows.
+`x` and `out` are (..., height, width, channels), and vectors run along the channels. In a planar
+tile they are (..., channels, height, width), and vectors run along the rows. Any extent may be a
+run-time value.
 """
 
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import product
 from typing import Literal, NamedTuple
 
 import devmem_shaders as kl
-from devmem_shaders.kernels.extents import extents, remaining
+from devmem_shaders.kernels.extents import divides, remaining
 from devmem_shaders.kernels.formula import Output
 from devmem_shaders.kernels.lines import MAXIMUM, SUM, Reduction
-from devmem_shaders.kernels.window import Slide, Window, runs
+from devmem_shaders.kernels.window import Window, runs
 from devmem_shaders.sizes import covering_power_of_two
 
 
@@ -51,7 +54,7 @@ class Pooling(NamedTuple):
         return self.reduction.combine
 
     def finish(
-        self, total: kl.Value, at: Iterable[kl.Value], window: Window, size: Iterable[int]
+        self, total: kl.Value, at: Iterable[kl.Value], window: Window, size: Iterable[kl.Index]
     ) -> kl.Value:
         if self.kind not in ("mean", "padded mean"):
             return total
@@ -59,7 +62,7 @@ class Pooling(NamedTuple):
         for position, slide, extent in zip(at, window, size, strict=True):
             if self.kind == "padded mean":
                 slide, extent = slide._replace(before=0), slide.before + extent + slide.after
-            first, last = _taps_inside(position, slide, extent)
+            first, last = slide.taps_inside(position, extent)
             taps = taps * kl.maximum(last - first, 0)
         return total / kl.maximum(taps, 1).cast(kl.f32)  # a window may hold only padding
 
@@ -93,7 +96,7 @@ class Filters(NamedTuple):
         return step
 
     def finish(
-        self, total: kl.Value, at: Iterable[kl.Value], window: Window, size: Iterable[int]
+        self, total: kl.Value, at: Iterable[kl.Value], window: Window, size: Iterable[kl.Index]
     ) -> kl.Value:
         return total
 
@@ -101,11 +104,12 @@ class Filters(NamedTuple):
 Step = Callable[[kl.Value, kl.Value], kl.Value]
 
 
-def _taps_inside(position: kl.Value, slide: Slide, extent: int) -> tuple[kl.Value, kl.Value]:
-    """The range of taps that an output reads from the input, not from its padding."""
-    start = position * slide.stride - slide.before
-    last = kl.ceil_divide(extent - start, slide.dilation)
-    return kl.maximum(-(start // slide.dilation), 0), kl.minimum(last, slide.size)
+class _Outline(NamedTuple):
+    """A tile's pixels, and the columns under it that are input and not padding."""
+
+    pixels: kl.Index
+    start: int
+    stop: kl.Index
 
 
 class _Tile:
@@ -115,11 +119,13 @@ class _Tile:
         self, out: Output, x: kl.Buffer, fold: Pooling | Filters, window: Window, patch: Patch
     ) -> None:
         self._out, self._x, self._fold, self._window, self._patch = out, x, fold, window, patch
-        axes = (0, 2, 3, 1) if patch.planar else (0, 1, 2, 3)
-        position = (*kl.position(), kl.constant(0, kl.i32))  # a last axis of 1 may be left out
-        self._image, self._y, self.column, self.block = (position[k] for k in axes)
-        _, self.height, self.width, self._inputs = (extents(x)[k] for k in axes)
-        _, _, self.out_width, self._outputs = (extents(out.buffer)[k] for k in axes)
+        axes = (-2, -1, -3) if patch.planar else (-3, -2, -1)
+        # A last axis of 1 may be left out of the grid.
+        position = (*kl.position(), kl.constant(0, kl.i32))[: len(x.shape)]
+        self._image = position[:-3]
+        self._y, self.column, self.block = (position[k] for k in axes)
+        self.height, self.width, self._inputs = (x.shape[k] for k in axes)
+        _, self.out_width, self._outputs = (out.buffer.shape[k] for k in axes)
         self.type = x.value_type.with_lanes(patch.lanes)
         self.first = self.column * patch.pixels
         self.left = self.first * window.x.stride - window.x.before
@@ -128,23 +134,44 @@ class _Tile:
         first = self._fold.start(self.type, self.block, self._patch)
         return [kl.variable(first) for _ in range(vectors)]
 
-    def outlines(self) -> Iterable[tuple[int, range]]:
-        """A branch for each kind of tile: its pixels, and the columns under it that are input."""
+    def reach(self, pixels: int) -> int:
+        """The columns under so many pixels."""
+        return (pixels - 1) * self._window.x.stride + self._window.x.span
+
+    def outlines(self) -> Iterable[_Outline]:
+        """A branch for each kind of tile. If the width varies, only the left edge is built in."""
         slide, step = self._window.x, self._patch.pixels
+        width, out_width, whole = self.width, self.out_width, self.reach(step)
 
-        def outline(first: int) -> tuple[int, range]:
-            left, pixels = first * slide.stride - slide.before, min(step, self.out_width - first)
-            reach = (pixels - 1) * slide.stride + slide.span
-            return pixels, range(max(-left, 0), min(reach, self.width - left))
+        def start(first: int) -> int:
+            return min(max(slide.before - first * slide.stride, 0), whole)
 
-        for columns, kind in runs([*map(outline, range(0, self.out_width, step))]):
+        if isinstance(width, int) and isinstance(out_width, int):
+
+            def outline(first: int) -> _Outline:
+                pixels, left = min(step, out_width - first), first * slide.stride - slide.before
+                return _Outline(pixels, start(first), min(self.reach(pixels), width - left))
+
+            for columns, kind in runs([*map(outline, range(0, out_width, step))]):
+                with kl.when((self.column >= columns.start) & (self.column < columns.stop)):
+                    yield kind
+            return
+        pixels, stop = kl.minimum(out_width - self.first, step), width - self.left
+        padded = range(0, kl.ceil_divide(slide.before, slide.stride), step)
+        for columns, at in runs([*map(start, padded)]):
             with kl.when((self.column >= columns.start) & (self.column < columns.stop)):
-                yield kind
+                yield _Outline(pixels, at, stop)
+        with kl.when(self.column >= len(padded)):
+            is_whole = (pixels >= step) & (stop >= whole)
+            with kl.when(is_whole):
+                yield _Outline(step, 0, whole)
+            with kl.when(~is_whole):
+                yield _Outline(pixels, 0, stop)
 
     def rows(self) -> Iterable[tuple[kl.Value, kl.Value]]:
         """The number of each row's first tap, and the row of the input."""
         slide = self._window.y
-        for tap in kl.loop(*_taps_inside(self._y, slide, self.height)):
+        for tap in kl.loop(*slide.taps_inside(self._y, self.height)):
             y = self._y * slide.stride - slide.before + tap * slide.dilation
             yield tap * self._window.x.size, y
 
@@ -158,12 +185,12 @@ class _Tile:
         count = remaining(self._inputs, first, lanes)
         return self._x.load(self._place(y, column, first), lanes, count=count)
 
-    def row(self, y: kl.Value, column: kl.Value, lanes: int, count: int) -> kl.Value:
+    def row(self, y: kl.Value, column: kl.Value, lanes: int, count: kl.Index) -> kl.Value:
         """Neighbouring pixels of a plane."""
         place = self._place(y, column, self.block // self._fold.filters)
         return self._x.load(place, lanes, count=count)
 
-    def store(self, pixel: int, total: kl.Value, pixels: int = 1) -> None:
+    def store(self, pixel: int, total: kl.Value, pixels: kl.Index = 1) -> None:
         patch = self._patch
         at = self.first + pixel
         each = at + kl.lane_numbers(patch.lanes) if patch.planar else at
@@ -173,8 +200,7 @@ class _Tile:
         self._out.store(self._place(self._y, at, channel), value, count)
 
     def _place(self, y: kl.Value, column: kl.Value, channel: kl.Value) -> tuple[kl.Value, ...]:
-        image = self._image
-        return (image, channel, y, column) if self._patch.planar else (image, y, column, channel)
+        return *self._image, *((channel, y, column) if self._patch.planar else (y, column, channel))
 
 
 @kl.Kernel
@@ -183,19 +209,22 @@ def slide_unrolled(
 ) -> None:
     """For scalar control flow and narrow windows. Tiles at a row's ends get code of their own."""
     tile, slide = _Tile(out, x, fold, window, patch), window.x
-    for pixels, inside in tile.outlines():
-        totals = tile.start(pixels)
+    for pixels, start, stop in tile.outlines():
+        totals = tile.start(pixels if isinstance(pixels, int) else patch.pixels)
+        uses = defaultdict(list)
+        for pixel, tap in product(range(len(totals)), range(slide.size)):
+            uses[pixel * slide.stride + tap * slide.dilation].append((totals[pixel], tap))
         for first_tap, y in tile.rows():
             steps = [fold.step(first_tap + tap, tile.block, patch) for tap in range(slide.size)]
-            loaded: dict[int, kl.Value] = {}
-            for pixel, total in enumerate(totals):
-                for tap, step in enumerate(steps):
-                    if (shift := pixel * slide.stride + tap * slide.dilation) in inside:
-                        if shift not in loaded:
-                            loaded[shift] = tile.pixel(y, tile.left + shift)
-                        total.set(step(total.get(), loaded[shift]))
+            for shift in sorted(uses):
+                if (inside := shift >= start and shift < stop) is not False:
+                    with kl.when(inside):
+                        value = tile.pixel(y, tile.left + shift)
+                        for total, tap in uses[shift]:
+                            total.set(steps[tap](total.get(), value))
         for pixel, total in enumerate(totals):
-            tile.store(pixel, total.get())
+            with kl.when(pixel < pixels):
+                tile.store(pixel, total.get())
 
 
 @kl.Kernel
@@ -204,7 +233,9 @@ def slide_planes(
 ) -> None:
     """For scalar control flow. Wide vectors are folded downward, and then across by shuffles."""
     tile, slide = _Tile(out, x, fold, window, patch), window.x
-    for pixels, inside in tile.outlines():
+    for pixels, start, stop in tile.outlines():
+        inside = range(start, stop if isinstance(stop, int) else tile.reach(patch.pixels))
+        count = len(inside) if isinstance(stop, int) else kl.minimum(stop - start, len(inside))
         lanes = max(covering_power_of_two(len(inside)), 2)  # other widths shuffle lane by lane
         neutral = fold.reduction.start(tile.type.with_lanes(lanes))
         # Without weights, every column of the window gives the same result.
@@ -212,9 +243,12 @@ def slide_planes(
             kl.variable(neutral) for _ in range(1 if isinstance(fold, Pooling) else slide.size)
         ]
         for first_tap, y in tile.rows():
-            row = tile.row(y, tile.left + inside.start, lanes, len(inside))
+            row = tile.row(y, tile.left + inside.start, lanes, count)
             for tap, column in enumerate(columns):
                 column.set(fold.step(first_tap + tap, tile.block, patch)(column.get(), row))
+        if not isinstance(count, int):
+            for column in columns:
+                column.set(kl.select(kl.lane_numbers(lanes) < count, column, neutral))
         terms = [] if isinstance(fold, Pooling) else [fold.start(tile.type, tile.block, patch)]
         for tap in range(slide.size):
             wanted = [tap * slide.dilation + lane * slide.stride for lane in range(patch.lanes)]
@@ -243,5 +277,5 @@ def slide_masked(
                 updated = step(total.get(), loaded[key])
                 total.set(kl.select(column == tile.left + shift, updated, total))
     for k, total in enumerate(totals):
-        with kl.when(tile.out_width % patch.pixels == 0 or tile.first + k < tile.out_width):
+        with kl.when(divides(patch.pixels, tile.out_width) or tile.first + k < tile.out_width):
             tile.store(k, total.get())

@@ -1,10 +1,15 @@
 """The geometry of a sliding window."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple, TypeVar
 
+import devmem_shaders as kl
+
 T = TypeVar("T")
+Extent = TypeVar("Extent", int, "kl.Value", "kl.Index")
 
 
 class Slide(NamedTuple):
@@ -13,7 +18,7 @@ class Slide(NamedTuple):
     size: int = 1
     stride: int = 1
     before: int = 0
-    """Padding."""
+    """Padding. Where it is negative, that much of the input is left out."""
     after: int = 0
     dilation: int = 1
 
@@ -21,8 +26,18 @@ class Slide(NamedTuple):
     def span(self) -> int:
         return self.dilation * (self.size - 1) + 1
 
-    def outputs(self, extent: int) -> int:
+    def outputs(self, extent: Extent) -> Extent:
         return (extent + self.before + self.after - self.span) // self.stride + 1
+
+    @property
+    def is_padded(self) -> bool:
+        return self.before > 0 or self.after > 0
+
+    def taps_inside(self, output: kl.Index, extent: kl.Index) -> tuple[kl.Index, kl.Index]:
+        """In a kernel: the range of taps that an output reads from the input, not its padding."""
+        start = output * self.stride - self.before
+        first, last = (kl.ceil_divide(end - start, self.dilation) for end in (0, extent))
+        return kl.maximum(first, 0), kl.minimum(last, self.size)
 
 
 class Window(NamedTuple):
@@ -33,7 +48,11 @@ class Window(NamedTuple):
     def taps(self) -> int:
         return self.y.size * self.x.size
 
-    def unpadded(self) -> "Window":
+    @property
+    def is_padded(self) -> bool:
+        return self.y.is_padded or self.x.is_padded
+
+    def unpadded(self) -> Window:
         return Window(*(slide._replace(before=0, after=0) for slide in self))
 
 

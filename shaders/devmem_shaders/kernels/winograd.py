@@ -9,11 +9,12 @@ tile holds its inputs as they are, and then its outputs as `winograd_direct` sum
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
 import devmem_shaders as kl
-from devmem_shaders.kernels.extents import extents, remaining
+from devmem_shaders.kernels.extents import extents, is_one, remaining
 from devmem_shaders.kernels.formula import Output
 from devmem_shaders.kernels.window import Window
 from devmem_shaders.kernels.winograd_error import ErrorEstimate, Team
@@ -25,6 +26,15 @@ MIDDLE_TAPS = (0, 1), (1, 0), (1, 1), (1, 2), (2, 1)
 TAIL = 16
 """A cache line between tiles keeps their equal points out of the same cache set."""
 Row = Sequence[kl.Value]
+
+
+class Image(NamedTuple):
+    """The input's size, and the padding before it."""
+
+    height: kl.Value
+    width: kl.Value
+    top: kl.Value
+    left: kl.Value
 
 
 def _vanishing(points: Sequence[float]) -> list[float]:
@@ -77,6 +87,11 @@ def _both_axes(
             write(y, x, value)
 
 
+def _image_and_row(row: kl.Value, batch: kl.Index, down: kl.Index) -> tuple[kl.Index, kl.Value]:
+    """The image that a row of tiles lies in, and its number there."""
+    return (0, row) if is_one(batch) else (row // down, row % down)
+
+
 def _flag(tiles: kl.Buffer, row: kl.Value, across: kl.Value) -> kl.Value:
     """It is a vector, since one scalar access makes shaders bind the whole tensor as scalars."""
     return tiles.load((row, across, tiles.shape[2] - TAIL), 4)[0] > 0.0
@@ -112,16 +127,16 @@ def winograd_input(
 ) -> None:
     """Each position is a tile, since the choice of a direct sum depends on all its channels."""
     row, across = kl.position()
-    batch, height, width, depth = extents(x)
-    down, side = extents(out)[0] // batch, size + 2
-    first_y, first_x = row % down * size, across * size
+    (batch, height, width, _), depth, side = x.shape, extents(x)[3], size + 2
+    image, down = _image_and_row(row, batch, out.shape[0] // batch)
+    first_y, first_x = down * size, across * size
     top, left = first_y - window.y.before, first_x - window.x.before
 
     inner_top, inner_left = kl.clamp(top, 0, height - side), kl.clamp(left, 0, width - side)
 
     def load(y: kl.Value, at: kl.Value, channel: kl.Value) -> kl.Value:
         count = remaining(depth, channel, team.lanes)
-        return x.load((row // down, y, at, channel), team.lanes, count=count)
+        return x.load((image, y, at, channel), team.lanes, count=count)
 
     def read_inner(dy: kl.Index, dx: kl.Index, channel: kl.Value) -> kl.Value:
         return load(inner_top + dy, inner_left + dx, channel)
@@ -143,8 +158,9 @@ def winograd_input(
 
     estimate = ErrorEstimate(size, depth, team)
     # Code without masks and clamps pays for the estimate. A small tile's costs little anyway.
-    if kl.target().serial and size == 4 and min(height, width) >= side:
-        is_inner = (inner_top == top) & (inner_left == left)
+    has_room = (height >= side) & (width >= side)
+    if kl.target().serial and size == 4 and has_room is not False:
+        is_inner = (inner_top == top) & (inner_left == left) & has_room
         with kl.when(is_inner):
             transform(read_inner)
         with kl.when(~is_inner):
@@ -164,11 +180,19 @@ def winograd_input(
 
 @kl.Kernel
 def winograd_direct(
-    out: kl.Buffer, inputs: kl.Buffer, packed: kl.Buffer, middles: kl.Buffer, size: int, lanes: int
+    out: kl.Buffer,
+    inputs: kl.Buffer,
+    packed: kl.Buffer,
+    middles: kl.Buffer,
+    image: Image,
+    down: kl.Value,
+    size: int,
+    lanes: int,
 ) -> None:
     """Replace the products of direct tiles by their outputs, row after row.
 
-    `packed` holds the transformed weights, as the product kernels take them.
+    `packed` holds the transformed weights, as the product kernels take them. An image has `down`
+    rows of tiles.
     """
     row, across, part = kl.position()
     (depth, _, filters), side = middles.shape, size + 2
@@ -186,7 +210,11 @@ def winograd_direct(
     with kl.when(part == 0):
         _set_flag(out, row, across, direct)
     with kl.when(direct, rare=True):
+        columns = [across * size - image.left + x for x in range(side)]
+        in_columns = [(x >= 0) & (x < image.width) for x in columns]
         for top in kl.loop(size):
+            rows = [row % down * size - image.top + top + y for y in range(3)]
+            in_rows = [(y >= 0) & (y < image.height) for y in rows]
             zero = kl.constant(0.0, kl.f32.with_lanes(lanes))
             sums = [[kl.variable(zero) for _ in range(size)] for _ in range(3)]
             for channel in kl.loop(depth):
@@ -195,7 +223,8 @@ def winograd_direct(
                     first = (top + y) * side * depth + channel
                     values = [inputs[row, across, first + x * depth] for x in range(side)]
                     for (k, total), x in product(enumerate(totals), range(3)):
-                        total.set(kl.fma(values[k + x], weights[x], total))
+                        added = kl.fma(values[k + x], weights[x], total)
+                        total.set(kl.select(in_rows[y] & in_columns[k + x], added, total))
             for k, (upper, middle, lower) in enumerate(zip(*sums, strict=True)):
                 place = row, across, (top * size + k) * filters + filter
                 out.store(place, upper + middle + lower, count=filters - filter)
@@ -206,9 +235,9 @@ def winograd_output(
     out: Output, products: kl.Buffer, bias: kl.Buffer | None, size: int, lanes: int
 ) -> None:
     row, across, part = kl.position()
-    batch, height, width, filters = extents(out.buffer)
-    down = extents(products)[0] // batch
-    top, left = row % down * size, across * size
+    batch, height, width, filters = out.buffer.shape
+    image, down = _image_and_row(row, batch, products.shape[0] // batch)
+    top, left = down * size, across * size
     channel, count = part * lanes, remaining(filters, part * lanes, lanes)
     shift = None if bias is None else bias.load(channel, lanes, count=count)
     direct = _flag(products, row, across)
@@ -217,12 +246,14 @@ def winograd_output(
     def read(point: int) -> kl.Value:
         return products.load((row, across, channel + point * filters), lanes, count=count)
 
+    def is_inside(first: kl.Value, offset: int, extent: kl.Index) -> kl.Value | bool:
+        in_every_tile = offset <= ((extent - 1) % size if isinstance(extent, int) else 0)
+        return in_every_tile or first + offset < extent
+
     def write(dy: int, dx: int, transformed: kl.Value) -> None:
         value = kl.select(direct, read(dy * size + dx), transformed)
-        in_rows = dy <= (height - 1) % size or top + dy < height
-        in_columns = dx <= (width - 1) % size or left + dx < width
-        with kl.when(in_rows & in_columns):
-            place = row // down, top + dy, left + dx, channel
+        with kl.when(is_inside(top, dy, height) & is_inside(left, dx, width)):
+            place = image, top + dy, left + dx, channel
             out.store(place, value if shift is None else value + shift, count)
 
     _both_axes(_transform_output, lambda y, x: read(y * (size + 2) + x), size + 2, size, write)

@@ -184,3 +184,38 @@ def a_transposed_convolution_keeps_them_apart(device: Device, rng: Generator) ->
             magnitude = neural.conv_transpose2d(abs(x), abs(w), abs(bias), **geometry)
         result = ops.conv_transpose2d(device.tensor(x), w, bias, **geometry)
         check.dot(result, expected, magnitude, f"the result for {what}")
+
+
+def _weights_with_infinities(rng: Generator, shape: tuple[int, ...]) -> Array:
+    w = sample(rng, shape)
+    w[0, 0, 0, 0], w[1, -1, -1, -1], w[2, 0, 1, 0] = np.inf, -np.inf, np.nan
+    return w
+
+
+@case(
+    problem={
+        "few filters": ((2, 6, 5, 7), (5, 6, 3, 3), 1),
+        "many filters": ((2, 6, 5, 7), (21, 6, 3, 3), 1),
+        "short rows": ((2, 6, 7, 2), (5, 6, 3, 3), 1),
+        "depthwise": ((2, 6, 5, 7), (6, 1, 3, 3), 6),
+        "Winograd": (_LARGE_TILES, (_FILTERS, _DEPTH, 3, 3), 1),
+    }
+)
+def a_weight_over_padding_adds_nothing(device: Device, rng: Generator, problem: Any) -> None:
+    """The reference is the transposed convolution that means the same, which has no padding."""
+    shape, filters, groups = problem
+    x, w, bias = sample(rng, shape), _weights_with_infinities(rng, filters), sample(rng, filters[0])
+    flipped = w[..., ::-1, ::-1] if groups > 1 else w[..., ::-1, ::-1].swapaxes(0, 1)
+    geometry: dict[str, Any] = {"groups": groups, "pads": (1, 1, 1, 1)}
+    with np.errstate(invalid="ignore"):
+        expected = neural.conv_transpose2d(x, flipped, bias, **geometry)
+        magnitude = neural.conv_transpose2d(abs(x), abs(flipped), abs(bias), **geometry)
+
+    def both(x: Tensor) -> tuple[Tensor, Tensor]:
+        transposed = ops.conv_transpose2d(x, flipped.copy(), bias, **geometry)
+        return ops.conv2d(x, w, bias, **geometry), transposed
+
+    with device.reopen(emulated=False) as gpu:
+        for each in (device, gpu) if device.target.emulated and filters[0] == 21 else (device,):
+            for result in devmem.compile(both, x, device=each)(x):
+                check.dot(result, expected, magnitude)

@@ -1,0 +1,319 @@
+"""The product of `product.py` for processors with scalar control flow.
+
+Padding costs nothing in the loops, which leave out the taps that would read it. A tile whose
+outline is known when the kernel is built gets code of its own, and keeps its sums in registers.
+Any other block of pixels keeps them in memory, and is covered by tiles of every smaller length.
+"""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import devmem_shaders as kl
+from devmem_shaders.kernels.extents import divides, is_one, remaining
+from devmem_shaders.kernels.formula import Output
+from devmem_shaders.kernels.product import Packing, Tile, Weights, depth_range
+from devmem_shaders.kernels.window import Slide, Window, runs
+from devmem_shaders.sizes import covering_power_of_two
+from devmem_shaders.values import opaque
+
+MOST_BLOCK_PIXELS = 64
+_FEW_TILES = 32
+_SHORT_SUM = 256
+"""With fewer terms, a pass through memory is a noticeable part of a tile's time."""
+Sums = list[list[kl.Variable]]
+
+
+class Block(NamedTuple):
+    """The most pixels of one invocation, along each axis."""
+
+    images: kl.Index
+    rows: kl.Index
+    columns: kl.Index
+
+    @property
+    def in_one_row(self) -> bool:
+        return is_one(self.images) and is_one(self.rows)
+
+
+class _Span(NamedTuple):
+    start: kl.Index
+    length: kl.Index
+
+    @classmethod
+    def between(cls, start: kl.Index, stop: kl.Index) -> "_Span":
+        return cls(start, kl.maximum(stop - start, 0))
+
+    def indices(self) -> Iterator[kl.Index]:
+        if is_one(self.length):
+            yield self.start
+        else:
+            yield from kl.loop(self.start, self.start + self.length)
+
+
+class _Lookahead(NamedTuple):
+    """While some tiles reread one stretch of weights, each fetches its share of the next."""
+
+    distance: kl.Index
+    """In rows."""
+    tile: kl.Index
+    step: kl.Index
+    """The weights that a tile fetches for each row that it reads."""
+
+
+class _Panel:
+    """One panel of weights, and the sums that take their terms from it."""
+
+    def __init__(
+        self,
+        out: Output,
+        x: kl.Buffer,
+        weights: Weights,
+        window: Window,
+        tile: Tile,
+        position: Sequence[kl.Value],
+    ) -> None:
+        self.x, self.window, self.tile = x, window, tile
+        self._out, self._packed = out, weights.packed
+        self._split, self._group, self._panel = position
+        self._packing = Packing(x, weights)
+        self._splits, *_, self._filters = out.buffer.shape
+
+    def bias(self) -> list[kl.Value]:
+        return self._packing.start(self._row(self._start(0)), self._split, self._splits)
+
+    def source(self, image: kl.Index, y: kl.Index, x: kl.Index) -> kl.Value:
+        """The offset of the input under an output pixel's first tap. It may lie in the padding."""
+        top, left = (at * s.stride - s.before for at, s in zip((y, x), self.window, strict=True))
+        return opaque(self.x.offset((self._group, image, top, left, 0)))
+
+    def accumulate(
+        self,
+        sums: Sums,
+        sources: Sequence[kl.Value],
+        taps: tuple[kl.Index, kl.Index],
+        lookahead: _Lookahead | None,
+    ) -> None:
+        """Add one tap's terms."""
+        packing, (down, across), x = self._packing, self.window, self.x
+        first = packing.first_row(taps[0] * across.size + taps[1])
+        shift = opaque(x.offset((0, 0, taps[0] * down.dilation, taps[1] * across.dilation, 0)))
+        start, pitch = opaque(self._start(first)), self._packed.strides[2]
+        if lookahead:
+            distance, tile, step = lookahead
+            step = opaque(step)
+            ahead = opaque(start + distance * pitch + tile * packing.depth * step)
+        for channel in kl.loop(*depth_range(self._split, self._splits, packing.depth)):
+            row = self._row(start + channel * pitch)
+            if lookahead:
+                self._packed.prefetch(ahead + channel * step)
+            at = shift + channel * (packing.word * x.strides[-1])
+            for source, totals in zip(sources, sums, strict=True):
+                value = x.load(source + at, packing.word)
+                for total, weight in zip(totals, row, strict=True):
+                    total.set(packing.multiply_add(value, weight, total))
+
+    def lookahead(self, distance: kl.Index, tile: kl.Index, tiles: kl.Index) -> _Lookahead | None:
+        pitch, width = self._packed.strides[2], self.tile.filters
+        in_panels = isinstance(pitch, int) and pitch == width
+        if not in_panels or (isinstance(tiles, int) and tiles > _FEW_TILES):
+            return None
+        return _Lookahead(distance, tile, kl.ceil_divide(width, tiles))
+
+    def store(self, pixel: Sequence[kl.Index], totals: Sequence[kl.Value]) -> None:
+        for k, total in enumerate(totals):
+            filter = self._panel * self.tile.filters + k * self.tile.lanes
+            count = remaining(self._filters, filter, self.tile.filters)
+            place = self._split, self._group, *pixel, filter
+            self._out.store(place, self._packing.finish(total), count)
+
+    def _start(self, row: kl.Index) -> kl.Value:
+        return self._packed.offset((self._group, self._panel, row, 0))
+
+    def _row(self, start: kl.Value) -> list[kl.Value]:
+        lanes = self.tile.lanes
+        return [self._packed.load(start + k * lanes, lanes) for k in range(self.tile.vectors)]
+
+
+@kl.Kernel
+def product_by_rows(
+    out: Output,
+    x: kl.Buffer,
+    weights: Weights,
+    window: Window,
+    tile: Tile,
+    block: Block,
+    panels_first: bool,
+) -> None:
+    """Each position is a block of pixels and a panel."""
+    split, group, *rest = kl.position()
+    number, row, column = rest if panels_first else (rest[2], rest[0], rest[1])
+    panel, size = _Panel(out, x, weights, window, tile, (split, group, number)), out.buffer.shape
+    counts = [kl.ceil_divide(n, most) for n, most in zip(size[2:5], block, strict=True)]
+    place = (0, row) if is_one(counts[0]) else (row // counts[1], row % counts[1])
+    box = [
+        _Span(at * most, most if divides(most, extent) else kl.minimum(most, extent - at * most))
+        for at, most, extent in zip((*place, column), block, size[2:5], strict=True)
+    ]
+    if not block.in_one_row:
+        _sum_in_memory(panel, box, MOST_BLOCK_PIXELS, None)
+        return
+
+    _, panels, terms, _ = weights.packed.shape
+    tiles, own = prod(counts), row * counts[2] + column
+    if panels_first:
+        lookahead = panel.lookahead(terms, own, tiles)
+    else:
+        lookahead = panel.lookahead(terms * panels, own, tiles)
+    image, y, (first, pixels) = box[0].start, box[1].start, box[2]
+    width, out_width, slide = x.shape[3], size[4], window.x
+    if isinstance(width, int) and isinstance(out_width, int):
+        starts = range(0, out_width, tile.pixels)
+        outlines = [_outline(at, min(tile.pixels, out_width - at), width, slide) for at in starts]
+        for run, outline in runs(outlines):
+            with kl.when((column >= run.start) & (column < run.stop)):
+                # The clamp changes nothing, but shows the analysis that no access leaves its row.
+                first = kl.clamp(column, run.start, run.stop - 1) * tile.pixels
+                _sum_in_registers(panel, (image, y, first), *outline, lookahead)
+        return
+    is_irregular: kl.Value | bool = True
+    if isinstance(terms, int) and terms <= _SHORT_SUM:
+        left = first * slide.stride - slide.before
+        reach = (tile.pixels - 1) * slide.stride + slide.span
+        is_whole = kl.convert(
+            (pixels >= tile.pixels) & (left >= 0) & (left + reach <= width), kl.boolean
+        )
+        with kl.when(is_whole):
+            inside = [list(range(tile.pixels))] * slide.size
+            _sum_in_registers(panel, (image, y, first), tile.pixels, inside, lookahead)
+        is_irregular = ~is_whole
+    with kl.when(is_irregular):
+        _sum_in_memory(panel, box, tile.pixels, lookahead)
+
+
+def _outline(first: int, pixels: int, width: int, slide: Slide) -> tuple[int, list[list[int]]]:
+    """How many pixels a tile has, and for each tap those whose input is not padding."""
+    lefts = [at * slide.stride - slide.before for at in range(first, first + pixels)]
+    inside = [
+        [pixel for pixel, left in enumerate(lefts) if 0 <= left + tap * slide.dilation < width]
+        for tap in range(slide.size)
+    ]
+    return pixels, inside
+
+
+def _sum_in_registers(
+    panel: _Panel,
+    first: tuple[kl.Index, kl.Index, kl.Index],
+    pixels: int,
+    inside_by_tap: list[list[int]],
+    lookahead: _Lookahead | None,
+) -> None:
+    image, y, x = first
+    bias = panel.bias()
+    sums = [[kl.variable(vector) for vector in bias] for _ in range(pixels)]
+    ((taps_y, _),) = _passes(panel.window.y, _Span(y, 1), panel.x.shape[2])
+    for tap_y in taps_y.indices():
+        for taps, inside in runs(inside_by_tap):
+            sources = [panel.source(image, y, x + pixel) for pixel in inside]
+            for tap_x in _Span(taps.start, len(taps)).indices():
+                panel.accumulate([sums[k] for k in inside], sources, (tap_y, tap_x), lookahead)
+    for pixel, totals in enumerate(sums):
+        panel.store((image, y, x + pixel), [total.get() for total in totals])
+
+
+def _sum_in_memory(
+    panel: _Panel, box: list[_Span], capacity: int, lookahead: _Lookahead | None
+) -> None:
+    """Each pass adds some taps to the pixels for which none of those is padding."""
+    bias, (images, rows, columns) = panel.bias(), box
+    type, (_, _, height, width, depth) = bias[0].type, panel.x.shape
+    kept = kl.private_array(type.scalar, capacity, len(bias), type.lanes)
+    in_one_row = is_one(images.length) and is_one(rows.length)
+    in_one_pass = not panel.window.x.is_padded and (in_one_row or not panel.window.y.is_padded)
+
+    def slot(image: kl.Index, y: kl.Index, x: kl.Index) -> Any:
+        row = (image - images.start) * rows.length + y - rows.start
+        return x - columns.start + (0 if in_one_row else row * columns.length)
+
+    def recall(slot: kl.Index) -> list[kl.Value]:
+        return [kept.load((slot, k, 0), type.lanes) for k in range(len(bias))]
+
+    def keep(slot: kl.Index, totals: Sequence[kl.Value]) -> None:
+        for k, total in enumerate(totals):
+            kept.store((slot, k, 0), total)
+
+    def add_tile(
+        taps: tuple[_Span, _Span],
+        count: kl.Index,
+        sources: Sequence[kl.Value],
+        slots: Sequence[kl.Index],
+        lookahead: _Lookahead | None,
+    ) -> None:
+        for length in range(1, len(sources) + 1):
+            with kl.when((count >= length) & (count <= length)):  # intervals do not follow `==`
+                starts = [bias if in_one_pass else recall(at) for at in slots[:length]]
+                sums = [[kl.variable(vector) for vector in start] for start in starts]
+                for tap_y in taps[0].indices():
+                    for tap_x in taps[1].indices():
+                        panel.accumulate(sums, sources[:length], (tap_y, tap_x), lookahead)
+                for at, totals in zip(slots, sums, strict=False):
+                    keep(at, totals)
+
+    def add_pass(taps: tuple[_Span, _Span], part: list[_Span]) -> None:
+        most, count = panel.tile.pixels, prod(span.length for span in part)
+        if in_one_row:
+            pixels = [(images.start, rows.start, part[2].start + k) for k in range(most)]
+            sources = [panel.source(*pixel) for pixel in pixels]
+            add_tile(taps, count, sources, [slot(*pixel) for pixel in pixels], lookahead)
+            return
+        tiles = kl.ceil_divide(count, most)
+        share = kl.ceil_divide(count, kl.maximum(tiles, 1))
+        distance = depth * taps[0].length * taps[1].length
+        for tile in kl.loop(tiles):
+            numbers = tile * share + kl.lane_numbers(covering_power_of_two(most))
+            place = _unravel(numbers, part)
+            sources, slots = (list(each(*place))[:most] for each in (panel.source, slot))
+            length = kl.minimum(share, count - tile * share)
+            add_tile(taps, length, sources, slots, panel.lookahead(distance, tile, tiles))
+
+    if not in_one_pass:
+        for at in kl.loop(prod(span.length for span in box)):
+            keep(at, bias)
+    for taps_y, part_y in _passes(panel.window.y, rows, height):
+        for taps_x, part_x in _passes(panel.window.x, columns, width):
+            add_pass((taps_y, taps_x), [images, part_y, part_x])
+    for image in images.indices():
+        for y in rows.indices():
+            for x in columns.indices():
+                panel.store((image, y, x), recall(slot(image, y, x)))
+
+
+def _passes(slide: Slide, outputs: _Span, extent: kl.Index) -> Iterator[tuple[_Span, _Span]]:
+    """Taps along one axis, with the outputs for which they read the input.
+
+    The taps that all outputs share take one pass, and each other tap takes its own.
+    """
+    if not slide.is_padded:
+        yield _Span(0, slide.size), outputs
+        return
+    if is_one(outputs.length):
+        yield _Span.between(*slide.taps_inside(outputs.start, extent)), outputs
+        return
+    stop = outputs.start + outputs.length
+    shared = slide.taps_inside(outputs.start, extent)[0]
+    further = kl.maximum(slide.taps_inside(stop - 1, extent)[1] - shared - 1, 0)
+    for number in kl.loop(slide.size - further):
+        tap = number + kl.select(number > shared, further, 0)
+        taps = _Span(tap, 1 + kl.select((number >= shared) & (number <= shared), further, 0))
+        shift = tap * slide.dilation - slide.before
+        first, last = (kl.ceil_divide(end - shift, slide.stride) for end in (0, extent))
+        yield taps, _Span.between(kl.maximum(first, outputs.start), kl.minimum(last, stop))
+
+
+def _unravel(numbers: kl.Value, box: Sequence[_Span]) -> list[kl.Index]:
+    """The pixels with these numbers. Numbers beyond the box give pixels inside it."""
+    *outer, (start, length) = box
+    length = kl.maximum(length, 1)
+    if all(is_one(span.length) for span in outer):
+        return [*(span.start for span in outer), start + kl.minimum(numbers, length - 1)]
+    return [*_unravel(numbers // length, outer), start + numbers % length]
