@@ -29,7 +29,8 @@ def with_host_options(function: Callable[P, T]) -> Callable[P, T]:
 
     def listed(option: Any) -> Any:
         if isinstance(option, list | tuple):
-            return [*map(listed, option)]
+            items = [*map(listed, option)]
+            return type(option)(*items) if hasattr(option, "_fields") else items
         return option.tolist() if isinstance(option, np.ndarray) else option
 
     def call(x: Any, *args: Any, **kwargs: Any) -> T:

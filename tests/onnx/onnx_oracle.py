@@ -366,7 +366,7 @@ def _resize(step, x, *others, mode="nearest", axes=None, **_):
     outside = step.attributes.get("extrapolation_value", 0.0)
     marked = _with(step, extrapolation_value=-1.0) if step.opset >= 11 else step
     found = _resampled(marked, positions, others)
-    cropped = step.attributes.get("coordinate_transformation_mode", "").startswith("tf")
+    cropped = step.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     if len(others) == 3 and not cropped and found.shape != x.shape:
         found = _nearest_exactly(positions, others[2].tolist(), **step.attributes)
     return np.where(found < 0, np.array(outside, x.dtype), x.ravel()[found.astype(int)])
@@ -404,6 +404,7 @@ def _nearest_exactly(
             "asymmetric": index / scale,
             "align_corners": index * Fraction(extent - 1, max(size - 1, 1)),
             "half_pixel": centred,
+            "tf_half_pixel_for_nn": centred + half,
             "pytorch_half_pixel": centred * (size > 1),
             "half_pixel_symmetric": centred + extent * half * (1 - size / (extent * scale)),
         }[coordinate_transformation_mode]

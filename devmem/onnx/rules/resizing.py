@@ -30,13 +30,14 @@ from devmem_shaders.sizes import larger, same, smaller
 @rule("Upsample", "Resize", until=10)
 def upsample(x: Data, scales: Known, *, mode: str = "nearest") -> Tensor:
     """Nearest rounds up on axes that shrink, as in ONNX Runtime."""
-    passes = [(scales, "floor")]
-    if mode == "nearest" and (scales < 1).any():
-        passes = [(np.minimum(scales, 1), "ceil"), (np.maximum(scales, 1), "floor")]
-    options: Any = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
-    for factors, rounding in passes:
-        x = resize(x, None, factors, nearest_mode=rounding, **options)
-    return x
+    factors = scales.ravel().tolist()
+    shrinks = mode == "nearest" and len(factors) == x.ndim and min(factors, default=1) < 1
+    if shrinks and tuple(map(scaled_extent, x.shape, factors)) != x.shape:
+        for part, rounding in ((scales.clip(max=1), "ceil"), (scales.clip(min=1), "floor")):
+            x = ops.resize(x, scales=part.tolist(), coordinates="asymmetric", nearest_mode=rounding)
+        return x
+    options: Any = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return resize(x, None, scales, mode=mode, **options)
 
 
 @rule("Resize")
