@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import devmem_shaders as kl
 from devmem.errors import InvalidArgument, LimitExceeded
-from devmem.launch.layout import narrowed
+from devmem.launch.layout import Indices, narrowed
 from devmem.launch.operator import operator
 from devmem.launch.primitives import empty, launch, target
 from devmem.launch.reads import Reads, Use, not_local
@@ -59,7 +59,7 @@ def canny(
     dtype = "uint16" if aperture == 3 and not squared else "int32"
     gradients = empty((height, (blocks + 2) * columns), dtype)
     element, divisor = ELEMENT_TYPES[gradients.dtype], 16 if aperture == 7 else 1
-    interior = narrowed(gradients, 1, range(columns, (blocks + 1) * columns))
+    interior = narrowed(gradients, 1, Indices(columns, blocks * columns))
     apply_stencil(
         x, [interior], taps, outside, CannyGradient(element, channels, divisor, squared), 16
     )
