@@ -111,6 +111,7 @@ from devmem.ops.neural.activations import (
     softplus,
     softsign,
 )
+from devmem.ops.neural.attention import attention, rotary_embedding
 from devmem.ops.neural.convolution import conv2d
 from devmem.ops.neural.deformable import deform_conv
 from devmem.ops.neural.einsum import einsum
@@ -131,6 +132,7 @@ from devmem.ops.neural.recurrent import gru, lstm, reverse_sequence, rnn
 from devmem.ops.neural.sampling import affine_grid, grid_sample, roi_align
 from devmem.ops.neural.transposed import conv_transpose2d
 from devmem.ops.neural.volumes import conv3d, conv_transpose3d
+from devmem.ops.quantized.blocks import block_matmul, dequantize_blocks
 from devmem.ops.quantized.operators import (
     dequantize,
     gemm_lowp,
@@ -170,6 +172,7 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "attention",
     "average_pool",
     "batch_norm",
     "bernoulli",
@@ -177,6 +180,7 @@ __all__ = [
     "bitwise_and",
     "bitwise_or",
     "bitwise_xor",
+    "block_matmul",
     "broadcast_to",
     "canny",
     "cast",
@@ -197,6 +201,7 @@ __all__ = [
     "cumsum",
     "deform_conv",
     "dequantize",
+    "dequantize_blocks",
     "det",
     "dft",
     "divide",
@@ -287,6 +292,7 @@ __all__ = [
     "rms_norm",
     "rnn",
     "roi_align",
+    "rotary_embedding",
     "round",
     "rsqrt",
     "scale",

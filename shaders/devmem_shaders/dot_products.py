@@ -2,7 +2,7 @@
 
 from devmem_shaders.control import target
 from devmem_shaders.errors import KernelError
-from devmem_shaders.types import Type, i8, i32, u8
+from devmem_shaders.types import Type, i8, i32, u8, u32
 from devmem_shaders.values import Value, emit, shuffle
 
 _BYTE_TYPES: dict[str | None, Type] = {"vnni": u8, "sdot": i8, "smull": i8}
@@ -14,11 +14,15 @@ def dot(values: Value, words: Value, total: Value) -> Value:
     `values` are four u8 or four i8. A word holds four i8, the first in its lowest bits. The sum
     wraps. It is one instruction on a target whose `byte_dot` takes this type, in full vectors.
 
+    Words of u32 hold four u8 instead, and take values of i8. Only "vnni" is fast with those.
+
     `total` may instead have two lanes for each word: one for its first two products, and one for
     the others. Only that form is fast with "smull".
     """
     if values.lanes != 4 or values.type.scalar not in (u8, i8):
         raise KernelError(f"`dot` multiplies four u8 or four i8, not {values.type}.")
+    if words.type.scalar == u32 and values.type.scalar == i8:
+        return _dot_with_unsigned(values, words, total)
     totals = words.type, i32.with_lanes(2 * words.lanes)
     if words.type.scalar != i32 or total.type not in totals:
         raise KernelError(f"`dot` cannot add products with {words.type} to {total.type}.")
@@ -35,3 +39,11 @@ def dot(values: Value, words: Value, total: Value) -> Value:
     for k, value in enumerate(values):
         total = total + value.cast(i32) * ((words << 24 - 8 * k if k < 3 else words) >> 24)
     return total
+
+
+def _dot_with_unsigned(values: Value, words: Value, total: Value) -> Value:
+    if target().byte_dot == "vnni" and total.type == i32.with_lanes(target().lanes()):
+        return emit("dot", total.type, values, words.cast(i32), total, attr="vnni")
+    # A byte is twice its upper seven bits, and its lowest.
+    upper, lowest = (words >> 1 & 0x7F7F7F7F).cast(i32), (words & 0x01010101).cast(i32)
+    return dot(values, upper, dot(values, upper, dot(values, lowest, total)))

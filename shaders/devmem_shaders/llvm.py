@@ -237,6 +237,9 @@ class _Renderer:
         factors = [self._let(f"bitcast {type} {factor} to {parts}") for factor in factors]
         result = self._name(total)
         if node.attr == "vnni":
+            factors = (
+                factors[::-1] if values.type.kind == "i" else factors
+            )  # the unsigned one first
             name = f"x86.avx512.vpdpbusd.{32 * lanes}"
             return self._let(self._call(type, name, (type, result), *[(parts, x) for x in factors]))
         # Even and odd bytes are widened in turn, since the instruction for bytes would saturate.

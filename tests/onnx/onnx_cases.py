@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 import onnx_sequence_recipes  # noqa: F401  (importing it registers its recipes)
+import onnx_transformer_recipes  # noqa: F401  (importing recipes registers them)
 from onnx_generator import Graph, Unfit
 from onnx_oracle import Undefined, schema_of
 from onnx_recipes import BYTES, F32, RECIPES

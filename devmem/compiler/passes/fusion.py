@@ -4,6 +4,9 @@ import typing
 from collections import Counter
 from typing import Any
 
+from devmem.compiler.passes.attention import fuse_attention
+from devmem.compiler.passes.blocks import keep_blocks_packed
+from devmem.compiler.passes.transformers import fuse_between_products
 from devmem.compiler.tracing import Graph, Node
 from devmem.compiler.user_kernel import launch_in_place
 from devmem.launch.expression import Expression
@@ -23,6 +26,9 @@ _MOST_EPILOGUE_STATEMENTS = 128
 
 
 def fuse(graph: Graph) -> None:
+    keep_blocks_packed(graph)
+    fuse_attention(graph)
+    fuse_between_products(graph)
     _fold_channel_scales(graph)
     _Fuser(graph).run()
 

@@ -2,6 +2,8 @@
 
 from devmem.onnx.rules import (
     algebra,
+    attention,
+    blocks,
     elementwise,
     legacy,
     neural,
@@ -17,6 +19,8 @@ from devmem.onnx.rules import (
 
 __all__ = [
     "algebra",
+    "attention",
+    "blocks",
     "elementwise",
     "legacy",
     "neural",

@@ -63,7 +63,7 @@ def elementwise_in_tiles(
 
     def rows_of(x: kl.Buffer) -> list[kl.Value]:
         if not pixels:
-            return _transposed([x.load((*outer, k, top), rows, count=counts[0]) for k in columns])
+            return transposed([x.load((*outer, k, top), rows, count=counts[0]) for k in columns])
         start, length = x.offset((*outer, left, 0)), (width - left) * rows
         places = range(0, rows * lanes, lanes)
         run = [x.load(start + k, lanes, count=length - k if ragged else None) for k in places]
@@ -78,7 +78,7 @@ def elementwise_in_tiles(
             out._replace(operands=operands).store((*outer, top + row, left), nothing, counts[1])
 
 
-def _transposed(columns: list[kl.Value]) -> list[kl.Value]:
+def transposed(columns: list[kl.Value]) -> list[kl.Value]:
     """Each round of taking even lanes, then odd ones, rotates the bits of an element's number."""
     rows, lanes, vectors = columns[0].lanes, len(columns), columns
     while vectors[0].lanes < lanes:
