@@ -15,9 +15,9 @@ from devmem.ops.checks import axis_of, check_tensor, integer
 from devmem.ops.general.bounds import upper_bound, workers_for
 from devmem.spec import dense_strides
 from devmem_shaders.kernels import sorting as kernels
-from devmem_shaders.sizes import ceil_divide, larger, round_up, same, smaller, varies
+from devmem_shaders.sizes import at_most, ceil_divide, larger, round_up, same, smaller, varies
 
-_FEWEST_COLLECTED = 64
+_FEWEST_COLLECTED = 16
 """Records that a serial target collects before it sorts them."""
 
 
@@ -87,7 +87,8 @@ def sort_records(job: kernels.Job, lines: int, room: int, keep: int) -> None:
     """
     machine, (workers, share) = target(), workers_for(lines)
     if machine.serial:
-        lanes, span, longest, levels = machine.lanes(), room, room, 30
+        lanes = machine.lanes() // 2 if at_most(2 * room, machine.lanes()) else machine.lanes()
+        span, longest, levels = room, room, 30
         capacity = round_up(smaller(room, larger(2 * keep, _FEWEST_COLLECTED)), lanes)
     else:
         lanes, span, longest = 1, 512 if machine.emulated else 32, upper_bound(room)

@@ -3,13 +3,14 @@
 from math import prod
 from typing import NamedTuple
 
-from devmem.launch.layout import without
+from devmem.launch.layout import broadcast, without
 from devmem.launch.operator import operator
-from devmem.launch.primitives import empty, launch
+from devmem.launch.primitives import constant, empty, launch
 from devmem.memory.tensor import Tensor
 from devmem.ops.checks import axis_of, check_tensor
 from devmem.ops.general.elementwise import cast
 from devmem.ops.general.indexing import pad, take
+from devmem.ops.general.items import item
 from devmem.ops.general.reductions import cumsum
 from devmem.ops.general.scatter import scatter_along
 from devmem.ops.general.selection import positions
@@ -34,9 +35,14 @@ def unique(x: Tensor, axis: int | None = None, *, sorted: bool = True) -> Unique
     """
     check_tensor("unique: x", x)
     x, axis = (x.reshape(x.size), 0) if axis is None else (x, axis_of("unique", axis, x.ndim))
-    order, is_first, inverse = _groups(_keys(x, axis))
-    starts = positions(is_first, "int32")[0]
-    indices, counts = _taken(order, starts), _lengths(starts, x.shape[axis])
+    keys = _keys(x, axis)
+    if x.device.target.serial:  # where there are few values, most elements need no sorting
+        firsts, numbers, total = _without_repeats(keys)
+        indices, inverse = _distinct(_taken(keys, firsts[: item(total, most=keys.size)]))
+        indices, inverse = cast(_taken(firsts, indices), "int64"), _taken(inverse, numbers)
+    else:
+        indices, inverse = _distinct(keys)
+    counts = _occurrences(inverse, indices.size)
     if not sorted:
         shuffle = argsort(indices)
         indices, counts = _taken(indices, shuffle), _taken(counts, shuffle)
@@ -46,6 +52,12 @@ def unique(x: Tensor, axis: int | None = None, *, sorted: bool = True) -> Unique
 
 def _taken(x: Tensor, indices: Tensor) -> Tensor:
     return take(x, indices, 0, False, False)
+
+
+def _distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each value of a vector first occurs, in the values' order, and each element's rank."""
+    order, is_first, ranks = _groups(keys)
+    return _taken(order, positions(is_first, "int32")[0]), ranks
 
 
 def _groups(keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -76,7 +88,17 @@ def _changes(keys: Tensor, order: Tensor) -> Tensor:
 
 
 @operator
-def _lengths(starts: Tensor, end: int) -> Tensor:
-    out = empty(starts.shape, "int64")
-    launch(kernels.measure_runs, starts.shape, out, starts, end)
-    return out
+def _without_repeats(keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    firsts, numbers = empty(keys.shape, "int32"), empty(keys.shape, "int32")
+    total = empty([1], "int32")
+    launch(kernels.drop_repeats, [1], firsts, numbers, total, keys)
+    return firsts, numbers, total
+
+
+@operator
+def _occurrences(ranks: Tensor, count: int) -> Tensor:
+    zeros, ones = (
+        broadcast(constant(0, "int64"), (count,)),
+        broadcast(constant(1, "int64"), ranks.shape),
+    )
+    return scatter_along("unique", zeros, ranks, ones, 0, "add")

@@ -48,8 +48,10 @@ class Scores(NamedTuple):
 
     def read(self, line: kl.Value, column: kl.Value, lanes: int, count: kl.Value) -> Record:
         score = self.scores.load((line, column), lanes, count=count)
-        word = packed(~key_of(score), column + kl.lane_numbers(lanes))
-        return [word if self.options is None else kl.select(kl.isnan(score), PADDING, word)]
+        key = ~key_of(score)
+        if self.options is not None:
+            key = kl.select(kl.isnan(score), kl.i32.highest, key)
+        return [packed(key, column + kl.lane_numbers(lanes))]
 
     def write(self, line: kl.Value, column: kl.Value, record: Record, count: kl.Value) -> None:
         number = kl.select(record[0] == PADDING, _END, unpacked(record[0])[1])

@@ -167,6 +167,12 @@ class _Samples:
         return [_Tap(low, inside, 1.0 - t), _Tap(kl.minimum(low + 1, last), inside, t)]
 
 
+def _channels(x: kl.Buffer, pixel: tuple[kl.Value, ...], first: kl.Value, lanes: int) -> kl.Value:
+    if isinstance(x.strides[-1], int):
+        return x.load((*pixel, first), lanes, count=x.shape[-1] - first)
+    return x.gather((*pixel, kl.minimum(first + kl.lane_numbers(lanes), x.shape[-1] - 1)))
+
+
 @kl.Kernel
 def align_regions(
     out: kl.Buffer,
@@ -199,8 +205,7 @@ def align_regions(
             for column in kl.loop(horizontal.length):
                 beside = horizontal.taps(column)
                 terms = [
-                    x.load((image, a.pixel, b.pixel, channel), lanes, count=count)
-                    * (a.weight * b.weight)
+                    _channels(x, (image, a.pixel, b.pixel), channel, lanes) * (a.weight * b.weight)
                     for a, b in itertools.product(above, beside)
                 ]
                 sample = kl.select(above[0].inside & beside[0].inside, reduce(combine, terms), 0.0)

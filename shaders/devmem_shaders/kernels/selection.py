@@ -8,6 +8,10 @@ from devmem_shaders.kernels.sorting import key_of
 
 _BLOCK = 16
 """Vectors whose finds are collected before they are written."""
+_CACHE_BITS = 11
+_CACHED = 1 << _CACHE_BITS
+_GOLDEN = -0x61C8864680B583EB
+"""2**64 over the golden ratio. The top bits of a product with it spread neighbours evenly."""
 
 
 class Search(NamedTuple):
@@ -83,7 +87,20 @@ def mark_changes(out: kl.Buffer, x: kl.Buffer, order: kl.Buffer) -> None:
 
 
 @kl.Kernel
-def measure_runs(out: kl.Buffer, starts: kl.Buffer, end: kl.Int) -> None:
-    at, last = kl.index(), starts.shape[0] - 1
-    stop = kl.select(at < last, starts[kl.minimum(at + 1, last)], end)
-    out[at] = (stop - starts[at]).cast(out.dtype)
+def drop_repeats(firsts: kl.Buffer, numbers: kl.Buffer, total: kl.Buffer, x: kl.Buffer) -> None:
+    """List the elements that a cache of recent values does not hold, and number each by that list.
+
+    One invocation does it all. The list has the first occurrence of each value, and maybe others.
+    """
+    keys, entries = kl.private_array(kl.i64, _CACHED), kl.private_array(kl.i32, _CACHED)
+    for slot in kl.loop(_CACHED):
+        keys[slot], entries[slot] = 0, -1
+    count = kl.variable(0)
+    for at in kl.loop(x.shape[0]):
+        key = key_of(x[at]).cast(kl.i64)
+        slot = (key * _GOLDEN >> 64 - _CACHE_BITS).cast(kl.i32) & _CACHED - 1
+        with kl.when((keys[slot] != key) | (entries[slot] < 0)):
+            keys[slot], entries[slot], firsts[count.get()] = key, count, at
+            count += 1
+        numbers[at] = entries[slot]
+    total[0] = count

@@ -54,8 +54,8 @@ def unpacked(word: kl.Value) -> tuple[kl.Value, kl.Value]:
     return (word >> 32).cast(kl.i32), word.cast(kl.i32) ^ kl.i32.lowest
 
 
-def padding(words: int) -> Record:
-    return [kl.constant(PADDING, kl.i64)] * words
+def padding(words: int, lanes: int = 1) -> Record:
+    return [kl.constant(PADDING, kl.i64.with_lanes(lanes))] * words
 
 
 def bisect(start: kl.Value, stop: kl.Value, holds: Callable[[kl.Value], kl.Value]) -> kl.Value:
@@ -189,17 +189,21 @@ class _Sorter:
     def row(self, other: int = 0) -> _Row:
         return _Row(self._scratch, 2 * self._number + (self._side + other & 1), self._words)
 
-    def append(self, record: Record, wanted: kl.Value) -> None:
-        steps, row = wanted.cast(kl.i32), self.row()
-        with kl.when(kl.fold_lanes(operator.or_, wanted)):
-            is_whole = kl.fold_lanes(operator.and_, wanted)
-            with kl.when(is_whole):
+    def offer(self, record: Record, count: kl.Value, bound: Record) -> None:
+        """Append those of the first `count` lanes that precede the bound."""
+        may_precede = unpacked(record[0])[0] <= unpacked(bound[0])[0]  # half the work, for most
+        with kl.when(kl.fold_lanes(operator.or_, may_precede)):
+            exists, row = kl.lane_numbers(self._lanes) < count, self.row()
+            wanted = _precedes(record, bound) & exists
+            takes_all = kl.fold_lanes(operator.and_, wanted | ~exists)
+            with kl.when(takes_all):
                 row.store(self._count.get(), record)
-                self._count += self._lanes
-            with kl.when(~is_whole):
-                for lane in range(self._lanes):  # without branches, which would be mispredicted
+                self._count += kl.minimum(count, self._lanes)
+            with kl.when(~takes_all):
+                # Without branches, which would be mispredicted.
+                for lane, step in enumerate(wanted.cast(kl.i32)):
                     row.store(self._count.get(), [word[lane] for word in record])
-                    self._count += steps[lane]
+                    self._count += step
 
     def sort(self, keep: kl.Value, levels: int) -> None:
         lanes, count = self._lanes, self.count
@@ -257,16 +261,18 @@ def sort_spans(job: Job, runs: kl.Buffer | None, scratch: kl.Buffer, spans: Span
             for column in kl.loop(kl.maximum(done.get(), 0), length, lanes):
                 kl.break_if(sorter.count > scratch.shape[2] - 2 * lanes)
                 record = job.read(line, start + column, lanes, length - column)
-                exists = kl.lane_numbers(lanes) < length - column
-                sorter.append(record, _precedes(record, [x.get() for x in bound]) & exists)
+                sorter.offer(record, length - column, [word.get() for word in bound])
                 done.set(column + lanes)
             sorter.sort(keep, spans.levels)
             kl.break_if(done >= length)
             for word, last in zip(bound, sorter.row().load(keep - 1, keep, 1), strict=True):
                 word.set(last)
         stop = kl.minimum(length, keep)
-        for column in kl.loop(0, stop, lanes):
+        for column in kl.loop(0, sorter.count, lanes):
             record = sorter.row().load(column, sorter.count, lanes)
+            _put(job, runs, line, part * keep + column, record, stop - column)
+        for column in kl.loop(sorter.count + (lanes - 1) & -lanes, stop, lanes):
+            record = padding(job.words, lanes)
             _put(job, runs, line, part * keep + column, record, stop - column)
 
 
