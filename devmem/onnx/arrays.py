@@ -44,17 +44,26 @@ from numpy import (
 )
 from numpy.typing import DTypeLike
 
-from devmem.errors import OutOfRange
+from devmem.onnx.selections import (
+    compress,
+    gather,
+    gather_elements,
+    gather_nd,
+    nonzero,
+    scatter_elements,
+    scatter_nd,
+    top_k,
+)
 from devmem.onnx.tensors import Array
 from devmem.spec import Dtype
 
 __all__ = [
-    "abs", "add", "broadcast_to", "cast", "ceil", "clip", "concat", "cumsum", "divide", "equal",
-    "floor", "fmod", "gather", "gather_elements", "greater", "greater_equal", "less", "less_equal",
-    "logical_and", "logical_not", "logical_or", "logical_xor", "max", "maximum", "min", "minimum",
-    "mixed_power", "multiply", "negative", "power", "prod", "reciprocal", "reduce_exactly",
-    "remainder", "round", "sign", "split", "sqrt", "subtract", "sum", "tile", "transpose",
-    "truncate_divide", "where",
+    "abs", "add", "broadcast_to", "cast", "ceil", "clip", "compress", "concat", "cumsum", "divide",
+    "equal", "floor", "fmod", "gather", "gather_elements", "gather_nd", "greater", "greater_equal",
+    "less", "less_equal", "logical_and", "logical_not", "logical_or", "logical_xor", "max",
+    "maximum", "min", "minimum", "mixed_power", "multiply", "negative", "nonzero", "power", "prod",
+    "reciprocal", "reduce_exactly", "remainder", "round", "scatter_elements", "scatter_nd", "sign",
+    "split", "sqrt", "subtract", "sum", "tile", "top_k", "transpose", "truncate_divide", "where",
 ]  # fmt: skip
 
 
@@ -129,19 +138,3 @@ def cumsum(x: Array, axis: int, *, exclusive: bool, reverse: bool) -> Any:
     terms = np.moveaxis(_summed(x), axis, 0)[:: -1 if reverse else 1]
     sums = np.cumulative_sum(terms, axis=0, include_initial=exclusive)[: len(terms)]
     return np.moveaxis(sums[:: -1 if reverse else 1], 0, axis).astype(x.dtype)
-
-
-def gather(x: Array, indices: Array, axis: int) -> Any:
-    return np.take(x, _inside(indices, x.shape[axis]), axis)
-
-
-def gather_elements(x: Array, indices: Array, axis: int) -> Any:
-    key: list[Any] = list(np.indices(indices.shape, sparse=True))
-    key[axis] = _inside(indices, x.shape[axis])
-    return x[tuple(key)]
-
-
-def _inside(indices: Array, extent: int) -> Array:
-    if (outside := indices[(indices < -extent) | (indices >= extent)]).size:
-        raise OutOfRange(f"The index {outside[0]} is outside an axis of {extent}.")
-    return indices

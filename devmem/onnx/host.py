@@ -20,7 +20,7 @@ FOLDED = frozenset(
     Abs Add And Cast CastLike Ceil Clip Concat ConstantOfShape CumSum Div Equal Expand Floor Gather
     GatherElements Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Neg Not Or Pow Reciprocal
     ReduceMax ReduceMin ReduceProd ReduceSum Round Sign Slice Split Sqrt Sub Tile Transpose Where
-    Xor
+    Xor Compress GatherND NonZero Scatter ScatterElements ScatterND TopK
     """.split()  # noqa: SIM905
 )
 
@@ -34,8 +34,8 @@ def type_of(value: Value | None) -> TypeProto:
 def infer(node: Node, inputs: Mapping[str, Value], opsets: Opsets) -> list[TypeProto]:
     """Refuse what the operator's schema forbids, so that rules need not. Gives the output types."""
     # Exporters, and onnx's own functions, give Range vectors of one element, which onnx refuses.
-    # They also give STFT a signal of rank 2.
-    if node.schema is None or node.bodies or node.name in ("Range", "STFT"):
+    # They also give STFT a signal of rank 2, and TopK a k of 0.
+    if node.schema is None or node.bodies or node.name in ("Range", "STFT", "TopK"):
         return []
     types = {name: type_of(value) for name, value in inputs.items()}
     data = {

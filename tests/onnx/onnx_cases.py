@@ -4,6 +4,7 @@ import functools
 import itertools
 
 import numpy as np
+import onnx_selection_recipes  # noqa: F401
 import onnx_sequence_recipes  # noqa: F401  (importing it registers its recipes)
 import onnx_transformer_recipes  # noqa: F401  (importing recipes registers them)
 from onnx_generator import Graph, Unfit

@@ -26,10 +26,11 @@ from devmem.launch.layout import (
     without,
 )
 from devmem.launch.operator import operator
-from devmem.launch.primitives import empty, launch, target
+from devmem.launch.primitives import constant, empty, launch, target
 from devmem.memory.tensor import Tensor
-from devmem.ops.checks import TensorLike, axis_of, check_tensor, integer, one_of
+from devmem.ops.checks import NUMBERS, TensorLike, axis_of, check_tensor, integer, one_of
 from devmem.ops.general.bounds import upper_bound
+from devmem.ops.general.elementwise import cast
 from devmem.ops.general.indexing import binding_parts, index_check, index_tensor, take
 from devmem.ops.general.sorting import as_matrix, sort_rows
 from devmem.spec import Shape, dense_strides
@@ -86,7 +87,7 @@ def scatter_nd(
 ) -> Tensor:
     """A copy of x, with updates for the slices that `gather_nd` would read.
 
-    `reduction` is "none", which replaces, or "add", "mul", "max" or "min".
+    `reduction` is "none", which replaces, or "add", "mul", "max", "min" or "mean".
     """
     found = _checked("scatter_nd", x, indices, updates, reduction)
     if not found.ndim or found.shape[-1] > x.ndim:
@@ -113,7 +114,7 @@ def scatter_elements(
 ) -> Tensor:
     """A copy of x, with updates for the elements that `gather_elements` would read.
 
-    `reduction` is "none", which replaces, or "add", "mul", "max" or "min".
+    `reduction` is "none", which replaces, or "add", "mul", "max", "min" or "mean".
     """
     found = _checked("scatter_elements", x, indices, updates, reduction)
     axis = axis_of("scatter_elements", axis, x.ndim)
@@ -153,7 +154,8 @@ def scatter_along(
 def _checked(name: str, x: TensorLike, indices: Any, updates: TensorLike, reduction: str) -> Any:
     check_tensor(f"{name}: x", x)
     check_tensor(f"{name}: the updates", updates, dtypes=[x.dtype])
-    one_of(f"{name}: reduction", reduction, _COMBINE)
+    if one_of(f"{name}: reduction", reduction, (*_COMBINE, "mean")) == "mean":
+        check_tensor(f"{name}: x, for a mean,", x, dtypes=NUMBERS)
     return index_tensor(name, indices)
 
 
@@ -190,6 +192,11 @@ def _scattered(
     x: Tensor, split: int, rows: Tensor, updates: Tensor, reduction: str, distinct: bool = False
 ) -> Tensor:
     """A row is all that has one index of x's axes before `split`."""
+    if reduction == "mean":
+        means = _means(
+            as_matrix(x, split), view(rows, [rows.size], [1]), as_matrix(updates, rows.ndim)
+        )
+        return view(_converted(means, x.dtype), x.shape, dense_strides(x.shape))
     sums_halves = x.dtype == np.float16 and reduction in ("add", "mul")
     out = _converted(x, "float32") if sums_halves else copy(x)
     matrix, updates = as_matrix(out, split), as_matrix(updates, rows.ndim)
@@ -203,6 +210,19 @@ def _scattered(
     else:
         _scatter_sorted(matrix, rows, updates, combine)
     return _converted(out, x.dtype) if sums_halves else out
+
+
+def _means(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
+    """Terms are divided before they are summed, so nothing overflows. Integers round down."""
+    wide = "float32" if x.dtype.kind == "f" else f"{x.dtype.kind}8"
+    x, updates, one = cast(x, wide), cast(updates, wide), constant(1, "int32")
+    ones = broadcast(one, (x.shape[0], 1)), broadcast(one, (rows.size, 1))
+    counts = cast(_scattered(ones[0], 1, rows, ones[1], "add"), wide)
+    shares = take(counts, rows, 0, False, False)
+    if x.dtype.kind == "f":
+        return _scattered(x / counts, 1, rows, updates / shares, "add")
+    rest = _scattered(x % counts, 1, rows, updates % shares, "add")
+    return _scattered(x // counts, 1, rows, updates // shares, "add") + rest // counts
 
 
 def _converted(x: Tensor, dtype: Any) -> Tensor:

@@ -29,6 +29,14 @@ def scatter_takes_duplicates_in_order(device: Device, rng: Generator, kind: Any)
     check.exact(ops.scatter_nd(device.tensor(x), indices, updates, reduction), expected)
 
 
+@case(dtype=["float32", "int64"])
+def a_mean_does_not_overflow(device: Device, dtype: str) -> None:
+    top = 2**127 if dtype == "float32" else 2**63 - 1
+    x, updates = device.tensor([top, -8, 5], dtype), np.array([top, 1, top, top], dtype)
+    expected = np.array([top, -3.5 if dtype == "float32" else -4, 5], dtype)
+    check.exact(ops.scatter_elements(x, [0, 1, 0, 0], updates, 0, "mean"), expected)
+
+
 @case(axis=[0, 2])
 def scatter_elements_follows_numpy(device: Device, rng: Generator, axis: int) -> None:
     x, updates = sample(rng, (4, 6, 19)), sample(rng, (3, 5, 18))
