@@ -81,7 +81,12 @@ def tabulated(anchor, table, bits):
     return table.on_device(3, bits, 4)
 
 
-@pytest.mark.parametrize("name", TABLES)
+SLOW = "area", "growing area", "linear f32", "inside", "cubic"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.long] * (x in SLOW)) for x in TABLES]
+)
 def test_a_kernel_fills_the_hosts_table(device, name):
     formula, taps, bits = TABLES[name]
     rng = np.random.default_rng(1)

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from devmem import ops
 from devmem.errors import InvalidModel, ShapeError
 from devmem.memory.tensor import Tensor

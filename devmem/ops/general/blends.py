@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 import devmem_shaders as kl
 from devmem.launch.primitives import constant, empty, launch, target
 from devmem.memory.tensor import Tensor
-from devmem_shaders.kernels.blends import FRACTION_BITS, Bounds, Formula, tabulate
+from devmem_shaders.kernels.blends import FRACTION_BITS, Bounds, Formula, evaluated, tabulate
 from devmem_shaders.sizes import ceil_divide, pinned, round_up, same, varies
 
 
@@ -96,9 +96,9 @@ class VaryingTable(NamedTuple):
 
     def on_host(self) -> Table:
         """This pins the sizes."""
-        first, weight = _with_integers(self.formula, pinned)(np.arange(self.size, dtype=np.int64))
-        taps = np.arange(self.taps)[:, None]
-        weights = weight(taps) if weight else np.empty((0, len(first)))
+        index, taps = np.arange(self.size, dtype=np.int64), pinned(self.taps)
+        first, weight = evaluated(_with_integers(self.formula, pinned), index, taps)
+        weights = weight(np.arange(taps)[:, None]) if weight else np.empty((0, len(first)))
         return Table(first.astype(np.int64), weights, self.pitch)
 
 

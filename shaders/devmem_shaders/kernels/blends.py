@@ -143,9 +143,17 @@ class Filtered(NamedTuple):
                 value = where(d <= 1, near, where(d < 2, far, 0))
             return where((tap >= 0) & (tap < places.extent), value, 0) if exclude_outside else value
 
-        total = summed(weight, 2 * reach, first)
-        total = where(abs(total) > 0, total, 1)
-        return first, lambda k: weight(k) / total
+        return first, weight
+
+
+def evaluated(formula: Formula, index: Numbers, taps: kl.Index) -> Taps:
+    """A filter's weights are divided by their sum."""
+    first, weight = formula(index)
+    if weight is None or not isinstance(formula, Filtered):
+        return first, weight
+    total = summed(weight, taps, first)
+    total = where(abs(total) > 0, total, 1)
+    return first, lambda k: weight(k) / total
 
 
 class Same(NamedTuple):
@@ -257,12 +265,13 @@ def tabulate(
     """Fill a table as `Table.on_device` does, for `count` elements."""
     start = kl.index() * lanes
     element, room = kl.minimum(start + kl.lane_numbers(lanes), count - 1), table.shape[1] - start
-    first, weight = _widened(formula)((element // channels).cast(kl.i64))
+    taps = table.shape[0] - 1
+    first, weight = evaluated(_widened(formula), (element // channels).cast(kl.i64), taps)
     table.store((0, start), first.cast(kl.i32) * channels + element % channels, count=room)
     if weight is None:
         return
     running, given = Total(lanes), kl.variable(0, kl.i32.with_lanes(lanes))
-    for k in kl.loop(table.shape[0] - 1):
+    for k in kl.loop(taps):
         value = weight(k.cast(kl.i64))
         if bits is None:
             word = value.as_f32().bitcast(kl.i32)

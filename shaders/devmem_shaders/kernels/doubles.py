@@ -216,6 +216,6 @@ def summed(term: Callable[[Numbers], Numbers], count: Numbers, like: Numbers) ->
     if not _is_traced(like):
         return term(np.arange(count)[:, None]).sum(0)
     total = Total(like.lanes)
-    for k in kl.loop(count.cast(kl.i32)):
+    for k in kl.loop(count):
         total.add(term(k.cast(kl.i64)))
     return total.get()
