@@ -15,7 +15,7 @@ from devmem.cli._commands import add_command
 from devmem.errors import InvalidArgument, ShapeError
 
 if TYPE_CHECKING:
-    from devmem.onnx.model import Input
+    from devmem.onnx.interface import Input
 
 _SHOWN_CLASSES = 5
 

@@ -19,7 +19,8 @@ from devmem.errors import Error, InvalidArgument
 from devmem.lru import Lru
 from devmem.memory.device import Device
 from devmem.onnx import host
-from devmem.onnx.loading import ModelProgram, check_input, runnable
+from devmem.onnx.interface import check_input
+from devmem.onnx.loading import ModelProgram, runnable
 from devmem.onnx.model import NEWEST_OPSET
 from devmem.onnx.rule import NeedsValue
 from devmem.onnx.tensors import Array
@@ -32,7 +33,7 @@ _LONGEST_PARAMETER = 2 * MAX_RANK
 
 class PreparedModel(base.BackendRep):
     def __init__(self, model: ModelProto, device: Device, **options: Any) -> None:
-        self._model = runnable(model)
+        self._model = runnable(model, options.pop("constants", None))
         self._manager = manager_for(device, None)
         self._options = options
         self._programs: Lru[ModelProgram] = Lru(_MOST_PROGRAMS)

@@ -16,17 +16,18 @@ _WORTH_FINDING = 4096
 _FEW_FIELDS, _MANY_FIELDS = 64, 1 << 18
 
 
-def parse(path: Path) -> tuple[ModelProto, RawData]:
+def parse(source: Path | bytes | bytearray | memoryview) -> tuple[ModelProto, RawData]:
+    name = source if isinstance(source, Path) else "The model"
     try:
-        content = memoryview(path.read_bytes())
+        content = memoryview(source.read_bytes() if isinstance(source, Path) else source).cast("B")
     except OSError as error:
-        raise InvalidModel(f"Cannot read {path}: {error.strerror}.") from error
+        raise InvalidModel(f"Cannot read {name}: {error.strerror}.") from error
     model, raw = ModelProto(), RawData()
     try:
         for graph in _merge_except(ModelProto.GRAPH_FIELD_NUMBER, model, content, _FEW_FIELDS):
             _merge_graph(model.graph, graph, raw)
     except DecodeError as error:
-        raise InvalidModel(f"{path} is truncated, damaged or not an ONNX file.") from error
+        raise InvalidModel(f"{name} is truncated, damaged or not an ONNX file.") from error
     return model, raw
 
 

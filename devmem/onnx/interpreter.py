@@ -14,7 +14,7 @@ from devmem import ops
 from devmem.compiler.tracing import MAX_NODES
 from devmem.errors import Error, InvalidModel, LimitExceeded, Unsupported
 from devmem.memory.context import active
-from devmem.onnx import host, rules  # noqa: F401  (importing the rules registers them)
+from devmem.onnx import doubles, host, rules  # noqa: F401  (importing the rules registers them)
 from devmem.onnx.model import Body, Model, Node, Opsets, Reader, opsets_of
 from devmem.onnx.rule import DEVICE, Deferred, NeedsValue, Value, on_device, on_host, rule_for
 from devmem.onnx.tensors import detached
@@ -27,11 +27,11 @@ _SUMMED_IN_F32 = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 def check_support(model: Model) -> None:
     """Name all the operators and attributes that devmem lacks, at once."""
     bodies = [model.graph, *(_function_body(each, ()) for each in model.functions.values())]
-    _require_support(model, (node for body in bodies for node in body.walk()))
+    _require_support(model, (node for body in bodies for node in body.walk()), model.gaps)
 
 
-def _require_support(model: Model, nodes: Iterable[Node]) -> None:
-    if missing := {gap for node in nodes for gap in _gaps(model, node)}:
+def _require_support(model: Model, nodes: Iterable[Node], others: Iterable[str] = ()) -> None:
+    if missing := {*others, *(gap for node in nodes for gap in _gaps(model, node))}:
         raise Unsupported(f"devmem does not implement: {', '.join(sorted(missing))}.")
 
 
@@ -121,8 +121,11 @@ class Interpreter:
         given = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
         types = host.infer(node, given, opsets)
         _require_support(self._model, [node])
-        if rule := rule_for(node):
-            if host.foldable(node, given, types):
+        rule, in_doubles = rule_for(node), doubles.involves_doubles(node, given)
+        if in_doubles and node.name not in (*host.FOLDED, "Range"):
+            return doubles.evaluate(node, given, opsets)
+        if rule:
+            if host.foldable(node, given, types) or (in_doubles and node.name in host.FOLDED):
                 return host.fold(rule, node, inputs)
             results = rule.apply(node, inputs, DEVICE)
             return results if isinstance(results, tuple | list) else [results]

@@ -10,14 +10,14 @@ from numpy.typing import DTypeLike
 
 from devmem.compiler.fixed_function import FixedFunction
 from devmem.compiler.program import Program, manager_for
-from devmem.errors import DtypeError, InvalidArgument, InvalidModel, LimitExceeded, ShapeError
+from devmem.errors import InvalidArgument, InvalidModel, LimitExceeded
 from devmem.memory.device import Device
 from devmem.memory.manager import MemoryManager
 from devmem.memory.tensor import Tensor
+from devmem.onnx.interface import Input, UnknownRank, check_input
 from devmem.onnx.interpreter import Interpreter, check_support
-from devmem.onnx.model import Body, Input, Model, ModelSource, read
+from devmem.onnx.model import Body, Model, ModelSource, read
 from devmem.onnx.patterns import join_normalizations
-from devmem.onnx.tensors import Array
 from devmem.spec import Spec
 
 _FIRST_SIDE = 224
@@ -42,6 +42,7 @@ class ModelProgram(Program):
         """The dtype and shape of each input, with the names of its symbolic sizes."""
         self.outputs = model.graph.outputs
         """The names of the results. A model with one returns it bare, others return a tuple."""
+        self.interface = model.interface
         examples = [_example(name, each, shapes.get(name)) for name, each in model.inputs.items()]
         guessed = any(
             name not in shapes and example.shape != declared.shape
@@ -74,18 +75,20 @@ def load(
     manager: MemoryManager | None = None,
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    constants: Mapping[str, Any] | None = None,
     memory_limit: int | None = None,
     scratch_manager: MemoryManager | None = None,
     precision: DTypeLike = "float32",
     tune: bool = False,
 ) -> ModelProgram:
-    """Read an ONNX file or `ModelProto`. The last four options are those of `devmem.compile`.
+    """Read an ONNX file, its bytes or a `ModelProto`. The last four options are `compile`'s.
 
     Symbolic sizes follow each call's inputs. Until the first call, `memory` is that for `shapes`,
     which maps input names to shapes, or else for one picture of 224x224 or one sequence of 128.
+    `constants` builds in the values of inputs, which calls then leave out, or replaces weights.
     """
     return ModelProgram(
-        source if isinstance(source, Model) else runnable(source),
+        source if isinstance(source, Model) else runnable(source, constants),
         manager_for(device, manager),
         shapes or {},
         memory_limit=memory_limit,
@@ -95,24 +98,12 @@ def load(
     )
 
 
-def runnable(source: ModelSource) -> Model:
+def runnable(source: ModelSource, constants: Mapping[str, Any] | None = None) -> Model:
     """The model as the interpreter takes it, or a refusal that names all that devmem lacks."""
-    model = read(source)
+    model = read(source, constants)
     check_support(model)
     join_normalizations(model.graph)
     return model
-
-
-def check_input(name: str, declared: Input, value: Tensor | Spec | Array) -> None:
-    if value.dtype != declared.dtype:
-        raise DtypeError(f"Input {name} must be {declared.dtype}, not {value.dtype}.")
-    shape = value.shape
-    wanted = shape if declared.shape is None else declared.shape
-    if len(wanted) != len(shape) or any(
-        isinstance(size, int) and size != given for size, given in zip(wanted, shape, strict=True)
-    ):
-        sizes = ", ".join(map(str, wanted))
-        raise ShapeError(f"Input {name} must have the shape ({sizes}), not {shape}.")
 
 
 def _example(name: str, declared: Input, shape: Sequence[int] | None) -> Spec:
@@ -121,7 +112,7 @@ def _example(name: str, declared: Input, shape: Sequence[int] | None) -> Spec:
         check_input(name, declared, example)
         return example
     if declared.shape is None:
-        raise ShapeError(f"The model gives no rank for input {name}. Pass its shape in `shapes`.")
+        raise UnknownRank(f"The model gives no rank for input {name}. Pass its shape in `shapes`.")
     free = _FIRST_SIDE if len(declared.shape) == 4 else _FIRST_LENGTH
     sizes = [
         size if isinstance(size, int) else free if axis else 1

@@ -4,32 +4,45 @@ from __future__ import annotations
 
 import graphlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import Message
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
-from devmem.errors import DtypeError, InvalidModel, Unsupported
+from devmem.errors import DtypeError, InvalidArgument, InvalidModel, Unsupported
 from devmem.memory.spill import spilled
+from devmem.onnx.declarations import input_of, interface_of
+from devmem.onnx.external import ExternalData
 from devmem.onnx.files import RawData, parse
-from devmem.onnx.tensors import Array, array_of, detached, dtype_of
-from devmem.spec import Dtype
+from devmem.onnx.interface import Input, Interface, as_array, check_input
+from devmem.onnx.tensors import (
+    Array,
+    UnsupportedType,
+    array_of,
+    check_inner_type,
+    dense_array_of,
+    detached,
+    dtype_of,
+)
 
 NEWEST_OPSET = 29
+_MICROSOFT = "com.microsoft"
+RUNTIMES_OWN = frozenset(
+    """
+    Affine Crop DynamicSlice ImageScaler LayerNormalization MeanVarianceNormalization MemcpyFromHost
+    MemcpyToHost ParametricSoftplus Scale ScaledTanh SimplifiedLayerNormalization ThresholdedRelu
+    """.split()  # noqa: SIM905
+)
+"""ONNX Runtime adds these to ONNX's domain, in the opsets that lack them."""
 
-ModelSource = str | os.PathLike[str] | ModelProto
+ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
 Opsets = Mapping[str, int]
-
-
-class Input(NamedTuple):
-    dtype: Dtype
-    shape: tuple[int | str, ...] | None
-    """A string stands for a size that each call chooses. None means any rank."""
 
 
 @dataclass(eq=False)
@@ -90,33 +103,91 @@ class Model:
     inputs: dict[str, Input]
     functions: dict[tuple[str, str], FunctionProto]
     """By name and overload."""
+    interface: Interface
+    files: list[Path]
+    """Those that hold its external data."""
+    gaps: set[str]
+    """The types that it uses and devmem lacks. With any, it cannot run."""
 
     def function_of(self, node: Node) -> FunctionProto | None:
         return self.functions.get((node.name, node.proto.overload))
 
 
-def read(source: ModelSource) -> Model:
-    """Nothing in the result refers to the parsed file, and the weights wait on disk."""
-    if not isinstance(source, str | os.PathLike | ModelProto):
-        raise DtypeError(f"A model is a path or an onnx.ModelProto, not {type(source).__name__}.")
-    proto, raw = (source, RawData()) if isinstance(source, ModelProto) else parse(Path(source))
-    folder = None if isinstance(source, ModelProto) else Path(source).parent
+def read(source: ModelSource, constants: Mapping[str, Any] | None = None) -> Model:
+    """Nothing in the result refers to the parsed file, and the weights wait on disk.
+
+    `constants` gives values to inputs, which then are none, or replaces weights.
+    """
+    proto, raw, external = _parsed(source)
     _check_text(proto)
     if not proto.graph.output or not proto.opset_import:
         raise InvalidModel("The model is empty or cut short: it lacks outputs or an opset.")
     version = opsets_of(proto).get("", NEWEST_OPSET)
     if version > NEWEST_OPSET:
         raise Unsupported(f"The model has opset {version}; the newest supported is {NEWEST_OPSET}.")
-    graph = Reader(opsets_of(proto), folder).graph(proto.graph, raw)
+    gaps = set[str]()
+    graph = Reader(opsets_of(proto), external, gaps=gaps).graph(proto.graph, raw)
     if graph.free:
         raise InvalidModel(f"The model uses {', '.join(map(repr, graph.free))}, defined nowhere.")
-    inputs = {x.name: _input(x) for x in proto.graph.input if x.name in graph.inputs}
+    inputs = _checked_inputs(proto.graph, graph.inputs, gaps)
+    if not gaps:
+        _pin(graph, inputs, constants or {})
     functions = {
         (_qualified(each.domain, each.name), each.overload): detached(each)
         for each in proto.functions
     }
-    graph.constants = dict(zip(graph.constants, spilled([*graph.constants.values()]), strict=True))
-    return Model(graph, inputs, functions)
+    bodies = [graph, *(body for node in graph.walk() for body in node.bodies)]
+    copies = iter(spilled([array for body in bodies for array in body.constants.values()]))
+    for body in bodies:
+        body.constants = {name: next(copies) for name in body.constants}
+    interface = interface_of(proto, inputs, graph.constants)
+    return Model(
+        graph, inputs, functions, interface, sorted(external.files if external else ()), gaps
+    )
+
+
+def _parsed(source: ModelSource) -> tuple[ModelProto, RawData, ExternalData | None]:
+    if isinstance(source, ModelProto):
+        return source, RawData(), None
+    if isinstance(source, bytes | bytearray | memoryview):
+        return *parse(source), None
+    if isinstance(source, str | os.PathLike):
+        return *parse(Path(source)), ExternalData(Path(source))
+    raise DtypeError(f"A model is a path, bytes or a ModelProto, not {type(source).__name__}.")
+
+
+def _checked_inputs(graph: GraphProto, names: Sequence[str], gaps: set[str]) -> dict[str, Input]:
+    """Return these inputs. Those that no tensor can hold, and such outputs, go to `gaps`."""
+    inputs = {}
+    for info in (each for each in graph.input if each.name in names):
+        try:
+            inputs[info.name] = input_of(info)
+        except UnsupportedType as error:
+            gaps.add(f"the element type {error.name} of input {info.name}")
+        except Unsupported:
+            gaps.add(f"an input that is not a tensor ({info.name})")
+    for info in graph.output:
+        try:
+            dtype_of(info.type.tensor_type.elem_type or onnx.TensorProto.FLOAT, info.name)
+        except UnsupportedType as error:
+            gaps.add(f"the element type {error.name} of output {info.name}")
+    return inputs
+
+
+def _pin(graph: Body, inputs: dict[str, Input], constants: Mapping[str, Any]) -> None:
+    if unknown := sorted(constants.keys() - inputs.keys() - graph.constants.keys()):
+        raise InvalidArgument(
+            f"The model has no input or weight {', '.join(unknown)}. It takes {', '.join(inputs)}."
+        )
+    for name, value in constants.items():
+        old = graph.constants.get(name)
+        declared = inputs.pop(name) if old is None else Input(old.dtype, old.shape)
+        array = as_array(name, declared.dtype, value)
+        if array.ndim == 0 and set(declared.shape or ()) == {1}:
+            array = array.reshape(declared.shape)  # type: ignore[arg-type]
+        check_input(name, declared, array)
+        graph.constants[name] = array
+    graph.inputs = list(inputs)
 
 
 def opsets_of(proto: ModelProto | FunctionProto) -> Opsets:
@@ -137,19 +208,6 @@ def _check_text(message: Any) -> None:
                     _check_text(item)
 
 
-def _input(info: onnx.ValueInfoProto) -> Input:
-    if not info.type.HasField("tensor_type"):
-        raise Unsupported(f"Input {info.name} is not a tensor.")
-    tensor = info.type.tensor_type
-    shape = tuple(
-        # Some exporters write -1 for a free size.
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
-        for dim in tensor.shape.dim
-    )
-    dtype = dtype_of(tensor.elem_type, f"Input {info.name}")
-    return Input(dtype, shape if tensor.HasField("shape") else None)
-
-
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
@@ -160,22 +218,40 @@ def _qualified(domain: str, operator: str) -> str:
 
 class Reader:
     def __init__(
-        self, opsets: Opsets, folder: Path | None, arguments: Iterable[AttributeProto] = ()
+        self,
+        opsets: Opsets,
+        external: ExternalData | None,
+        arguments: Iterable[AttributeProto] = (),
+        gaps: set[str] | None = None,
     ) -> None:
-        self._opsets = opsets
-        self._folder = folder
+        """With `gaps`, the element types that devmem lacks are added to it, and not refused."""
+        self._opsets = {_MICROSOFT: 1, **opsets}  # ONNX Runtime needs no import of it
+        self._external = external
         self._arguments = {argument.name: argument for argument in arguments}
+        self._gaps = gaps
+        self._unreadable: dict[str, str] = {}
 
     def graph(self, graph: GraphProto, raw: RawData) -> Body:
-        if graph.sparse_initializer:
-            raise Unsupported("The model has sparse initialisers.")
-        constants = {
-            tensor.name: array_of(tensor, self._folder, raw.get(position))
+        readers = {
+            tensor.name: partial(array_of, tensor, self._external, raw.get(position))
             for position, tensor in enumerate(graph.initializer)
         }
+        for sparse in graph.sparse_initializer:
+            readers[sparse.values.name] = partial(dense_array_of, sparse, self._external)
+        constants = {name: self._attempt(name, reader) for name, reader in readers.items()}
         # Old files list their weights among the inputs too.
         inputs = [x.name for x in graph.input if x.name not in constants]
         return self.body(graph.node, constants, inputs, [x.name for x in graph.output])
+
+    def _attempt(self, name: str, reader: Callable[[], Any]) -> Any:
+        """A type that devmem lacks matters only if the value called `name` turns out used."""
+        try:
+            return reader()
+        except UnsupportedType as error:
+            if self._gaps is None:
+                raise
+            self._unreadable[name] = f"the element type {error.name}"
+            return np.zeros(())
 
     def body(
         self,
@@ -193,11 +269,16 @@ class Reader:
         constants |= {n.outputs[0]: _constant(n) for n in nodes if n.name == "Constant"}
         nodes = _needed(_sorted([node for node in nodes if node.name != "Constant"]), outputs)
         used = dict.fromkeys([*(name for node in nodes for name in node.reads), *outputs])
+        if self._gaps is not None:
+            self._gaps.update(self._unreadable[name] for name in used if name in self._unreadable)
         free = [name for name in used if name not in defined]
         return Body(nodes, constants, list(inputs), list(outputs), free, self._opsets)
 
     def _node(self, original: NodeProto) -> Node:
-        domain = _domain(original.domain)
+        domain, operator = _domain(original.domain), original.op_type
+        is_standard = onnx.defs.has(operator, self._opsets.get("", NEWEST_OPSET))
+        if not domain and operator in RUNTIMES_OWN and not is_standard:
+            domain = _MICROSOFT
         inputs, outputs = tuple(original.input), tuple(original.output)
         proto = NodeProto(op_type=original.op_type, domain=domain, input=inputs, output=outputs)
         proto.name, proto.overload = original.name, original.overload
@@ -211,8 +292,11 @@ class Reader:
             given = self._arguments.get(attribute.ref_attr_name, attribute)
             if given.ref_attr_name:
                 continue  # an argument that the function's caller left out
+            if attribute.name.startswith("__"):
+                continue  # a tool's own note, which onnx ignores too
             try:
-                node.attributes[attribute.name] = self._attribute(given)
+                reader = partial(self._attribute, given, node)
+                node.attributes[attribute.name] = self._attempt("".join(outputs[:1]), reader)
             except ValueError as error:
                 raise InvalidModel(f"{node}, attribute {attribute.name}: {error}") from error
             if node.name not in ("Constant", "If"):
@@ -221,10 +305,14 @@ class Reader:
         node.attributes.pop("consumed_inputs", None)  # before opset 6: a hint to reuse memory
         return node
 
-    def _attribute(self, attribute: AttributeProto) -> Any:
+    def _attribute(self, attribute: AttributeProto, node: Node) -> Any:
         match attribute.type:
+            case AttributeProto.INT if node.name == "Cast" and attribute.name == "to":
+                check_inner_type(attribute.i, "The result")
+            case AttributeProto.SPARSE_TENSOR:
+                return dense_array_of(attribute.sparse_tensor, self._external)
             case AttributeProto.TENSOR:
-                return array_of(attribute.t, self._folder)
+                return array_of(attribute.t, self._external)
             case AttributeProto.GRAPH:
                 return self.graph(attribute.g, {})
             case AttributeProto.STRING:
@@ -236,7 +324,7 @@ def _constant(node: Node) -> Array:
     if len(node.attributes) != 1 or len(node.outputs) != 1:
         raise InvalidModel(f"{node} must have one attribute and one output.")
     ((kind, value),) = node.attributes.items()
-    if kind == "value" and isinstance(value, np.ndarray):
+    if kind in ("value", "sparse_value") and isinstance(value, np.ndarray):
         return value
     if kind.startswith(("value_float", "value_int")) and np.asarray(value).dtype.kind in "if":
         return np.array(value, np.float32 if "float" in kind else np.int64)

@@ -203,4 +203,4 @@ def test_the_backend_runs_a_node():
     np.testing.assert_array_equal(result, X.clip(0))
     assert backend.supports_device("CPU")
     assert not backend.supports_device("no such device")
-    assert not backend.is_compatible(parse("(float[1] x) => (float[] y) { y = Det(x) }"))
+    assert not backend.is_compatible(parse("(float[1] x) => (float[] y) { y = local.Mine(x) }"))

@@ -24,13 +24,13 @@ BODIES = {
     "an absurd size": ("y = ConstantOfShape(huge)", InvalidArgument, "elements"),
     "an absurd padding": ("y = Pad(x, pads)", InvalidArgument, "elements"),
     "unknown operators": (
-        "a = Det(x) b = NonZero(a) c = local.Mine(b) y = Relu<gain=2>(c)",
+        "a = RegexFullMatch(x) b = local.Yours(a) c = local.Mine(b) y = Relu<gain=2>(c)",
         Unsupported,
-        "implement: Det, NonZero, local.Mine, the attribute gain of Relu",
+        "implement: RegexFullMatch, local.Mine, local.Yours, the attribute gain of Relu",
     ),
     "an operator newer than the opset": ("y = Gelu(x)", Unsupported, "Gelu"),
     "an output that is not implemented": (
-        "a, y = MaxPool<kernel_shape=[2, 2]>(x)",
+        "a, y = com.microsoft.SkipLayerNormalization(x, x, x)",
         Unsupported,
         "output 1",
     ),

@@ -6,16 +6,19 @@ from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import DTypeLike
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from devmem import ops
 from devmem.errors import InvalidModel
+from devmem.launch.expression import Expression
 from devmem.memory.tensor import Tensor
 from devmem.onnx import arrays
-from devmem.onnx.rule import DEVICE, HOST, Data, Library, Value, on_device, require, rule
+from devmem.onnx.rule import DEVICE, HOST, Data, Library, Value, on_device, rule
 from devmem.onnx.tensors import Array, dtype_of
 from devmem.ops.general.elementwise import cast_to as cast_to
+from devmem.ops.general.elementwise import evaluate
 from devmem.spec import Dtype
+from devmem_shaders.kernels.functions import round_to_bfloat16
 
 _UNARY = {
     "Abs": "abs",
@@ -206,8 +209,7 @@ def hard_sigmoid(x: Data, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
 
 @rule("Erf")
 def erf(x: Data) -> Tensor:
-    require(x.dtype.kind == "f", "Erf of integers")
-    return ops.erf(x)
+    return cast_to(ops.erf(as_float(x)), x.dtype)
 
 
 @rule("Gelu")
@@ -222,15 +224,30 @@ def thresholded_relu(x: Data, *, alpha: float = 1.0) -> Tensor:
 
 @rule("Shrink")
 def shrink(x: Data, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
-    require(x.dtype.kind == "f", "Shrink of integers")
-    return ops.where(x < -lambd, x + bias, ops.where(x > lambd, x - bias, 0))
+    real = as_float(x)
+    y = ops.where(real < -lambd, real + bias, ops.where(real > lambd, real - bias, 0))
+    return cast_to(y, x.dtype)
+
+
+def as_float(x: Tensor) -> Tensor:
+    return x if x.dtype.kind == "f" else ops.cast(x, "float32")
 
 
 @rule("Cast")
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up", lib: Library) -> Value:
     """`saturate` and `round_mode` concern only 8-bit floats, which are refused."""
+    if to == TensorProto.BFLOAT16:
+        return _in_bfloat16(_converted(x, np.dtype("float32"), lib), lib)
     in_doubles = lib is HOST and to == TensorProto.DOUBLE
     return _converted(x, np.dtype(float) if in_doubles else dtype_of(to, "The result"), lib)
+
+
+def _in_bfloat16(x: Value, lib: Library) -> Value:
+    """Rounded to bf16, but held in f32."""
+    if lib is HOST:
+        narrow = helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)
+        return np.asarray(x).astype(narrow).astype(np.float32)
+    return evaluate(Expression.of(on_device(x)).then(round_to_bfloat16))
 
 
 @rule("CastLike")

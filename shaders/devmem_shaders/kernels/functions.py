@@ -36,6 +36,13 @@ def _float_fmod(a: Value, b: Value) -> Value:
     return kl.select(defined, kl.select(abs(a) < abs(b), a, result), math.nan)
 
 
+def round_to_bfloat16(x: Value) -> Value:
+    """The nearest f32 whose low 16 bits are zero. Ties go to even."""
+    bits = x.bitcast(kl.u32)
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16
+    return kl.select(abs(x) < math.inf, rounded.bitcast(kl.f32), x)
+
+
 def _differ_in_sign(rest: Value, b: Value) -> Value:
     return (rest != 0) & ((rest < 0) != (b < 0))
 
