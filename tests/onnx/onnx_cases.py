@@ -4,6 +4,7 @@ import functools
 import itertools
 
 import numpy as np
+import onnx_microsoft  # noqa: F401  (for its recipes)
 import onnx_selection_recipes  # noqa: F401
 import onnx_sequence_recipes  # noqa: F401  (importing it registers its recipes)
 import onnx_transformer_recipes  # noqa: F401  (importing recipes registers them)
@@ -11,7 +12,7 @@ from onnx_generator import Graph, Unfit
 from onnx_oracle import Undefined, schema_of
 from onnx_recipes import BYTES, F32, RECIPES
 
-from devmem.onnx.model import NEWEST_OPSET
+from devmem.onnx.model import NEWEST_OPSET, RUNTIMES_OWN
 
 OPERATORS = sorted(RECIPES)
 _FUSING = "Add Mul Sub Div Relu Sigmoid Clip Cast Where Neg Abs Max Greater LeakyRelu".split()  # noqa: SIM905
@@ -24,6 +25,8 @@ _LAST_IN_A_CHAIN = ("QLinearConv", "QLinearMatMul", "DynamicQuantizeLinear")
 @functools.cache
 def opsets_of(operator):
     """For each version of the operator, the opsets in which it is the current one."""
+    if "." in operator and operator.rpartition(".")[2] in RUNTIMES_OWN:
+        return [range(7, 9)]
     if "." in operator:
         return [range(21, NEWEST_OPSET + 1)]
     schemas = {opset: schema_of(operator, opset) for opset in range(1, NEWEST_OPSET + 1)}

@@ -79,8 +79,11 @@ def _slack(steps, expected):
     """The manual's bound. The largest result stands in for the magnitudes of a sum's terms."""
     operators = [step.operator for step in steps]
     if expected.dtype.kind != "f":
+        interpolates = "linear" in (mode := steps[-1].attributes.get("mode", "")) or mode == "cubic"
         return int(
-            "QLinear" in operators[-1] or operators[-1].endswith(("QGemm", "DynamicQuantizeLinear"))
+            interpolates
+            or "QLinear" in operators[-1]
+            or operators[-1].endswith(("QGemm", "DynamicQuantizeLinear"))
         )
     if set(operators) <= _MOVING or (len(steps) == 1 and operators[0] in _EXACT):
         return float(np.finfo("f4").tiny)  # drivers may flush denormals

@@ -12,6 +12,8 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx_support import reference
 
+from devmem.onnx.model import RUNTIMES_OWN
+
 onnxruntime.set_default_logger_severity(4)
 _NEWEST_IN_RUNTIME = 28
 
@@ -29,6 +31,7 @@ class Step(NamedTuple):
 
     def node(self):
         domain, _, name = self.operator.rpartition(".")
+        domain = "" if name in RUNTIMES_OWN else domain
         attributes = {
             key: numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
             for key, value in self.attributes.items()
@@ -257,9 +260,10 @@ def _extremes(step, x, *others, **_):
 @exception("LRN")
 def _response_norm(step, x, size, alpha=1e-4, beta=0.75, bias=1.0):
     """ONNX Runtime's running sum carries an infinity or a NaN beyond the windows that hold it."""
-    if np.isfinite(x).all():
+    if np.isfinite(x).all() and x.ndim == 4 and size % 2:  # It lacks the others.
         return None
-    squares = np.pad(np.square(x, dtype=float), [(0, 0), (size // 2, size // 2), (0, 0), (0, 0)])
+    widths = [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)]
+    squares = np.pad(np.square(x, dtype=float), widths)
     sums = np.lib.stride_tricks.sliding_window_view(squares, size, 1).sum(-1)
     return (x / (bias + alpha / size * sums) ** beta).astype(x.dtype)
 
@@ -361,7 +365,12 @@ def _resize(step, x, *others, mode="nearest", axes=None, **_):
     """Nearest elements are found for a picture of positions, which serves every dtype."""
     step = _with(step, axes=axes and [axis % x.ndim for axis in axes])  # or it drops the policy
     if mode != "nearest":
-        return _resampled(step, x.astype("f4"), others).astype(x.dtype)
+        y = _resampled(step, x.astype("f4"), others)
+        return (
+            _each(_truncated, x.dtype, y, saturate=True)
+            if x.dtype.kind in "iu"
+            else y.astype(x.dtype)
+        )
     positions = np.arange(x.size, dtype="f4").reshape(x.shape)
     outside = step.attributes.get("extrapolation_value", 0.0)
     marked = _with(step, extrapolation_value=-1.0) if step.opset >= 11 else step

@@ -177,8 +177,8 @@ def mean_variance(n):
 
 @recipe("LRN")
 def response_norm(n):
-    n.first(4, 4, "spiked", empty="batch")
-    n.set(size=n.pick(1, 3, 5))
+    n.first(3, 5, "spiked", empty="batch")
+    n.set(size=n.pick(1, 2, 3, 4, 5))
     n.maybe(alpha=[0.01, 1.0], beta=[0.5, 1.0], bias=[0.5, 2.0])
 
 
@@ -418,7 +418,9 @@ def _image(n, mode):
     shape = [1, 2, n.between(4, 14), n.pick(n.between(4, 30), n.between(4, 30), 640)]
     if mode in (None, "nearest"):
         return n.data(shape)
-    return n.data(shape, "mild", n.pick(F32, F32, np.dtype("float16"), n.dtype()))
+    return n.data(
+        shape, "mild", n.pick(F32, F32, np.dtype("float16"), F32 if n.calm else n.dtype())
+    )
 
 
 @recipe("Upsample")
@@ -640,10 +642,15 @@ def quantize(n):
     n.set(axis=axis)
     floats = x.dtype if forward and x.dtype.kind == "f" else n.dtype() if n.schema else F32
     shape = [x.shape[axis]] if n.has("axis") and n.chance() else []
+    if n.schema and (block := n.maybe(block_size=[0, 0, 2, 3] if forward else [0])):
+        shape = list(x.shape)
+        shape[axis] = -(-shape[axis] // block)
+        if prod(shape) == 1:
+            raise Unfit  # ONNX Runtime takes one scale as that of the whole tensor
     steps = n.pick(np.full(shape, 0.5), n.positive(shape, F32) * 0.05)
     n.given(steps if floats.kind == "f" else np.ceil(steps * 50), floats)
     if n.schema:
-        n.maybe(block_size=[0], saturate=[1], precision=[0, 1])
+        n.maybe(saturate=[1], precision=[0, 1])
         n.maybe(output_dtype=[code_of(integers if forward else floats)])
     if integers != I32 and (not n.schema or n.optional()):
         n.data(shape, "wild", integers)

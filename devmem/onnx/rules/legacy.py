@@ -104,6 +104,11 @@ def cast(x: Value, *, to: str, lib: Library) -> Value:
     return elementwise.cast(x, to=TensorProto.DataType.Value(to.upper()), lib=lib)
 
 
+@rule("Pad", until=1)
+def pad(x: Data, *, paddings: Sequence[int], mode: str = "constant", value: float = 0) -> Tensor:
+    return shapes.pad(x, paddings, value, mode=mode)
+
+
 rule("Concat", until=3)(partial(shapes.concat, axis=1))
 rule("Selu", until=5)(partial(elementwise.selu, alpha=1.6732, gamma=1.0507))
 

@@ -1,4 +1,4 @@
-"""Matrix products and normalisation."""
+"""Matrix products and normalisation. As in ONNX Runtime, `stash_type` changes nothing."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,6 +20,7 @@ from devmem.ops.checks import axis_of
 from devmem.ops.general.elementwise import alike, evaluate
 from devmem.ops.neural.normalization import normalized
 from devmem_shaders.kernels.normalization import SOFTMAX_IN_HALVES
+from devmem_shaders.sizes import same
 
 
 @rule("MatMul")
@@ -78,7 +79,7 @@ def _softmax(x: Tensor, axis: int) -> Tensor:
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
-    if x.size == 0:
+    if x.shape[axis] == 0:
         return x
     return ops.cast(matches(ops.argmax(x, axis, keepdims=True), x.shape[axis], axis), x.dtype)
 
@@ -126,7 +127,6 @@ def layer_norm(
     stash_type: int = TensorProto.FLOAT,
     outputs: Sequence[bool],
 ) -> list[Tensor]:
-    require(stash_type == TensorProto.FLOAT, "statistics in any type but float")
     results = [ops.layer_norm(x, scale, bias, axis=axis, epsilon=epsilon)]
     if any(outputs[1:]):
         axes, wide = tuple(range(axis % x.ndim, x.ndim)), cast_to(x, "float32")
@@ -139,7 +139,7 @@ def layer_norm(
 @rule("devmem.LayerNormalization")
 def joined_layer_norm(x: Data, *vectors: Data, axis: int, epsilon: float) -> Tensor:
     """Its scale and bias came from a Mul and an Add, which may widen an axis of one element."""
-    if x.shape[-1:] == (1,):
+    if x.ndim and same(x.shape[-1], 1):
         x = ops.broadcast_to(x, broadcast_shapes(x.shape, *(each.shape for each in vectors)))
     return ops.layer_norm(x, *vectors, axis=axis, epsilon=epsilon)
 
@@ -153,7 +153,6 @@ def rms_norm(
     epsilon: float = 1e-5,
     stash_type: int = TensorProto.FLOAT,
 ) -> Tensor:
-    require(stash_type == TensorProto.FLOAT, "statistics in any type but float")
     common = np.promote_types(x.dtype, scale.dtype)
     y = ops.rms_norm(cast_to(x, common), cast_to(scale, common), axis=axis, epsilon=epsilon)
     return cast_to(y, scale.dtype)
@@ -177,7 +176,6 @@ def group_norm(
     stash_type: int = TensorProto.FLOAT,
 ) -> Tensor:
     """onnx's function subtracts the squared mean from the mean square, which cancels."""
-    require(stash_type == TensorProto.FLOAT, "statistics in any type but float")
     groups = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups, prod(x.shape[2:]))
     by_channel: Any = (each.reshape(num_groups, -1, 1) for each in (scale, bias))
     return ops.layer_norm(groups, *by_channel, axis=2, epsilon=epsilon).reshape(x.shape)
@@ -208,4 +206,12 @@ def lp_normalize(x: Data, *, axis: int = -1, p: int = 2) -> Tensor:
 def local_response_norm(
     x: Data, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
-    return ops.local_response_norm(x, size, alpha=alpha, beta=beta, bias=bias)
+    planes = x if x.ndim == 4 else x.reshape(*x.shape[:2], 1, prod(x.shape[2:]))
+    if size % 2:
+        y = ops.local_response_norm(planes, size, alpha=alpha, beta=beta, bias=bias)
+    else:
+        squares = ops.square(cast_to(planes, "float32"))[:, None]
+        window, pads = (size, 1, 1), ((size - 1) // 2, 0, 0, size // 2, 0, 0)
+        mean = ops.average_pool(squares, window, strides=1, pads=pads, count_include_pad=True)
+        y = cast_to(cast_to(planes, "float32") / (mean[:, 0] * alpha + bias) ** beta, x.dtype)
+    return y if x.ndim == 4 else y.reshape(x.shape)

@@ -6,19 +6,30 @@ A QLinear operator is its QDQ form: dequantise, apply the float operator's rule,
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from math import prod
+from operator import add
 from typing import Any, Unpack
 
 import numpy as np
 from onnx import TensorProto
 
 from devmem import ops
-from devmem.errors import InvalidModel
+from devmem.errors import InvalidModel, ShapeError
 from devmem.memory.tensor import Tensor
 from devmem.onnx.quantized import Quantized, parameter, product_scale
 from devmem.onnx.rule import Data, OptionalData, Value, on_device, require, rule
-from devmem.onnx.rules import neural, windows
-from devmem.onnx.rules.windows import Geometry, planar, window, with_rank
+from devmem.onnx.rules import microsoft, neural, windows
+from devmem.onnx.rules.elementwise import as_float, cast_to
+from devmem.onnx.rules.windows import (
+    Geometry,
+    planar,
+    to_channels_first,
+    to_channels_last,
+    window,
+    with_rank,
+)
 from devmem.onnx.tensors import dtype_of
+from devmem.ops.checks import axis_of
 from devmem_shaders.sizes import ceil_divide
 
 _FLOAT32 = np.dtype("float32")
@@ -37,12 +48,18 @@ def quantize(
     saturate: int = 1,
 ) -> Tensor:
     """`saturate` concerns only 8-bit floats."""
-    require(not block_size, "quantisation in blocks")
-    require(precision in (TensorProto.UNDEFINED, TensorProto.FLOAT), "division in that precision")
+    in_halves = precision == TensorProto.FLOAT16
+    require(in_halves or precision <= TensorProto.FLOAT, "division in that precision")
     dtype = (
         dtype_of(output_dtype or TensorProto.UINT8, "The result") if zero is None else zero.dtype
     )
-    x, scale = _as_float(x), _as_float(scale)
+    x, scale = (v if v.dtype.kind == "f" else as_float(on_device(v)) for v in (x, scale))
+    if block_size or in_halves:
+        spread = partial(_spread, x.shape, axis, block_size)
+        terms = [cast_to(v, "f2" if in_halves else "f4") for v in (on_device(x), spread(scale))]
+        steps = ops.round(ops.cast(ops.cast(terms[0] / terms[1], terms[0].dtype), _FLOAT32))
+        steps = steps if zero is None else steps + ops.cast(spread(zero), _FLOAT32)
+        return ops.quantize(steps, 1.0, 0, dtype)
     step, offset = parameter(scale), parameter(zero)
     if isinstance(x, Quantized) and x.data.dtype == dtype and x.dtype == _FLOAT32:
         numbers = x.scale, x.zero, step, offset
@@ -51,8 +68,26 @@ def quantize(
     return ops.quantize(on_device(x), step, offset, dtype, axis=axis)
 
 
-def _as_float(value: Value) -> Value:
-    return value if value.dtype.kind == "f" else ops.cast(on_device(value), _FLOAT32)
+def _spread(shape: tuple[int, ...], axis: int, block_size: int, value: Value) -> Tensor:
+    """Return a scale or a zero point in a form that broadcasts to `shape`."""
+    tensor = on_device(value)
+    if not block_size and tensor.size == 1:
+        return tensor.reshape(())
+    axis = axis_of("QuantizeLinear", axis, len(shape))
+    if not block_size:
+        return tensor.reshape(shape[axis], *[1] * (len(shape) - axis - 1))
+    wanted = (*shape[:axis], ceil_divide(shape[axis], block_size), *shape[axis + 1 :])
+    if tensor.shape != wanted:
+        raise ShapeError(f"Blocks of {block_size} in {shape} need {wanted}, not {tensor.shape}.")
+    return ops.gather(tensor, ops.arange(shape[axis]) // block_size, axis)
+
+
+@rule("DynamicQuantizeLinear")
+def dynamic_quantize(x: Data) -> tuple[Tensor, Tensor, Tensor]:
+    low, high = ops.minimum(ops.min(x), 0), ops.maximum(ops.max(x), 0)
+    scale = ops.where(ops.equal(low, high), 1, (high - low) / 255)
+    zero = ops.quantize(-low / scale, 1.0, 0, "uint8")
+    return ops.quantize(x, scale, zero, "uint8"), scale, zero
 
 
 @rule("DequantizeLinear", "com.microsoft.DequantizeLinear")
@@ -97,15 +132,57 @@ def conv_integer(
 def matmul_integer(
     a: Data, b: Data, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Tensor:
-    require(a_zero is None or np.prod(a_zero.shape) == 1, "a zero point for each row")
-    require(b_zero is None or len(b_zero.shape) < 2, "a zero point for each matrix")
+    by_row = a_zero is not None and prod(a_zero.shape) != 1
+    if by_row or (b_zero is not None and len(b_zero.shape) > 1):
+        zero = on_device(a_zero)[:, None] if by_row and len(a_zero.shape) == 1 else a_zero  # type: ignore[arg-type, union-attr]
+        return ops.matmul(_centred(a, zero), _centred(b, b_zero))
     left, right = a.reshape(1, a.size) if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     y = ops.quantized_matmul(left, right, parameter(a_zero), parameter(b_zero))
     kept = (*y.shape[:-2], *a.shape[-2:-1], *b.shape[1:][-1:])
     return y if kept == y.shape else y.reshape(kept)
 
 
-@rule("QLinearConv")
+def _centred(x: Tensor, zero: Value | None) -> Tensor:
+    wide = ops.cast(x, "int32")
+    return wide if zero is None else wide - ops.cast(on_device(zero), "int32")
+
+
+@rule("com.microsoft.MatMulIntegerToFloat")
+def matmul_to_float(
+    a: Data,
+    b: Data,
+    a_scale: Data,
+    b_scale: Data,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: OptionalData = None,
+) -> Tensor:
+    scale = cast_to(a_scale, _FLOAT32) * cast_to(b_scale, _FLOAT32)
+    y = ops.cast(matmul_integer(a, b, a_zero, b_zero), _FLOAT32) * scale
+    return cast_to(y if bias is None else y + cast_to(bias, _FLOAT32), a_scale.dtype)
+
+
+@rule("com.microsoft.DynamicQuantizeMatMul")
+def dynamic_matmul(
+    x: Data, w: Data, w_scale: Data, w_zero: Value | None = None, bias: OptionalData = None
+) -> Tensor:
+    integers, scale, zero = dynamic_quantize(x)
+    return matmul_to_float(integers, w, scale, w_scale, zero, w_zero, bias)
+
+
+@rule("com.microsoft.QEmbedLayerNormalization")
+def embed_layer_norm(
+    tokens: Data, segments: OptionalData, *others: Any, epsilon: float = 1e-12
+) -> tuple[Tensor, ...]:
+    """The others are five tables, the mask, and the tables' scales and zero points."""
+    triples = zip(others[:5], others[6:11], others[11:], strict=True)
+    tables: list[Any] = [None if each[0] is None else _real(*each) for each in triples]
+    tables[3:] = map(on_device, tables[3:])
+    mask = None if others[5] is None else on_device(others[5])
+    return microsoft.embed_layer_norm(tokens, segments, *tables, mask=mask, epsilon=epsilon)  # type: ignore[misc]
+
+
+@rule("QLinearConv", "com.microsoft.QLinearConv")
 def linear_conv(
     x: Data,
     x_scale: Value,
@@ -117,12 +194,21 @@ def linear_conv(
     y_zero: Value,
     bias: OptionalData = None,
     *,
+    channels_last: int = 0,
     group: int = 1,
     **geometry: Unpack[Geometry],
 ) -> Tensor:
+    x = to_channels_first(x) if channels_last else x
     image, filters = _real(x, x_scale, x_zero), _real(w, w_scale, w_zero, 0)
     y = windows.conv(image, filters, _real_bias(bias, image, filters), group=group, **geometry)
-    return quantize(y, y_scale, y_zero)
+    y = quantize(y, y_scale, y_zero)
+    return to_channels_last(y) if channels_last else y
+
+
+@rule("com.microsoft.NhwcMaxPool")
+def max_pool_channels_last(x: Data, *, ceil_mode: int = 0, **geometry: Unpack[Geometry]) -> Tensor:
+    y: Any = windows.max_pool(to_channels_first(x), ceil_mode=ceil_mode, outputs=[], **geometry)
+    return to_channels_last(y)
 
 
 @rule("QLinearMatMul")
@@ -208,15 +294,16 @@ def linear_average_pool(
     count_include_pad: int = 0,
     **geometry: Unpack[Geometry],
 ) -> Tensor:
-    require(not channels_last, "channels_last")
+    options: Any = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad, **geometry}
+    if channels_last:
+        return to_channels_last(linear_average_pool(to_channels_first(x), *parameters, **options))
     if not (ceil_mode and count_include_pad):
-        options: Any = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad, **geometry}
         return _unary(lambda real: windows.average_pool(real, **options), x, parameters)
     # Unlike AveragePool, it also counts what overhangs the padding.
     size, rank = geometry["kernel_shape"], x.ndim - 2
     strides, pads, _ = window(x.shape, size, geometry, rank).values()
     wider = [*pads[:rank], *(np.add(pads[rank:], strides) - 1)]
-    counts = map(ceil_divide, np.add(x.shape[2:], pads[:rank]).tolist(), strides)
+    counts = map(ceil_divide, map(add, x.shape[2:], pads), strides)
     pool = partial(ops.average_pool, size=size, strides=strides, pads=wider, count_include_pad=True)
     return _unary(pool, x, parameters)[(..., *map(slice, counts))]
 
@@ -235,6 +322,14 @@ def linear_leaky_relu(x: Data, *parameters: Value, alpha: float = 0.01) -> Tenso
 def linear_softmax(x: Data, *parameters: Value, opset: int, axis: int = -1) -> Tensor:
     softmax = ops.softmax if opset >= 13 else partial(neural.over_later_axes, ops.softmax)
     return _unary(lambda real: softmax(real, axis=axis), x, parameters)
+
+
+@rule("com.microsoft.QLinearWhere")
+def linear_where(condition: Data, *others: Any) -> Tensor:
+    """The others are two tensors with their scales and zero points, and those of the result."""
+    *sources, y_scale, y_zero = others
+    a, b = (quantize(_real(*sources[k : k + 3]), y_scale, y_zero) for k in (0, 3))
+    return ops.where(condition, a, b)
 
 
 @rule("com.microsoft.QLinearConcat")

@@ -17,7 +17,7 @@ from devmem.onnx.rule import (
     require,
     rule,
 )
-from devmem.onnx.rules.elementwise import cast_to
+from devmem.onnx.rules.elementwise import as_float, cast_to
 from devmem.ops.checks import axis_of
 from devmem.ops.general.blends import Ratio
 from devmem.ops.general.resize import scaled_extent
@@ -64,14 +64,15 @@ def resize(
         top, bottom = common = _common_scale(keep_aspect_ratio_policy, extents, sizes)
         factors = [common] * len(axes)
         sizes = [(2 * extent * top + bottom) // (2 * bottom) for extent in extents]
-    require(mode == "nearest" or x.dtype.kind == "f", "linear and cubic resizing of integers")
+    require(mode == "nearest" or x.dtype.kind != "b", "linear and cubic resizing of booleans")
     cropped = coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None
     shape = sizes or [*map(scaled_extent, extents, factors or ())]
     moves = factors or coordinate_transformation_mode.startswith("tf_")
     if not cropped and (shape == extents if moves else same(shape, extents)):
         return x  # as in ONNX Runtime, even if the scales are not quite 1
-    return ops.resize(
-        x,
+    source = x if mode == "nearest" else as_float(x)
+    y = ops.resize(
+        source,
         sizes or None,
         scales=factors,
         axes=axes,
@@ -83,9 +84,15 @@ def resize(
         antialias=bool(antialias),
         roi=on_host(roi).tolist() if cropped else None,
         extrapolation_value=extrapolation_value
-        if x.dtype.kind == "f"
+        if source.dtype.kind == "f"
         else int(extrapolation_value),
     )
+    if source is x:
+        return y
+    if mode == "linear" and not antialias:
+        # ONNX Runtime truncates. The factor keeps a whole result from falling just short.
+        return ops.cast(y * (1 + 2.0**-21), x.dtype)
+    return ops.cast(ops.round(y), x.dtype)
 
 
 @rule("AffineGrid")

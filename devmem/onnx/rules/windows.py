@@ -34,6 +34,14 @@ def with_rank(rank: int, y: Tensor) -> Tensor:
     return y if rank >= 4 else y.reshape(*y.shape[:2], y.shape[3])
 
 
+def to_channels_first(x: Tensor) -> Tensor:
+    return ops.transpose(x, (0, x.ndim - 1, *range(1, x.ndim - 1)))
+
+
+def to_channels_last(x: Tensor) -> Tensor:
+    return ops.transpose(x, (0, *range(2, x.ndim), 1))
+
+
 def window(
     shape: Sequence[int], size: Sequence[int], geometry: Geometry, axes: int = 2
 ) -> dict[str, Any]:
@@ -103,11 +111,6 @@ def max_pool(
 def average_pool(
     x: Data, *, ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Unpack[Geometry]
 ) -> Tensor:
-    dilated = max(geometry.get("dilations", ()), default=1) > 1
-    require(
-        not (dilated and ceil_mode and count_include_pad),
-        "dilations with ceil_mode and count_include_pad, on which onnx and ONNX Runtime disagree",
-    )
     return _pool(
         ops.average_pool, x, ceil_mode, geometry, count_include_pad=bool(count_include_pad)
     )
@@ -175,12 +178,12 @@ def conv_transpose(
             extents, strides, filters.shape[2:], options["dilations"], extra, wanted, strict=True
         )
         surplus = [(n - 1) * s + (k - 1) * d + 1 + more - size for n, s, k, d, more, size in each]
-        require(output_shape or min(surplus) >= 0, "SAME padding with gaps between the windows")
         explicit = mode in ("NOTSET", "VALID")
         options["pads"] = same_pads(
             "SAME_LOWER" if explicit else mode, [max(n, 0) for n in surplus]
         )
-        extra = [more - min(n, 0) for more, n in zip(extra, surplus, strict=True)]
+        if output_shape:  # As in ONNX Runtime, SAME padding never adds to the result.
+            extra = [more - min(n, 0) for more, n in zip(extra, surplus, strict=True)]
     spread = ops.conv_transpose3d if axes == 3 else ops.conv_transpose2d
     y = spread(image, filters, bias, output_padding=extra, groups=group, **options)
     return with_rank(x.ndim, y)
