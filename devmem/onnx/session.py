@@ -1,0 +1,164 @@
+"""`InferenceSession`: ONNX Runtime's class, on top of `load`."""
+
+from __future__ import annotations
+
+import copy
+import os
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from devmem.errors import DtypeError, InvalidArgument, InvalidState, Unsupported
+from devmem.memory.tensor import Tensor
+from devmem.onnx.interface import ModelMetadata, NodeArg, UnknownRank, as_array
+from devmem.onnx.options import (
+    Providers,
+    SessionOptions,
+    check_options,
+    chosen_device,
+    provider_of,
+)
+from devmem.runtime import registry
+from devmem.spec import Dtype
+
+if TYPE_CHECKING:
+    from devmem.onnx.loading import ModelProgram
+    from devmem.onnx.model import ModelSource
+
+_WITHOUT_EFFECT = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
+
+
+class InferenceSession:
+    """Runs a model on NumPy arrays. Other keywords, such as `device`, are those of `load`."""
+
+    def __init__(
+        self,
+        path_or_bytes: ModelSource,
+        sess_options: Any = None,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        self._session_options = sess_options or SessionOptions()
+        check_options(self._session_options)
+        self._source = path_or_bytes
+        is_path = isinstance(path_or_bytes, str | os.PathLike)
+        self._model_path = str(path_or_bytes) if is_path else None  # optimum reads it
+        self._options = {name: x for name, x in options.items() if name not in _WITHOUT_EFFECT}
+        if initializers := getattr(self._session_options, "initializers", None):
+            self._options["constants"] = {**initializers, **options.get("constants", {})}
+        self.set_providers(providers, provider_options)
+
+    def set_providers(
+        self,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Load the model again, for the device of these providers."""
+        from devmem.onnx.loading import load, runnable
+
+        options = dict(self._options)
+        named = options.pop("device", None)
+        device = registry.device(named) if named else chosen_device(providers, provider_options)
+        self._by_ranks: dict[tuple[int, ...], ModelProgram] = {}
+        try:
+            self.program: ModelProgram | None = load(self._source, device, **options)
+            """If the file leaves a rank open, it is that of the latest run."""
+        except UnknownRank:
+            self.program, model = None, runnable(self._source, options.pop("constants", None))
+            self._load = partial(load, model, device, **options)
+            self._interface, declared = model.interface, model.inputs
+        else:
+            self._interface, declared = self.program.interface, self.program.declared
+        self.device, self._ranks_vary = device, self.program is None
+        self._dtypes = {name: each.dtype for name, each in declared.items()}
+        self._positions = {each.name: k for k, each in enumerate(self._interface.outputs)}
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Any]:
+        """Return the named outputs, or all of them, as new arrays."""
+        if run_options is not None and run_options.terminate:
+            raise InvalidState("The run was not started, since `terminate` is set.")
+        if input_feed.keys() != self._dtypes.keys():
+            self._refuse(input_feed)
+        if unknown := [name for name in output_names or () if name not in self._positions]:
+            raise InvalidArgument(
+                f"The model has no output {', '.join(unknown)}. "
+                f"It has {', '.join(self._positions)}."
+            )
+        inputs = [_checked(name, dtype, input_feed[name]) for name, dtype in self._dtypes.items()]
+        program = self._for_ranks(inputs) if self._ranks_vary or not self.program else self.program
+        results = program(*inputs)
+        results = results if len(self._interface.outputs) > 1 else [results]
+        if output_names:
+            results = [results[self._positions[name]] for name in output_names]
+        return [*map(_on_the_host, results)]
+
+    def _for_ranks(self, inputs: Sequence[Any]) -> ModelProgram:
+        ranks = tuple(x.ndim for x in inputs)
+        if ranks not in self._by_ranks:
+            shapes = {name: x.shape for name, x in zip(self._dtypes, inputs, strict=True)}
+            self._by_ranks[ranks] = self._load(shapes=shapes)
+        self.program = program = self._by_ranks[ranks]
+        return program
+
+    def _refuse(self, feed: Mapping[str, Any]) -> None:
+        if weights := [each.name for each in self._interface.overridable if each.name in feed]:
+            raise Unsupported(
+                f"A run cannot replace a weight ({', '.join(weights)}). "
+                "Give it to the session, in `constants=`."
+            )
+        problems = [f"{name} is missing" for name in self._dtypes if name not in feed]
+        problems += [f"{name} is unknown" for name in feed if name not in self._dtypes]
+        raise InvalidArgument(f"The model takes {', '.join(self._dtypes)}: {', '.join(problems)}.")
+
+    def get_inputs(self) -> list[NodeArg]:
+        return copy.deepcopy(self._interface.inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return copy.deepcopy(self._interface.outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return copy.deepcopy(self._interface.overridable)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return copy.deepcopy(self._interface.metadata)
+
+    def get_providers(self) -> list[str]:
+        return [provider_of(self.device)]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {provider_of(self.device): {"device_id": self.device.id.partition(":")[2]}}
+
+    def get_session_options(self) -> Any:
+        return self._session_options
+
+    def disable_fallback(self) -> None:
+        """A session never moves to another device by itself."""
+
+    def end_profiling(self) -> str:
+        """With `enable_profiling`, write a trace for the latest sizes, and return its path."""
+        if not (self._session_options.enable_profiling and self.program):
+            return ""
+        prefix = self._session_options.profile_file_prefix
+        path = f"{prefix}_{time.strftime('%Y-%m-%d_%H-%M-%S')}.json"
+        self.program.profile().save_trace(path)
+        return path
+
+
+def _checked(name: str, dtype: Dtype, value: Any) -> Any:
+    value = value if isinstance(value, np.ndarray | Tensor) else as_array(name, dtype, value)
+    if value.dtype != dtype:
+        raise DtypeError(f"Input {name} must be {dtype}, not {value.dtype}.")
+    return value
+
+
+def _on_the_host(result: Any) -> Any:
+    return result.numpy() if isinstance(result, Tensor) else [*map(_on_the_host, result)]
