@@ -72,7 +72,7 @@ def _measure(options: argparse.Namespace) -> Bench:
             module.run(bench)
         finally:  # An interrupted family still shows what it measured.
             for table in bench.tables[shown:]:
-                if table.rows:
+                if table.rows or table.omitted:
                     console.print(table)
     if results := standings(bench.tables):
         console.print(summary(results))

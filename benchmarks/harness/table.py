@@ -52,6 +52,8 @@ class Table:
     """The title without the device."""
     device: str
     rows: list[Row] = field(default_factory=list)
+    omitted: dict[str, str] = field(default_factory=dict)
+    """The cases that were not run, and why."""
 
     def add(
         self,
@@ -111,6 +113,7 @@ class Table:
             "title": self.title,
             "unit": self.unit,
             "rows": [{**asdict(row), "ratios": row.ratios()} for row in self.rows],
+            "omitted": self.omitted,
             "geometric_means": self.geometric_means(),
         }
 
@@ -134,7 +137,8 @@ class Table:
             cells += [row.notes.get(note, "") for note in notes]
             grid.add_row(*map(Text, cells))
         problems = dict.fromkeys(item for row in self.rows for item in row.problems.items())
-        reasons = (Text(f"  {name}: {reason}") for name, reason in problems)
+        reasons = [Text(f"  {name}: {reason}") for name, reason in problems]
+        reasons += [Text(f"  Not run: {case}: {why}") for case, why in self.omitted.items()]
         return Group(Text(f"\n{self.title}", style="bold"), grid, *reasons)
 
     def _figure(self, row: Row, name: str) -> str:

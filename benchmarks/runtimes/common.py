@@ -13,12 +13,14 @@ from onnx import helper, numpy_helper
 from benchmarks.harness import NotMeasured
 
 Array = NDArray[np.float32]
-Inputs = NDArray[Any] | list[NDArray[Any]]
-"""A model's only input, or all of them in its order."""
+Inputs = NDArray[Any] | list[NDArray[Any]] | dict[str, NDArray[Any]]
+"""A model's only input, or all of them in its order or by name."""
 
 
-def listed(inputs: Inputs) -> list[NDArray[Any]]:
-    return inputs if isinstance(inputs, list) else [inputs]
+def named(inputs: Inputs, names: Sequence[str]) -> dict[str, NDArray[Any]]:
+    if isinstance(inputs, dict):
+        return inputs
+    return dict(zip(names, inputs if isinstance(inputs, list) else [inputs], strict=True))
 
 
 def same_device(ours: str, candidates: Sequence[str]) -> int:

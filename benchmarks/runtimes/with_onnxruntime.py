@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from benchmarks.harness import Run
-from benchmarks.runtimes.common import Array, Inputs, listed
+from benchmarks.runtimes.common import Array, Inputs, named
 
 
 def session(model: Path, threads: int, extents: Mapping[str, int] | None = None) -> Any:
@@ -21,17 +21,25 @@ def session(model: Path, threads: int, extents: Mapping[str, int] | None = None)
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
-def onnx_runtime(model: Path, inputs: Inputs, threads: int) -> Run:
-    """Give it the extents, since we plan for them too."""
-    pairs = list(zip(session(model, threads).get_inputs(), listed(inputs), strict=True))
+def onnx_runtime_outputs(model: Path, inputs: Inputs, threads: int, fixed: bool = True) -> Run:
+    """If the shapes are `fixed`, it is told them, since we plan for them too."""
+    runner = session(model, threads)
+    declared = runner.get_inputs()
+    feed = named(inputs, [each.name for each in declared])
     extents = {
         name: extent
-        for each, array in pairs
-        for name, extent in zip(each.shape, array.shape, strict=True)
+        for each in declared
+        for name, extent in zip(each.shape, feed[each.name].shape, strict=True)
         if isinstance(name, str)
     }
-    runner, feed = session(model, threads, extents), {each.name: array for each, array in pairs}
-    return lambda: runner.run(None, feed)[0]
+    if fixed and extents:
+        runner = session(model, threads, extents)
+    return lambda: runner.run(None, feed)
+
+
+def onnx_runtime(model: Path, inputs: Inputs, threads: int) -> Run:
+    run = onnx_runtime_outputs(model, inputs, threads)
+    return lambda: run()[0]
 
 
 def quantized_model(

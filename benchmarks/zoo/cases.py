@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.zoo import files, samples
+from benchmarks.zoo.agreement import Agreement, as_detections, elementwise, in_direction
 from benchmarks.zoo.samples import Array, Feed
 
 _ENCODER, _DECODER = "encoder_model.onnx", "decoder_model_merged.onnx"
@@ -20,7 +21,9 @@ class Case:
     model: str
     make: Callable[[int], Feed]
     file: str = ""
-    quantized: bool = False
+    agree: Agreement = elementwise
+    fixed: bool = True
+    """Whether a user could fix its shapes ahead, which none can for a growing cache."""
 
     @property
     def path(self) -> Path:
@@ -118,7 +121,7 @@ def _next_token(model: str, seed: int) -> Feed:
 
 CASES = {
     "minilm": Case("minilm", partial(embedding_inputs, 32)),
-    "minilm_int8": Case("minilm_int8", partial(embedding_inputs, 32), quantized=True),
+    "minilm_int8": Case("minilm_int8", partial(embedding_inputs, 32), agree=in_direction),
     "magika": Case("magika", _file_content),
     "silero_vad": Case("silero_vad", _voice_window),
     "silero_vad_sequence": Case("silero_vad_sequence", _voice_sequence),
@@ -126,18 +129,20 @@ CASES = {
     "ppocr_detection": Case("ppocr_detection", partial(_page, 480, 640)),
     "ppocr_recognition": Case("ppocr_recognition", partial(_page, 48, 320)),
     "mobilenetv2": Case("mobilenetv2", partial(_image, 224, 224)),
-    "ssdlite": Case("ssdlite", partial(_image, 320, 320)),
-    "yolo": Case("yolo", partial(_image, 480, 640)),
+    "ssdlite": Case("ssdlite", partial(_image, 320, 320), agree=as_detections),
+    "yolo": Case("yolo", partial(_image, 480, 640), agree=as_detections),
     "unet": Case("unet", partial(_image, 512, 512)),
     "upscaler": Case("upscaler", partial(_image, 128, 128)),
     "swin_t": Case("swin_t", _centred_image),
     "vit": Case("vit", _centred_image),
     "vit_dynamo": Case("vit_dynamo", _centred_image),
     "whisper_encoder": Case("whisper", _features, _ENCODER),
-    "whisper_start": Case("whisper", _transcript_start, _DECODER),
-    "whisper_token": Case("whisper", _transcript_token, _DECODER),
-    "smollm2_prompt": Case("smollm2", _prompt),
-    "smollm2_token": Case("smollm2", partial(_next_token, "smollm2")),
-    "smollm2_q4_prompt": Case("smollm2_q4", _prompt, quantized=True),
-    "smollm2_q4_token": Case("smollm2_q4", partial(_next_token, "smollm2_q4"), quantized=True),
+    "whisper_start": Case("whisper", _transcript_start, _DECODER, fixed=False),
+    "whisper_token": Case("whisper", _transcript_token, _DECODER, fixed=False),
+    "smollm2_prompt": Case("smollm2", _prompt, fixed=False),
+    "smollm2_token": Case("smollm2", partial(_next_token, "smollm2"), fixed=False),
+    "smollm2_q4_prompt": Case("smollm2_q4", _prompt, agree=in_direction, fixed=False),
+    "smollm2_q4_token": Case(
+        "smollm2_q4", partial(_next_token, "smollm2_q4"), agree=in_direction, fixed=False
+    ),
 }

@@ -13,6 +13,7 @@ from pathlib import Path
 import modules
 import torch
 import torchvision
+from skimage import data
 
 _MODEL = "model.onnx"
 _BATCH = {0: "batch"}
@@ -42,20 +43,19 @@ def _traced(
 
 
 def _pictures(count: int, side: int) -> torch.Tensor:
-    """Smooth noise from 0 to 1, whose statistics are nearer to a photo's than white noise's."""
-    coarse = torch.rand(count, 3, side // 16, side // 16)
-    smooth = torch.nn.functional.interpolate(coarse, side, mode="bilinear")
-    return 0.9 * smooth + 0.1 * torch.rand_like(smooth)
+    photos = (data.astronaut, data.chelsea, data.coffee)[:count]
+    planes = (torch.tensor(photo()).permute(2, 0, 1)[None] / 255 for photo in photos)
+    return torch.cat([torch.nn.functional.interpolate(x, side, mode="bicubic") for x in planes])
 
 
 def _calibrate(network: torch.nn.Module, side: int) -> None:
-    """Give batch norm the statistics of one batch, so that activations keep a real scale."""
+    """Give batch norm the statistics of some photos, so that activations keep a real scale."""
     norms = [each for each in network.eval().modules() if isinstance(each, torch.nn.BatchNorm2d)]
     for norm in norms:
         norm.train().momentum = 1.0
     if norms:
         with torch.no_grad():
-            network(_pictures(4, side))
+            network(_pictures(3, side))
 
 
 def _ssdlite() -> torch.nn.Module:
@@ -101,8 +101,8 @@ def _in_four_bits(source: Path, target: Path) -> None:
 def export(name: str, folder: Path) -> None:
     found = ["boxes", "scores", "labels"]
     exporters: dict[str, Callable[[Path], None]] = {
-        "yolo": partial(_traced, modules.Detector, 320, _SIZE, found),
-        "unet": partial(_traced, modules.UNet, 128, _BATCH | _SIZE, ["mask"]),
+        "yolo": partial(_traced, modules.Detector, 544, _SIZE, found),
+        "unet": partial(_traced, modules.UNet, 384, _BATCH | _SIZE, ["mask"]),
         "upscaler": partial(_traced, modules.Upscaler, 32, _BATCH | _SIZE, ["larger"]),
         "mobilenetv2": partial(
             _traced, torchvision.models.mobilenet_v2, 224, _BATCH | _SIZE, ["logits"]
