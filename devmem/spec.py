@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from devmem.errors import DtypeError, InvalidArgument, LimitExceeded, ShapeError
-from devmem_shaders.sizes import same, varies
+from devmem_shaders.sizes import example, same, varies
 from devmem_shaders.types import ELEMENT_TYPES
 
 Shape = tuple[int, ...]
@@ -31,12 +31,19 @@ _any_size = ContextVar("whether tensors may have any size", default=False)
 
 @dataclass(frozen=True, init=False)
 class Spec:
-    """A tensor's shape and dtype, without its data."""
+    """A tensor's shape and dtype, without its data. For `compile`, an extent may be a range."""
 
     shape: Shape
+    """With the largest extent of each range."""
     dtype: Dtype
+    ranges: tuple[tuple[int, range], ...] = field(default=(), repr=False)
+    """Each axis that has one, with its range."""
 
-    def __init__(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> None:
+    def __init__(self, shape: int | Sequence[int | range], dtype: DTypeLike = "float32") -> None:
+        if isinstance(shape, tuple | list) and range in map(type, shape):
+            ranges = {k: _checked_range(n) for k, n in enumerate(shape) if isinstance(n, range)}
+            object.__setattr__(self, "ranges", tuple(ranges.items()))
+            shape = [ranges[k][-1] if k in ranges else n for k, n in enumerate(shape)]
         object.__setattr__(self, "shape", checked_shape(shape))
         object.__setattr__(self, "dtype", checked_dtype(dtype))
 
@@ -101,6 +108,17 @@ def checked_shape(shape: Any) -> Shape:
     if math.prod(n for n in extents if not same(n, 0)) > MAX_ELEMENTS and not _any_size.get():
         raise LimitExceeded(f"The shape {extents} has more than {MAX_ELEMENTS:,} elements.")
     return extents
+
+
+def _checked_range(extents: range) -> range:
+    if not extents or extents.start < 0 or extents.step < 0:
+        raise ShapeError(f"A range of extents must rise from 0 or more, and not be {extents}.")
+    return extents
+
+
+def shape_text(shape: Shape) -> str:
+    """Unlike `repr`, it pins no size."""
+    return f"[{', '.join('?' if varies(n) else str(example(n)) for n in shape)}]"
 
 
 def _extent(n: Any) -> int:

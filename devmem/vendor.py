@@ -45,6 +45,7 @@ from devmem.hal.driver import (
     Driver,
     Image,
     Limits,
+    TableRow,
 )
 from devmem.hal.exchange import DLPACK_CUDA, DLPACK_UNORDERED, Exchange, Imported, Lent, Loan
 from devmem.hal.handles import Token, Tokens, at_once
@@ -106,6 +107,7 @@ __all__ = [
     "OutOfDeviceMemory",
     "Source",
     "Spec",
+    "TableRow",
     "Target",
     "Token",
     "Tokens",

@@ -41,7 +41,7 @@ def counted(device, monkeypatch):
 def test_an_executable_runs_in_a_process_without_the_compiler(device, tmp_path):
     program = devmem.compile(network, INDICES, device=device)
     program(INDICES)
-    content = pickle.dumps((program._current.instance.executable, INDICES), protocol=5)
+    content = pickle.dumps((*program.executables(), INDICES), protocol=5)
     names = {x for _, x, _ in pickletools.genops(content) if isinstance(x, str)}
     packages = {name.split(".")[1] for name in names if name.startswith("devmem.")}
     assert "runtime" in packages and not packages & {"graph", "launch", "ops", "compiler"}
@@ -49,14 +49,16 @@ def test_an_executable_runs_in_a_process_without_the_compiler(device, tmp_path):
     (tmp_path / "executable").write_bytes(content)
     run_script(f"""
         import pickle, numpy as np, devmem
-        from devmem.runtime.instance import Instance
-        from devmem.runtime.pools import Managers, Pools
+        from devmem.runtime.pools import Managers
+        from devmem.runtime.program import BuiltProgram
         with open({str(tmp_path / "executable")!r}, "rb") as file:
             executable, indices = pickle.load(file)
         device = devmem.device({device.id!r})
         manager = devmem.MemoryManager(device)
-        pools = Pools.of(executable.plan, Managers(manager, manager))
-        result = Instance(device, executable, {{}}, pools).call([indices])["y"]
+        inputs = {{"indices": devmem.Spec(indices.shape, indices.dtype)}}
+        program = BuiltProgram(inputs, Managers(manager, manager))
+        program.add(executable)
+        result = program(indices)["y"]
         np.save({str(tmp_path / "y.npy")!r}, result.numpy())
     """)
     expected = np.maximum(TABLE[INDICES] @ WEIGHTS, 0) @ WEIGHTS
@@ -81,12 +83,12 @@ def test_a_kernel_is_released_after_its_last_user(counted):
 def test_kernels_and_their_code_level_off_over_many_shapes(counted):
     device, held = counted
     device.recent_builds = Lru(4)
-    program = devmem.compile(lambda x: x @ WEIGHTS, TABLE, device=device)
+    program = devmem.compile(lambda x: x[: len(x)] @ WEIGHTS, TABLE, device=device)  # pins
     for rows in range(2, 60):
         program(np.ones((rows, 32), np.float32))
     gc.collect()
     device.synchronize()
-    assert 16 <= len(held) <= 16 + 4 and len(device.builds) <= 4
+    assert 32 <= len(held) <= 32 + 4 and len(device.builds) <= 4
 
 
 def test_the_cache_drops_what_was_used_longest_ago():

@@ -29,7 +29,7 @@ def test_no_modules_import_each_other_in_a_circle():
     for module, path in files.items():
         names = run_time_imports(ast.parse(path.read_text(encoding="utf-8")))
         graph[module] = {x if x in files else x.rpartition(".")[0] for x in names} & files.keys()
-    graph["devmem.memory.tensor"] -= {"devmem.ops", "devmem.ops.general.views"}
+    graph["devmem.memory.tensor"] -= {x for x in files if x.startswith("devmem.ops")}
     assert len([*TopologicalSorter(graph).static_order()]) == len(files) > 100
 
 

@@ -141,7 +141,7 @@ def test_every_alternative_of_a_convolution_is_right(shaped, monkeypatch):
             ((name, offered),) = graph.schedule().offers.items()
             offers[:], graph.picks = offered, {name: picks}
 
-        monkeypatch.setattr("devmem.compiler.program.tune", pick)
+        monkeypatch.setattr("devmem.compiler.lowering.tune", pick)
         return devmem.compile(lambda x: ops.conv2d(x, w), x, device=shaped, tune=True)(x).numpy()
 
     run({})

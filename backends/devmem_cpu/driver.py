@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from ctypes import addressof, c_char
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,6 +17,7 @@ from devmem.vendor import (
     BinaryDriver,
     Bytes,
     Dispatch,
+    TableRow,
     Unsupported,
     aligned_host_memory,
 )
@@ -24,7 +25,7 @@ from devmem_cpu.detection import host_processor
 from devmem_cpu.images import Image, build_images, kernel_source
 from devmem_cpu.loader import Code
 from devmem_cpu.processors import Processor
-from devmem_cpu.team import Command, Kernel, Team, Work
+from devmem_cpu.team import Command, CommandTable, Kernel, Team, Work
 
 if TYPE_CHECKING:
     from devmem.vendor import Module
@@ -53,7 +54,7 @@ class StandIn(NamedTuple):
 
 
 class CpuDriver(BinaryDriver[Block, Kernel, None]):
-    concurrent_waits = True
+    concurrent_waits = takes_tables = True
 
     def __init__(self, adapter: Adapter) -> None:
         self._processor: Processor = adapter.handle
@@ -109,13 +110,32 @@ class CpuDriver(BinaryDriver[Block, Kernel, None]):
         pairs = ((binary, Code(Image.unpack(binary.code))) for binary in binaries)
         return [Kernel(code.functions[x.name], code, x.scratch) for x, code in pairs]
 
-    def record(self, dispatches: Sequence[Dispatch]) -> Work:
+    def _make_ready(self, kernels: Iterable[Kernel]) -> None:
         if self._lacking:
             raise Unsupported(
                 f"Kernels for {self._processor.name} can be built here, but not run: this "
                 f"{host_processor().name} lacks {', '.join(self._lacking)}. Unset DEVMEM_CPU."
             )
-        self._team.reserve_scratch(max(kernel.scratch for kernel, *_ in dispatches))
+        self._team.reserve_scratch(max(kernel.scratch for kernel in kernels))
+
+    def prepare_table(self, rows: Sequence[TableRow]) -> CommandTable:
+        self._make_ready(row.kernel for row in rows)
+        return CommandTable(self._team, rows)
+
+    def launch_table(
+        self,
+        queue: int,
+        table: CommandTable,
+        blocks: Sequence[Any],
+        offsets: NDArray[np.int64],
+        words: NDArray[np.int64],
+        groups: NDArray[np.int64],
+    ) -> None:
+        addresses = [x.cell[0] if type(x) is StandIn else x.address for x in blocks]
+        table.run(addresses, offsets, words, groups)
+
+    def record(self, dispatches: Sequence[Dispatch]) -> Work:
+        self._make_ready(dispatch.kernel for dispatch in dispatches)
         commands: list[Command] = []
         for kernel, bindings, words, groups, _ in dispatches:
             buffers = array("Q", [offset for _, offset, _ in bindings])

@@ -11,8 +11,9 @@ from queue import SimpleQueue
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from devmem.vendor import aligned_host_memory, at_once, mark_driver_thread
+from devmem.vendor import TableRow, aligned_host_memory, at_once, mark_driver_thread
 from devmem_cpu.images import system_convention
 from devmem_cpu.loader import Code, yield_address
 from devmem_cpu.prebuilt import support_image
@@ -78,7 +79,7 @@ class Team:
 
     def prepare(self, commands: Sequence[Command]) -> Work:
         """A function that runs the commands. There is at least one."""
-        job = (ctypes.c_uint64 * (2 + 4 * len(commands)))(self._address, len(commands))
+        job = (ctypes.c_uint64 * (2 + 4 * len(commands)))(0, len(commands))
         job[2:] = [
             field
             for kernel, buffers, words, groups in commands
@@ -86,6 +87,10 @@ class Team:
         ]
         job.held = self, commands  # type: ignore[attr-defined]  # it points into them
         alone = all(groups == 1 for *_, groups in commands)
+        return self.work(job, alone=alone)
+
+    def work(self, job: "ctypes.Array[ctypes.c_uint64]", *, alone: bool) -> Work:
+        job[0] = self._address
         return partial(self._lead if alone else self._lead_helpers, ctypes.byref(job))
 
     def _lead_helpers(self, job: object) -> None:
@@ -115,3 +120,36 @@ class Team:
         while alarm.get():
             self._assist(self._address, number, _LOOKS_BEFORE_SLEEP)
             self._asleep.append(alarm)
+
+
+class CommandTable:
+    """Commands whose addresses, words and workgroups each run sets anew."""
+
+    def __init__(self, team: Team, rows: Sequence[TableRow]) -> None:
+        self._rows = rows  # which keep their kernels mapped
+        self._blocks = np.array([block for row in rows for block in row.blocks], np.intp)
+        self._buffers = np.zeros(len(self._blocks), np.int64)
+        self._words = np.zeros(sum(row.words for row in rows), np.int32)
+        job = (ctypes.c_uint64 * (2 + 4 * len(rows)))(0, len(rows))
+        kernels, buffers, words, self._groups = np.asarray(job).view(np.int64)[2:].reshape(-1, 4).T
+        kernels[:] = [row.kernel.address for row in rows]
+        buffers[:] = _starts(self._buffers, [len(row.blocks) for row in rows])
+        words[:] = _starts(self._words, [row.words for row in rows])
+        self._alone, self._together = (team.work(job, alone=alone) for alone in (True, False))
+
+    def run(
+        self,
+        addresses: list[int],
+        offsets: NDArray[np.int64],
+        words: NDArray[np.int64],
+        groups: NDArray[np.int64],
+    ) -> None:
+        np.add(np.array(addresses)[self._blocks], offsets, self._buffers)
+        self._words[:], self._groups[:] = words, groups
+        (self._together if groups.max() > 1 else self._alone)()
+
+
+def _starts(items: NDArray[np.integer], lengths: list[int]) -> NDArray[np.int64]:
+    """The addresses of runs of these lengths, which lie end to end."""
+    starts: NDArray[np.int64] = np.cumsum([0, *lengths[:-1]]) * items.itemsize + items.ctypes.data
+    return starts

@@ -1,46 +1,66 @@
-"""A program for one set of input shapes: a schedule until its first run, and then an executable."""
+"""A program for one set of plain shapes: a schedule until its first run, and then an executable."""
 
-from typing import Any
+from collections.abc import Sequence
 
-from devmem.compiler.report import memory_report
+from devmem.compiler.lowering import Lowering
 from devmem.hal.locks import Lock
 from devmem.launch.building import instantiate
+from devmem.launch.launch import slot_of
 from devmem.launch.schedule import Schedule
-from devmem.runtime.constants import Store
-from devmem.runtime.instance import InputData, Instance
-from devmem.runtime.pools import Managers, Pools
-from devmem.spec import Signature
+from devmem.memory.map import MemoryMap
+from devmem.runtime.executable import Executable
+from devmem.runtime.instance import Instance
+from devmem.runtime.matching import Pattern
+from devmem.runtime.pools import Pools
+from devmem.runtime.program import Configuration
+from devmem.runtime.report import MemoryReport, memory_map, memory_report
+from devmem.runtime.trees import tensors_in
 
 
-class Configuration:
-    def __init__(
-        self,
-        signatures: tuple[Signature, ...],
-        schedule: Schedule,
-        managers: Managers,
-        store: Store,
-        *,
-        keep_pools: bool,
-    ) -> None:
-        self.signatures, self.keep_pools = signatures, keep_pools
-        self.choices = schedule.choices
+class FixedConfiguration(Configuration):
+    def __init__(self, schedule: Schedule, lowering: Lowering, *, keep_pools: bool = False) -> None:
+        super().__init__(tuple(schedule.signatures), None)
+        self.keep_pools, self.choices = keep_pools, schedule.choices
         self.input_bytes = sum(slot.nbytes for slot in schedule.inputs)
-        self.labels = [launch.operator for launch in schedule.launches]
-        self.pools = Pools(schedule.lifetimes(), managers)
-        self._device = managers.transitions.device
-        self.memory = memory_report(self._device, schedule, self.pools)
-        self.pools.register()
         self.schedule: Schedule | None = schedule
-        self.instance: Instance | None = None
-        self._store = store
+        self._labels = [launch.operator for launch in schedule.launches]
+        self._pools = Pools(schedule.lifetimes(), lowering.managers)
+        self._device = lowering.managers.transitions.device
+        results = [*map(slot_of, tensors_in(schedule.results))]
+        self._memory = memory_report(self._device, schedule, self._pools.plan, results)
+        self._pools.register()
+        self._store = lowering.store
+        self._built: Instance | None = None
         self._building = Lock(before=self._device.connection.building)
 
-    def first_run(self, inputs: list[InputData]) -> Any:
-        return self._building.call(self._instantiate).call(inputs)
+    @property
+    def memory(self) -> MemoryReport:
+        return self._memory
+
+    def memory_map(self, title: str) -> MemoryMap:
+        return memory_map(self._device, self._pools.plan, self._labels, title)
+
+    def built(self) -> Instance:
+        return self._building.call(self._instantiate)
 
     def _instantiate(self) -> Instance:
-        if self.instance is None:
+        if self._built is None:
             assert self.schedule is not None
-            self.instance, _ = instantiate(self._device, self.schedule, self._store, self.pools)
-        self.schedule = None
-        return self.instance
+            self._built, _ = instantiate(self._device, self.schedule, self._store, self._pools)
+        self.instance, self.schedule = self._built, None
+        return self._built
+
+
+class FixedVariant:
+    """Keeps an instance for when its shapes come again."""
+
+    def __init__(self, instance: Instance) -> None:
+        self._instance = instance
+        self.pattern: Pattern = instance.loaded.pattern
+        self.executables: Sequence[Executable] = instance.loaded.executables
+
+    def instance(self, symbols: Sequence[int]) -> Instance:
+        return self._instance
+
+    def refusal(self, symbols: Sequence[int]) -> str:
+        return "its shapes are the same"

@@ -5,17 +5,20 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from devmem.compiler.snapshot import Snapshot
 from devmem.compiler.tracing import Graph
-from devmem.errors import InvalidState
+from devmem.errors import Error, InvalidState
 from devmem.launch.launch import slot_of
+from devmem.launch.size_map import at_examples
 from devmem.memory.frozen import digest
 from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
 from devmem.runtime.trees import map_tensors
 from devmem.spec import Signature
+from devmem_shaders.symbols import Symbols
 
 if TYPE_CHECKING:
     from devmem.memory.device import Device
@@ -38,10 +41,16 @@ class FixedFunction:
         self._snapshot: Snapshot | None = None
         self.first = first
 
-    def trace(self, device: Device, signatures: Sequence[Signature]) -> Graph:
+    def trace(
+        self, device: Device, signatures: Sequence[Signature], symbols: Symbols | None = None
+    ) -> Graph:
+        symbolic = bool(symbols and symbols.given)
+        if symbolic and self._snapshot is None:
+            with suppress(Error):  # the symbolic trace says more about it
+                self.trace(device, at_examples(signatures))
         function = self.restored()
-        graph = _traced(function, device, signatures)
-        self._require_unchanged(function, device, graph)
+        graph = _traced(function, device, signatures, symbols)
+        self._require_unchanged(function, device, None if symbolic else graph)
         if self._snapshot is None:
             self._snapshot = Snapshot(function)
             if not self._snapshot.empty:
@@ -73,8 +82,13 @@ class FixedFunction:
             )
 
 
-def _traced(function: Callable[..., Any], device: Device, signatures: Sequence[Signature]) -> Graph:
-    graph = Graph(device, signatures)
+def _traced(
+    function: Callable[..., Any],
+    device: Device,
+    signatures: Sequence[Signature],
+    symbols: Symbols | None = None,
+) -> Graph:
+    graph = Graph(device, signatures, symbols)
     graph.trace(function)
     return graph
 

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import inspect
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+import logging
+import sys
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import DTypeLike
 
-from devmem.compiler.configuration import Configuration
+from devmem.compiler.configuration import FixedConfiguration, FixedVariant
+from devmem.compiler.family import Family
 from devmem.compiler.fixed_function import FixedFunction
+from devmem.compiler.lowering import Lowering
 from devmem.compiler.measuring.timing import time_launches
-from devmem.compiler.measuring.tuning import tune
-from devmem.compiler.passes.fusion import fuse
-from devmem.compiler.passes.joins import continue_joins
-from devmem.compiler.passes.mutation import isolate_kernel_operands
-from devmem.compiler.passes.precision import set_precision
 from devmem.compiler.pickling import Portable
-from devmem.compiler.report import MemoryReport, memory_map
+from devmem.compiler.ranges import cover, ranges_of
 from devmem.compiler.shrinking import fit
 from devmem.compiler.tracing import Graph
 from devmem.errors import (
@@ -33,28 +31,30 @@ from devmem.errors import (
     ShapeError,
 )
 from devmem.hal.locks import Lock
-from devmem.launch.eager import gather, on_device
+from devmem.launch.generalising import UNBOUNDED, Axis, Bounds, Generalised, History, generalised
 from devmem.launch.schedule import Schedule
-from devmem.lru import Lru
-from devmem.memory.context import active, require_device
+from devmem.memory.context import require_device
 from devmem.memory.device import Device
 from devmem.memory.manager import MemoryManager
-from devmem.memory.map import MemoryMap
 from devmem.memory.tensor import Tensor
 from devmem.runtime import registry
-from devmem.runtime.constants import Store
-from devmem.runtime.instance import InputData
+from devmem.runtime.executable import Executable
+from devmem.runtime.inputs import InputData, Signatures, gather, on_device
+from devmem.runtime.matching import flattened
 from devmem.runtime.pools import Managers
-from devmem.spec import Signature, Spec, checked_precision, host_array, whole_number
+from devmem.runtime.program import BuiltProgram, Configuration, signatures_of
+from devmem.spec import Spec, checked_precision, host_array, whole_number
+from devmem_shaders.symbolic import size_of
+from devmem_shaders.symbols import Symbols
 
 if TYPE_CHECKING:
     from devmem.compiler.measuring.profile import Profile
 
-_MOST_CONFIGURATIONS = 16
+_log = logging.getLogger("devmem")
 
 
-class Program(Portable):
-    """Call it with arrays or tensors. Other shapes reconfigure it, and share its weights and pool.
+class Program(BuiltProgram, Portable):
+    """Call it with arrays or tensors. Sizes that change become symbols, so few shapes compile.
 
     Arrays, tensors and numbers that the function uses besides its arguments keep the values that
     they had when it was compiled. A result is never overwritten by a later run.
@@ -72,19 +72,19 @@ class Program(Portable):
         precision: DTypeLike = "float32",
         tune: bool = False,
         tentative: bool = False,
+        free_axes: Collection[Axis] = (),
     ) -> None:
-        """`tentative` examples are guesses: if their shapes do not fit, the first call decides."""
-        self.device = manager.device
-        self.manager = manager
-        self.inputs = dict(zip(names or map(str, range(len(examples))), examples, strict=True))
-        """The name of each input, and the example that it was compiled for."""
+        """`tentative` examples are guesses: if their shapes do not fit, the first call decides.
+
+        `free_axes` all become symbols as soon as any size changes.
+        """
+        inputs = dict(zip(names or map(str, range(len(examples))), examples, strict=True))
+        scratch = manager_for(manager.device, scratch_manager or manager)
+        super().__init__(inputs, Managers(manager, scratch))
+        limit = None if memory_limit is None else whole_number(memory_limit, "memory_limit")
+        precision = checked_precision(precision)
+        self._lowering = Lowering(self._managers, self._store, limit, precision, tune)
         self._function = function
-        self._managers = Managers(manager, manager_for(self.device, scratch_manager or manager))
-        self._largest: Configuration | None = None
-        """The one with the largest inputs, of those that have run."""
-        self._limit = None if memory_limit is None else whole_number(memory_limit, "memory_limit")
-        self._precision = checked_precision(precision)
-        self._tune = tune
         self.remake = partial(
             Program,
             function,
@@ -94,28 +94,37 @@ class Program(Portable):
             precision=precision,
             tune=tune,
             tentative=tentative,
+            free_axes=free_axes,
         )
-        self._store: Store = weakref.WeakValueDictionary()
-        self._configurations: Lru[Configuration] = Lru(_MOST_CONFIGURATIONS)
+        self._ranges = ranges_of(examples)
+        self._free = dict.fromkeys([*free_axes, *self._ranges], UNBOUNDED)
+        self._history = History()
+        self._most_input_bytes = -1
+        """Of the plain shapes that have run."""
         self._lock = Lock(before=self.device.connection.building)
-        self._current: Configuration | None = None
         self._initial_shape_error: Error | None = None
+        self._compile_examples(examples, tentative)
+
+    def _compile_examples(self, examples: Sequence[Spec], tentative: bool) -> None:
+        signatures = signatures_of(examples)
         try:
-            self._current = self._configure(_signatures_of(examples))
+            if self._ranges:
+                signatures = cover(examples, self._compile_ahead)
+            self._current = self._existing(signatures) or self._fixed(signatures)
         except (ShapeError, OutOfRange, LimitExceeded, OutOfDeviceMemory) as error:
             if not tentative:
-                raise
+                raise self._explained(error, signatures) from error.__cause__
             self._initial_shape_error = error
+            return
+        self._configurations.entry(*signatures).append(self._current)
+        if not tentative:
+            self._history.note(signatures)
 
-    @property
-    def memory(self) -> MemoryReport:
-        """For the shapes of the latest call, or of the examples. Knowing it allocates nothing."""
-        return self._latest().memory
-
-    def memory_map(self, title: str | None = None) -> MemoryMap:
-        """Where and when each temporary lies in the pool, for the same shapes as `memory`."""
-        latest = self._latest()
-        return memory_map(latest.pools, latest.labels, title or f"Pool on {self.device.id}")
+    def executables(self) -> list[Executable]:
+        """All that it has compiled, built now if they have not run yet."""
+        if not self.variants and isinstance(latest := self._latest(), FixedConfiguration):
+            self._keep(latest)
+        return super().executables()
 
     def profile(self, /, *inputs: Any, repeats: int = 5, **named: Any) -> Profile:
         """Time each launch, on these inputs or else on zeros of the same shapes as `memory`."""
@@ -124,20 +133,26 @@ class Program(Portable):
         repeats, sources = whole_number(repeats, "repeats"), None
         if inputs or named:
             signatures, sources = gather(self.device, self._arrange(inputs, named))
-            self._current = self._configure(signatures)
+            self._current = self.configuration(signatures)
         times = time_launches(self.schedule(), self._managers, self._store, sources, repeats)
         return Profile.of(self.device, times)
 
     def schedule(self) -> Schedule:
         """The launches for the same shapes as `memory`. After a run they are made again."""
         latest = self._latest()
-        return latest.schedule or self._lock.call(
-            self._schedule, latest.signatures, latest.choices, latest.keep_pools
-        )
+        if isinstance(latest, FixedConfiguration):
+            return latest.schedule or self._lock.call(
+                self._schedule, latest.signatures, latest.choices, latest.keep_pools
+            )
+        for variant in self.variants:
+            symbols = variant.pattern.symbols(flattened(latest.signatures))
+            if isinstance(variant, Family) and symbols is not None and not variant.refusal(symbols):
+                return self._lock.call(variant.schedule, symbols)
+        return self._lock.call(self._schedule, latest.signatures, self._lowering.choices, False)
 
     def trace(self, *examples: Spec) -> Graph:
         """The operator calls and the results for such inputs. Nothing is built or planned."""
-        signatures = _signatures_of(examples)
+        signatures = signatures_of(examples)
         self._check(signatures)
         return self._function.trace(self.device, signatures)
 
@@ -149,79 +164,119 @@ class Program(Portable):
             ) from self._initial_shape_error
         return self._current
 
-    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
-        if named or len(inputs) != len(self.inputs):
-            inputs = self._arrange(inputs, named)
-        if active():  # inside another program, it becomes part of that one
-            return self._function.inline(self.device, [on_device(self.device, x) for x in inputs])
-        signatures, sources = gather(self.device, inputs)
-        known = self._configurations.entry(*signatures)
-        found = known[0] if known else self._configure(signatures)
-        if (instance := found.instance) is None:
-            results = self._first_run(found, sources)
-        elif instance.pooled:
-            results = instance.pooled.holding(instance.run, sources)
-        else:
-            results = instance.run(sources)
-        self._current = found
-        return results
+    def _inline(self, inputs: Sequence[Any]) -> Any:
+        """Inside another program, it becomes part of that one."""
+        return self._function.inline(self.device, [on_device(self.device, x) for x in inputs])
 
-    def _arrange(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
-        names = list(self.inputs)
-        if len(inputs) > len(names) or named.keys() != set(names[len(inputs) :]):
-            raise InvalidArgument(
-                f"The program takes {len(names)} inputs ({', '.join(names)}), but got "
-                f"{len(inputs)} by position and {sorted(named) or 'none'} by name."
-            )
-        return (*inputs, *(named[name] for name in names[len(inputs) :]))
+    def _configure(self, signatures: Signatures) -> Configuration:
+        return self._lock.call(self._compile, signatures)
 
-    def _check(self, signatures: tuple[Signature, ...]) -> None:
-        for (name, example), (shape, dtype, _) in zip(self.inputs.items(), signatures, strict=True):
-            if dtype != example.dtype:
-                raise DtypeError(f"Input {name} must be {example.dtype}, not {dtype}.")
-            if len(shape) != len(example.shape):
-                raise ShapeError(f"Input {name} needs the rank of {example.shape}, not {shape}.")
+    def _compile(self, signatures: Signatures) -> Configuration:
+        if found := self._existing(signatures):  # another thread was first
+            return found
+        reason, shapes = self.variants.refusal(signatures), self._described(signatures)
+        level = logging.WARNING if self._ranges else logging.INFO
+        _log.log(level, "Compiling during a call with %s, since %s.", shapes, reason)
+        failure = None
+        if varying := self._history.varying(signatures):
+            general, family, failure = self._generalise(signatures, varying | self._free)
+            if family and (instance := family.instance(general.symbols.examples)):
+                self.variants.add(family if family.varies else FixedVariant(instance))
+                self._history.note(signatures)
+                return Configuration(signatures, instance)
+        try:
+            fixed = self._fixed(signatures)
+        except ShapeError as error:
+            raise self._explained(error, signatures) from error.__cause__
+        if failure:
+            _log.log(level, "The function takes only plain sizes.", exc_info=failure)
+        return fixed
 
-    def _configure(self, signatures: tuple[Signature, ...]) -> Configuration:
+    def _generalise(
+        self, signatures: Signatures, bounds: Bounds
+    ) -> tuple[Generalised, Family | None, Exception | None]:
+        """Plain sizes may still work after an error, and otherwise give a plainer message."""
+        symbols = Symbols(_recording_line if self.device.guarded else str)
+        general = generalised(signatures, bounds, symbols, [*self.inputs])
+        if not symbols.given:
+            return general, None, None
+        try:
+            graph = self._function.trace(self.device, general.signatures, symbols)
+            return general, Family(graph, general.template, self._lowering), None
+        except Exception as error:
+            return general, None, error
+
+    def _compile_ahead(self, signatures: Signatures) -> tuple[Generalised, Error | None]:
+        bounds = {axis: (sizes[0], sizes[-1]) for axis, sizes in self._ranges.items()}
+        general, family, _ = self._generalise(signatures, bounds)
+        symbols = general.symbols
+        if family and (instance := family.instance(symbols.examples)):
+            self.variants.add(family if family.varies else FixedVariant(instance), kept=True)
+            return general, None
+        try:
+            self.variants.add(FixedVariant(self._fixed(signatures).built()), kept=True)
+        except (ShapeError, OutOfRange) as error:
+            symbols.conditions = symbols.unshown or symbols.conditions
+            return general, self._explained(error, signatures)
+        repr(general.signatures)  # which pins all of them
+        return general, None
+
+    def _explained(self, error: Error, signatures: Signatures) -> Error:
+        """Adds the inputs and axes that a `ShapeError` is about."""
+        if type(error) is ShapeError and (axes := self._conflicting_axes(signatures)):
+            error.args = (f"{error} {axes}" if axes not in str(error) else str(error),)
+        return error
+
+    def _conflicting_axes(self, signatures: Signatures) -> str:
+        symbols, sized = Symbols(), []
+        for name, (shape, dtype, aligned) in zip(self.inputs, signatures, strict=True):
+            named = (symbols.symbol(f"axis {k} of input {name}", n) for k, n in enumerate(shape))
+            sized.append((tuple(size_of(symbols, a) for a in named), dtype, aligned))
+        try:
+            Graph(self.device, sized, symbols).trace(self._function.restored())
+        except ShapeError:
+            cause = symbols.mismatch() or next((x.polynomial for x in reversed(symbols.latest)), ())
+            found = [symbols.variables[k] for k in sorted(symbols.symbols_of(cause))]
+            listed = ", and ".join(f"{x.op} is {x.example}" for x in found)
+            return listed and f"Here, {listed}."
+        except Exception:  # it only adds to a message
+            pass
+        return ""
+
+    def _fixed(self, signatures: Signatures) -> FixedConfiguration:
         """Smaller inputs use the pools and weights that there are. Larger ones may get more."""
-        self._check(signatures)
-
-        def configure() -> Configuration:
-            found = self._configurations.entry(*signatures)
-            if not found:
-                nbytes = sum(Spec(shape, dtype).nbytes for shape, dtype, _ in signatures)
-                largest = self._largest
-                larger = largest if largest and nbytes <= largest.input_bytes else None
-                keep_pools = larger is not None or self._managers.frozen
-                schedule = self._schedule(signatures, larger.choices if larger else {}, keep_pools)
-                found.append(
-                    Configuration(
-                        signatures, schedule, self._managers, self._store, keep_pools=keep_pools
-                    )
-                )
-            return found[0]
-
-        return self._lock.call(configure)
+        nbytes = sum(Spec(shape, dtype).nbytes for shape, dtype, _ in signatures)
+        smaller = nbytes <= self._most_input_bytes
+        keep_pools = smaller or self._managers.frozen
+        choices = self._lowering.choices if smaller or self._ranges else {}
+        schedule = self._schedule(signatures, choices, keep_pools)
+        return FixedConfiguration(schedule, self._lowering, keep_pools=keep_pools)
 
     def _first_run(self, found: Configuration, sources: list[InputData]) -> Any:
-        results = found.first_run(sources)
-        if self._largest is None or found.input_bytes > self._largest.input_bytes:
-            self._largest = found
+        results = super()._first_run(found, sources)
+        if isinstance(found, FixedConfiguration):
+            self._keep(found)
         return results
 
-    def _schedule(
-        self, signatures: tuple[Signature, ...], choices: dict[Hashable, Any], keep_pools: bool
-    ) -> Schedule:
+    def _keep(self, fixed: FixedConfiguration) -> None:
+        self.variants.add(FixedVariant(fixed.built()))
+        self._history.note(fixed.signatures)
+        if fixed.input_bytes > self._most_input_bytes:
+            self._most_input_bytes, self._lowering.choices = fixed.input_bytes, fixed.choices
+
+    def _schedule(self, signatures: Signatures, choices: Any, keep_pools: bool) -> Schedule:
         graph = self._function.trace(self.device, signatures)
-        bound = graph.peak_bytes()
-        continue_joins(graph)
-        fuse(graph)
-        isolate_kernel_operands(graph)
-        set_precision(graph, self._precision)
-        if self._tune:
-            tune(graph)
+        bound, limit = self._lowering.optimise(graph), self._lowering.limit
         graph.choices = choices
-        return fit(graph.schedule, self._managers, self._limit, bound=bound, keep_pools=keep_pools)
+        return fit(graph.schedule, self._managers, limit, bound=bound, keep_pools=keep_pools)
+
+
+def _recording_line() -> str:
+    """The innermost line that compares or pins a size."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals["__name__"].startswith("devmem_shaders.symbol"):
+        frame = frame.f_back
+    return f" ({frame.f_code.co_filename}:{frame.f_lineno})"
 
 
 def compile(
@@ -259,9 +314,11 @@ def compile(
 
 
 def _spec_of(example: Any) -> Spec:
-    if isinstance(example, tuple) and all(isinstance(item, int) for item in example):
+    if isinstance(example, tuple) and all(isinstance(item, int | range) for item in example):
         raise DtypeError(f"Give the shape {example} as `devmem.Spec({example}, dtype)`.")
-    shaped = example if isinstance(example, Tensor | Spec) else host_array(example)
+    if isinstance(example, Spec):
+        return example
+    shaped = example if isinstance(example, Tensor) else host_array(example)
     return Spec(shaped.shape, shaped.dtype)
 
 
@@ -276,11 +333,6 @@ def _input_names(function: Callable[..., Any], count: int) -> list[str]:
             f"compile needs a function, and an example for each of its inputs: {error}."
         ) from None
     return names if len(names) == count else []
-
-
-def _signatures_of(examples: Sequence[Spec]) -> tuple[Signature, ...]:
-    """Inputs are taken to be aligned, as all are but views at odd offsets of a region."""
-    return tuple((x.shape, x.dtype, True) for x in examples)
 
 
 def manager_for(device: Device | str | None, manager: MemoryManager | None) -> MemoryManager:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from math import inf
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from devmem.launch.launch import live_bytes, slot_of
 from devmem.launch.operator import Operator, operator
 from devmem.launch.primitives import empty
 from devmem.launch.schedule import Picks, Request, Schedule, ScheduleBuilder
+from devmem.launch.size_map import SizeMap, sizes_in
 from devmem.launch.traits import Halving, ignoring
 from devmem.memory.context import Context, require_device
 from devmem.memory.frozen import frozen
@@ -27,6 +29,8 @@ from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
 from devmem.runtime.trees import map_tensors, tensors_in
 from devmem.spec import Dtype, Shape, Signature, Spec
+from devmem_shaders.sizes import example
+from devmem_shaders.symbols import Symbols
 
 if TYPE_CHECKING:
     from devmem.memory.device import Device
@@ -69,8 +73,11 @@ class Node:
 class Graph(Context):
     """Its values are dense tensors, told apart by their slots."""
 
-    def __init__(self, device: Device, signatures: Sequence[Signature]) -> None:
+    def __init__(
+        self, device: Device, signatures: Sequence[Signature], symbols: Symbols | None = None
+    ) -> None:
         self.device = device
+        self.symbols = symbols or Symbols()
         self.signatures = signatures
         self.nodes: list[Node] = []
         self.results: Any = None
@@ -95,6 +102,7 @@ class Graph(Context):
         arguments = map_tensors(self._value, dict(bound.arguments))
         results = self._shapes.run(operator.lower, **arguments)
         varies = operator is uninitialised or any(slot_of(x).varies for x in tensors_in(arguments))
+        varies = varies or bool(self.symbols.given and sizes_in((arguments, results)))
         results = map_tensors(lambda result: self._new_value(result, varies), results)
         made_at = origin() if self.device.guarded else ""
         self.nodes.append(
@@ -113,6 +121,14 @@ class Graph(Context):
         self._values.add(slot_of(tensor))
         return tensor
 
+    def mapped(self, sizes: SizeMap, symbols: Symbols | None = None) -> Graph:
+        """A copy to schedule, with other sizes: of these symbols, or plain ones."""
+        other = copy(self)
+        parts = self.signatures, self.inputs, self.nodes, self.results
+        other.signatures, other.inputs, other.nodes, other.results = sizes(parts)
+        other.symbols = symbols or Symbols()
+        return other
+
     def uses(self) -> Counter[Slot]:
         """How many nodes read each value. Being a result counts as one more."""
         readers = [{slot_of(x) for x in node.inputs} for node in self.nodes]
@@ -124,12 +140,12 @@ class Graph(Context):
         steps = [*(node.inputs + node.outputs for node in self.nodes), tensors_in(self.results)]
         made = {slot_of(x): k for k, node in enumerate(self.nodes) for x in node.outputs}
         last = {slot_of(x): k for k, tensors in enumerate(steps) for x in tensors}
-        spans = ((made.get(x, 0), k + 1, x.nbytes) for x, k in last.items() if x.varies)
+        spans = ((made.get(x, 0), k + 1, example(x.nbytes)) for x, k in last.items() if x.varies)
         return max(live_bytes(spans, len(steps)))
 
     def schedule(self, room: float = inf, granted: frozenset[Request] = frozenset()) -> Schedule:
         builder = ScheduleBuilder(self.device, room=room)
-        builder.granted = granted
+        builder.granted, builder.symbolic = granted, bool(self.symbols.given)
         builder.choices = {} if room < inf else dict(self.choices)
         builder.picks = {} if room < inf else self.picks
         # A joined tensor is a copy, which a later write to one of its parts must not change.

@@ -127,8 +127,10 @@ def _elements(x: Tensor) -> object:
 def _refuse_overruns(made: Launch) -> None:
     """Catch a grid that does not fit its tensors, at its first and its last position."""
     module = made.build.module
+    if not all(axis.stop for axis in made.box):
+        return
     tensors = dict(zip(module.buffers, made.operands, strict=True))
-    for position in zip(*[(axis[0], axis[-1]) for axis in made.box], strict=True):
+    for position in zip(*[(x.start, x.stop - 1) for x in made.box], strict=True):
         for buffer, element in module.analysis.certain_accesses(position, made.words):
             if not 0 <= element < tensors[buffer].size:
                 raise OutOfRange(

@@ -138,6 +138,15 @@ class Dispatch(NamedTuple):
     """Whether it must wait for the earlier dispatches of its list, and see their writes."""
 
 
+class TableRow(NamedTuple):
+    """The part of a dispatch that is the same at every size."""
+
+    kernel: Any
+    blocks: tuple[int, ...]
+    """For each binding, the number of its block among those that a launch is given."""
+    words: int
+
+
 class Binary(NamedTuple):
     """A built kernel as plain data: all that a driver needs in order to load it again."""
 
@@ -206,6 +215,9 @@ class Driver(ABC, Generic[BlockT, KernelT, TokenT]):
 
     concurrent_waits: bool = False
     """Whether `wait` and `poll` may be called during any other call but `close`."""
+
+    takes_tables: bool = False
+    """Whether it has `prepare_table` and `launch_table`."""
 
     @abstractmethod
     def allocate(self, nbytes: int, alignment: int) -> BlockT:
@@ -327,6 +339,25 @@ class Driver(ABC, Generic[BlockT, KernelT, TokenT]):
 
     def discard(self, recording: Any) -> None:
         """Release a recording, after all its replays have finished."""
+
+    def prepare_table(self, rows: Sequence[TableRow]) -> Any:
+        """Prepare at least one row for launches at many sizes. The result is simply dropped."""
+        raise Unsupported("This backend takes no tables.")
+
+    def launch_table(
+        self,
+        queue: int,
+        table: Any,
+        blocks: Sequence[BlockT],
+        offsets: NDArray[np.int64],
+        words: NDArray[np.int64],
+        groups: NDArray[np.int64],
+    ) -> None:
+        """Queue the rows, each after the one before. The arrays hold their figures end to end.
+
+        A binding runs from its offset to the end of its block, and a row may have no groups.
+        """
+        raise Unsupported("This backend takes no tables.")
 
     def address(self, block: BlockT) -> int | None:
         """The block's device address, on interfaces that have pointers."""

@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from devmem.launch.guarded import launch_guarded
 from devmem.launch.launch import Launch, slot_of
+from devmem.launch.numbering import Numbering
 from devmem.launch.schedule import Schedule
+from devmem.launch.size_map import SizeMap
 from devmem.launch.steps import steps_of
+from devmem.launch.symbolic_plan import plan_in_order
 from devmem.memory.faults import FLAG_BYTES
 from devmem.memory.region import Region
 from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
 from devmem.runtime.constants import Store
-from devmem.runtime.executable import Executable, Result, Step
+from devmem.runtime.executable import Executable, PoolPlan, Result, Step
+from devmem.runtime.inputs import Signatures
 from devmem.runtime.instance import Instance
-from devmem.runtime.pools import Pools
+from devmem.runtime.loaded import LoadedExecutable
+from devmem.runtime.pools import Managers, Pools
 from devmem.runtime.trees import map_tensors
-from devmem.spec import Spec
 from devmem_shaders import general
 from devmem_shaders.kernels.flags import clear_flags
+from devmem_shaders.symbols import Symbols
 
 if TYPE_CHECKING:
     from devmem.memory.device import Device
@@ -31,29 +38,60 @@ if TYPE_CHECKING:
 def instantiate(
     device: Device, schedule: Schedule, store: Store, pools: Pools | None = None
 ) -> tuple[Instance, dict[Step, Launch]]:
-    """The schedule, ready to run, and the launch behind each of its steps."""
-    launches, flags = schedule.launches, None
-    if count := len(schedule.slots("flag")):
-        flags = Slot(FLAG_BYTES * count, "output", "flags of faults")
-        launches = [_clearing(device, flags), *launches]
-    *preparation, steps = steps_of([*([x] for x in schedule.preparation), launches])
-    executable = Executable(
-        schedule.inputs,
-        map_tensors(lambda x: Result(slot_of(x), Spec(x.shape, x.dtype)), schedule.results),
-        steps,
-        [step for (step,) in preparation],
-        pools.plan if pools else None,
-        flags,
-        distinct_inputs=pools is not None or any(map(_rereads_an_input, launches)),
-    )
-    every: Sequence[Step] = [*executable.preparation, *steps]
-    origins = dict(zip(every, schedule.preparation + launches, strict=True))
+    """A schedule of plain sizes, ready to run, and the launch behind each of its steps."""
+    executable, launches = _executable(device, schedule, pools.plan if pools else None, None)
+    origins = dict(zip([*executable.preparation, *executable.steps], launches, strict=True))
 
     def run_guarded(step: Step, regions: Mapping[Slot, Region]) -> None:
         launch_guarded(origins[step], step, regions)
 
     guard = run_guarded if device.guarded else None
-    return Instance(device, executable, store, pools, guard), origins
+    loaded = LoadedExecutable(device, executable, store, pools.managers if pools else None, guard)
+    return Instance(loaded, pools), origins
+
+
+def symbolic_executable(
+    device: Device,
+    schedule: Schedule,
+    symbols: Symbols,
+    template: Signatures,
+    managers: Managers | None = None,
+    limit: int | None = None,
+) -> Executable:
+    """It serves all sizes that meet the conditions of `symbols`, which no longer record."""
+    numbering, plan = Numbering(symbols, symbols.given), None
+    if managers:
+        plan = plan_in_order(schedule.lifetimes(), managers, numbering, symbols.typical())
+    if plan and limit is not None:
+        total: Any = 0
+        for size in chain(*plan.sizes):
+            total = numbering.apply("+", total, size)
+        numbering.limit(total, limit, f"its pool takes at most {limit:,} bytes")
+    executable = SizeMap(numbering.number)(_executable(device, schedule, plan, numbering)[0])
+    arithmetic = numbering.arithmetic(symbols.conditions)
+    return replace(executable, signatures=template, arithmetic=arithmetic)
+
+
+def _executable(
+    device: Device, schedule: Schedule, plan: PoolPlan | None, numbering: Numbering | None
+) -> tuple[Executable, Sequence[Launch]]:
+    launches, flags = schedule.launches, None
+    if count := len(schedule.slots("flag")):
+        flags = Slot(FLAG_BYTES * count, "output", "flags of faults")
+        launches = [_clearing(device, flags), *launches]
+    *preparation, steps = steps_of([*([x] for x in schedule.preparation), launches], numbering)
+    executable = Executable(
+        schedule.inputs,
+        schedule.signatures,
+        map_tensors(lambda x: Result(slot_of(x), x.shape, x.dtype), schedule.results),
+        steps,
+        [step for (step,) in preparation],
+        plan,
+        flags,
+        distinct_inputs=plan is not None or any(map(_rereads_an_input, launches)),
+        unshared_bytes=schedule.unshared_bytes,
+    )
+    return executable, schedule.preparation + launches
 
 
 def _rereads_an_input(launch: Launch) -> bool:

@@ -1,30 +1,35 @@
-"""Eager calls: an operator's schedule is cached, and its memory comes from the allocator."""
+"""Eager calls: an operator's executables are cached, and its memory comes from the allocator."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
-
-from numpy import ndarray
 
 from devmem.errors import DtypeError
 from devmem.launch.assignment import as_output
-from devmem.launch.building import instantiate
+from devmem.launch.building import instantiate, symbolic_executable
+from devmem.launch.generalising import Generalised, History, generalised
 from devmem.launch.launch import Launch, lifetimes, with_slots_moved
-from devmem.launch.schedule import ScheduleBuilder
-from devmem.memory.context import require_device
+from devmem.launch.schedule import Schedule, ScheduleBuilder
+from devmem.launch.size_map import SizeMap, at_examples
 from devmem.memory.lifetimes import blobs_of
 from devmem.memory.planning import Buffer
 from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
-from devmem.runtime.instance import InputData, Instance
+from devmem.runtime.inputs import Signatures, gather
+from devmem.runtime.loaded import LoadedExecutable
 from devmem.runtime.trees import map_tensors, outline
-from devmem.spec import Signature
-from devmem_shaders.types import ELEMENT_TYPES
+from devmem.runtime.variants import Runnable, Variants
+from devmem_shaders.sizes import example, larger, settled
+from devmem_shaders.symbols import Symbols
 
 if TYPE_CHECKING:
     from devmem.launch.operator import Operator
     from devmem.memory.device import Device
+
+_MOST_VARIANTS = 8
 
 
 def run_eagerly(operator: Operator[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -37,7 +42,11 @@ def run_eagerly(operator: Operator[..., Any], args: tuple[Any, ...], kwargs: dic
             signatures, sources = gather(device, leaves)
             found = device.eager.entry(operator, form, named, signatures)
             if not found:
-                found.append(_instance(device, operator, (args, kwargs), signatures))
+                kinds = tuple([(len(shape), dtype) for shape, dtype, _ in signatures])
+                shared = device.eager.entry(kinds, operator, form, named)
+                if not shared:
+                    shared.append(_AllSizes(device))
+                found.append(shared[0].instance(operator, (args, kwargs), signatures))
             return found[0].run(sources)
     raise DtypeError(
         "An operator needs a tensor among its operands, which says where it runs. "
@@ -45,35 +54,57 @@ def run_eagerly(operator: Operator[..., Any], args: tuple[Any, ...], kwargs: dic
     )
 
 
-def on_device(device: Device, value: Any) -> Tensor:
-    if not isinstance(value, Tensor):
-        return device.tensor(value)
-    require_device(device, value.device)
-    return value
+class _AllSizes:
+    """The calls of an operator that differ only in their tensors' extents."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._history = History()
+        self._variants = Variants(_MOST_VARIANTS)
+
+    def instance(
+        self, operator: Operator[..., Any], arguments: Any, signatures: Signatures
+    ) -> Runnable:
+        if found := self._variants.find(signatures):
+            return found
+
+        def lower(given: Signatures) -> Schedule:
+            return _lowered(self._device, operator, arguments, given)
+
+        general = generalised(signatures, self._history.varying(signatures), Symbols())
+        found = self._for_all(lower, general) if general.symbols.given else None
+        found = found or self._for_one(lower(signatures))
+        self._history.note(signatures)
+        return found
+
+    def _for_all(
+        self, lower: Callable[[Signatures], Schedule], general: Generalised
+    ) -> Runnable | None:
+        device, (symbols, signatures, template), schedule = self._device, general, None
+        with suppress(Exception):  # plain sizes then give a result, or the error itself
+            schedule = lower(signatures)
+        if schedule is None:
+            return None
+        symbols.recording = False
+        schedule = SizeMap(settled)(schedule)
+        if not device.guarded:  # guards check launches, which have plain sizes
+            turns = replace(schedule, launches=_taking_turns(schedule.launches))
+            executable = symbolic_executable(device, turns, symbols, template)
+            loaded = LoadedExecutable(device, executable, {})
+            if instance := loaded.instance(symbols.examples):
+                self._variants.add(loaded)
+                return instance
+        return self._for_one(at_examples(schedule))
+
+    def _for_one(self, schedule: Schedule) -> Runnable:
+        if not self._device.guarded:  # guards tell a temporary's first write from its slot
+            schedule = replace(schedule, launches=_taking_turns(schedule.launches))
+        return instantiate(self._device, schedule, {})[0]
 
 
-def gather(device: Device, values: Sequence[Any]) -> tuple[tuple[Signature, ...], list[InputData]]:
-    """The signatures of inputs, and where their elements are. Stored tensors are converted."""
-    signatures: list[Signature] = []
-    sources: list[Any] = []
-    converted: dict[int, Tensor] = {}
-    for x in values:
-        if type(x) is not Tensor or x.device is not device:
-            if type(x) is ndarray and x.dtype in ELEMENT_TYPES:
-                signatures.append((x.shape, x.dtype, True))
-                sources.append(x)
-                continue
-            if id(x) not in converted:
-                converted[id(x)] = on_device(device, x).operand()
-            x = converted[id(x)]
-        signatures.append(x.signature or x.note_signature())
-        sources.append(x.storage)  # a region, since it has a signature
-    return tuple(signatures), sources
-
-
-def _instance(
-    device: Device, operator: Operator[..., Any], arguments: Any, signatures: tuple[Signature, ...]
-) -> Instance:
+def _lowered(
+    device: Device, operator: Operator[..., Any], arguments: Any, signatures: Signatures
+) -> Schedule:
     def body(inputs: list[Tensor]) -> Any:
         remaining = iter(inputs)
         args, kwargs = map_tensors(lambda _: next(remaining), arguments)
@@ -81,19 +112,20 @@ def _instance(
 
     builder = ScheduleBuilder(device)
     builder.label = operator.name
-    schedule = builder.lower(signatures, body)
-    if not device.guarded:  # guards tell a temporary's first write from its slot
-        schedule.launches = _taking_turns(schedule.launches)
-    return instantiate(device, schedule, {})[0]
+    return builder.lower(signatures, body)
 
 
 def _taking_turns(launches: list[Launch]) -> list[Launch]:
-    """A run allocates all its slots at once, so a temporary moves into one that is done with."""
+    """A run allocates all its slots at once, so temporaries that never meet share one."""
     spans = lifetimes(launches)
-    buffers = [Buffer(steps.start, steps.stop, slot.nbytes) for slot, steps in spans.items()]
+    buffers = [Buffer(steps.start, steps.stop, example(x.nbytes)) for x, steps in spans.items()]
     slots = list(spans)
     places: dict[Slot, tuple[Slot, int]] = {}
     for blob in blobs_of(buffers):
-        host, *others = sorted((slots[k] for k in blob), key=lambda slot: -slot.nbytes)
-        places |= dict.fromkeys(others, (host, 0))
+        host, *others = sorted((slots[k] for k in blob), key=lambda slot: -example(slot.nbytes))
+        if others:
+            shared = replace(host)
+            for slot in others:
+                shared.nbytes = larger(shared.nbytes, slot.nbytes)
+            places |= dict.fromkeys([host, *others], (shared, 0))
     return with_slots_moved(launches, places)

@@ -9,7 +9,7 @@ from devmem.launch.launch import Launch
 from devmem.runtime.dispatches import binding_granule
 from devmem.runtime.executable import Operand, Part, Step
 from devmem_shaders.analysis import Box
-from devmem_shaders.sizes import even_share
+from devmem_shaders.sizes import even_share, same
 
 _MOST_PARTS = 1 << 14
 
@@ -26,9 +26,9 @@ def parts_of(launch: Launch, position_seconds: float = 0.0) -> tuple[Part, ...]:
     return tuple(
         Part(
             groups,
-            (*grid.box_words(box, groups),),
-            (*reach,),
-            _seconds(launch, box, position_seconds),
+            (*grid.box_words([axis.start for axis in box], [*map(len, box)], groups),),
+            tuple((x.start, x.stop) for x in reach),
+            launch.nanoseconds(prod(map(len, box)), position_seconds),
         )
         for part in _within_limits(launch)
         for box, groups, reach in _within_submission(launch, part, position_seconds)
@@ -39,22 +39,19 @@ def step_of(launch: Launch, parts: tuple[Part, ...]) -> Step:
     """For a launch whose kernel is built."""
     code, module = launch.build.code, launch.build.module
     assert code is not None
-    if launch.build.smaller:  # which was not known when the parts were cut
+    if launch.build.smaller and not launch.varies:  # which was not known when the parts were cut
         require_short_loops(launch)
     operands = tuple(
-        Operand(slot, x.offset * x.dtype.itemsize if x.size else 0, x.dtype.itemsize, written)
-        for x, slot, written in zip(launch.operands, launch.slots, module.writes, strict=True)
+        Operand(slot, 0 if same(x.size, 0) else x.offset * x.dtype.itemsize, x.dtype.itemsize, out)
+        for x, slot, out in zip(launch.operands, launch.slots, module.writes, strict=True)
     )
-    return Step(code, tuple(launch.words[k] for k in module.grid.arguments), operands, parts)
+    arguments = tuple(launch.words[k] for k in module.grid.arguments)
+    return Step(code, arguments, operands, parts, launch.operator)
 
 
-def _seconds(launch: Launch, box: Box, position_seconds: float) -> float:
-    """Too few positions to fill the device take as long as enough would."""
-    if not position_seconds:
-        return 0.0
-    target, members = launch.device.target, launch.build.module.traced.group_size or 1
-    positions = max(prod(map(len, box)), target.units * target.lockstep / members)
-    return positions * position_seconds + target.launch_microseconds / 1e6
+def _groups(launch: Launch, box: Box) -> int:
+    positions = prod(map(len, box))
+    return launch.build.module.grid.groups(positions, positions * launch.effort.statements)
 
 
 def require_short_loops(launch: Launch) -> None:
@@ -74,7 +71,7 @@ def require_short_loops(launch: Launch) -> None:
 
 def _within_limits(launch: Launch) -> list[GridPart]:
     require_short_loops(launch)
-    device, effort = launch.device, launch.effort
+    device = launch.device
     room = device.limits.max_binding - 2 * binding_granule(device.limits)
     extents = launch.extents()
     oversized = any(len(extent) > room for extent in extents)
@@ -84,7 +81,7 @@ def _within_limits(launch: Launch) -> list[GridPart]:
         if oversized:
             by_box = launch.reach(boxes).transpose(2, 0, 1).tolist()
             reaches = [[range(*ends) for ends in operands] for operands in by_box]
-        groups = [launch.build.module.grid.groups(box, effort.statements) for box in boxes]
+        groups = [_groups(launch, box) for box in boxes]
         return list(map(GridPart, boxes, groups, reaches))
 
     def excess(part: GridPart) -> int:
@@ -117,10 +114,7 @@ def _within_submission(launch: Launch, part: GridPart, position_seconds: float) 
     if not limit or prod(map(len, part.box)) * position_seconds <= limit:
         return [part]
     most = max(int(limit / position_seconds), 1 if grid.explicit else grid.group_size)
-    return [
-        GridPart(box, grid.groups(box, launch.effort.statements), part.reach)
-        for box in _boxes(part.box, most)
-    ]
+    return [GridPart(box, _groups(launch, box), part.reach) for box in _boxes(part.box, most)]
 
 
 def _boxes(box: Box, most: int) -> Iterator[Box]:

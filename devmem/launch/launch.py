@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, compress
-from math import prod
+from math import ceil, prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from devmem.errors import InvalidState
 from devmem.launch.library import Build, specialise
+from devmem.launch.size_map import at_examples, range_of, sizes_in
 from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
 from devmem.spec import Shape, strided_span
@@ -21,6 +22,7 @@ from devmem_shaders.analysis import Box, Effort, Work
 from devmem_shaders.cached import cached_property
 from devmem_shaders.kernel import Fixed
 from devmem_shaders.kernels.formula import Output
+from devmem_shaders.sizes import larger
 
 if TYPE_CHECKING:
     from devmem.memory.device import Device
@@ -69,7 +71,7 @@ class Launch:
             )
             result, *others = (numbers.get(id(tensor)) for tensor in tensors)
             overwrites += [(result, k) for k in others if result is not None and k is not None]
-        box = [range(extent) for extent in grid]
+        box = [range_of(0, extent) for extent in grid]
         return cls(device, kernel, build, box, call.words, operands, overwrites, operator)
 
     @cached_property
@@ -80,6 +82,17 @@ class Launch:
     def written(self) -> list[Slot]:
         """Without flags, which launches may set in any order."""
         return [x for x in compress(self.slots, self.build.module.writes) if x.role != "flag"]
+
+    @cached_property
+    def varies(self) -> bool:
+        """Whether it has symbolic sizes. What estimates or cuts a launch needs plain ones."""
+        return bool(sizes_in((self.box, self.words, self.operands)))
+
+    @cached_property
+    def example(self) -> Launch:
+        """With plain sizes, and a box that is not empty."""
+        plain = at_examples(replace(self))
+        return replace(plain, box=[axis or range(1) for axis in plain.box])
 
     @cached_property
     def effort(self) -> Effort:
@@ -93,6 +106,15 @@ class Launch:
     @property
     def positions(self) -> int:
         return prod(map(len, self.box))
+
+    def nanoseconds(self, positions: int, position_seconds: float) -> int:
+        """Too few positions to fill the device take as long as enough would."""
+        if not position_seconds:
+            return 0
+        target, members = self.device.target, self.build.module.traced.group_size or 1
+        filled = larger(positions, ceil(target.units * target.lockstep / members))
+        picoseconds = filled * ceil(position_seconds * 1e12)
+        return picoseconds // 1000 + ceil(target.launch_microseconds * 1000)
 
     def moved(self, places: Mapping[Slot, tuple[Slot, int]], box: Box | None = None) -> Launch:
         """The launch on other slots, each of which holds the old one's bytes from an offset on."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from devmem.launch.launch import slot_of
 from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
+from devmem_shaders.sizes import same
 
 
 class _Part(NamedTuple):
@@ -32,7 +33,7 @@ class Placements:
 
     def note_part(self, part: Tensor, whole: Tensor, axis: int, start: int) -> None:
         slot, self.wanted = slot_of(part), True
-        if slot in self._results and slot_of(whole) in self._results and part.size:
+        if slot in self._results and slot_of(whole) in self._results and not same(part.size, 0):
             self._parts.setdefault(slot, _Part(part, slot_of(whole), axis, start))
 
     def resolve(self, affords: Callable[[int, str], bool]) -> dict[Hashable, Tensor]:
@@ -67,9 +68,14 @@ def _like(tensor: Tensor, slot: Slot, strides: tuple[int, ...], offset: int) -> 
 
 def _axes_in(view: Tensor, result: Tensor) -> list[int | None] | None:
     """Where each of the result's axes is in the view, if the view only permutes them."""
-    own, seen = (list(zip(x.shape, x.strides, strict=True)) for x in (result, view))
-    if view.dtype != result.dtype or view.offset:
+    own, seen = ([*zip(x.shape, x.strides, strict=True)] for x in (result, view))
+    if view.dtype != result.dtype or not same(view.offset, 0):
         return None
-    if sorted(axis for axis in own if axis[0] > 1) != sorted(axis for axis in seen if axis[0] > 1):
-        return None
-    return [seen.index(axis) if axis[0] > 1 else None for axis in own]
+    free = [k for k, (extent, _) in enumerate(seen) if not same(extent, 1)]
+    axes: list[int | None] = []
+    for axis in own:
+        axes.append(next((k for k in free if same(seen[k], axis)), None))
+        if axes[-1] is None and not same(axis[0], 1):
+            return None
+        free = [k for k in free if k != axes[-1]]
+    return None if free else axes

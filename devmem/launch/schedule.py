@@ -14,13 +14,15 @@ from numpy.typing import NDArray
 from devmem.errors import Error, InvalidArgument
 from devmem.launch.launch import Launch, lifetimes, slot_of
 from devmem.launch.placement import Placements
+from devmem.launch.size_map import sizes_in
 from devmem.memory.context import Context
 from devmem.memory.faults import FLAG_BYTES, Check
 from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
 from devmem.runtime.trees import map_tensors
-from devmem.spec import Shape, Signature, Spec, checked_shape, dense_strides
+from devmem.spec import Shape, Signature, Spec, checked_shape, dense_strides, shape_text
 from devmem_shaders import Kernel
+from devmem_shaders.sizes import example, same
 
 if TYPE_CHECKING:
     from devmem.launch.operator import Operator
@@ -37,6 +39,7 @@ Request = tuple[str, int]
 @dataclass
 class Schedule:
     inputs: list[Slot]
+    signatures: Sequence[Signature]
     results: Any
     """A tree of dense tensors, each the whole of an output slot."""
     launches: list[Launch] = field(default_factory=list)
@@ -75,6 +78,8 @@ class ScheduleBuilder(Context):
         self.origin = ""
         """With guards on, the line that called it, to follow its slots' names."""
         self.shapes_only = shapes_only
+        self.symbolic = False
+        """Whether any size may vary."""
         self.launches: list[Launch] = []
         self.placements = Placements()
         self.placed: dict[Hashable, Tensor] = {}
@@ -90,21 +95,21 @@ class ScheduleBuilder(Context):
         return Tensor(self.device, shape, dtype, slot)
 
     def empty(self, device: Device, spec: Spec, order: Sequence[int] | None = None) -> Tensor:
-        name = f"{self.label} {spec.dtype}{list(spec.shape)}{self.origin}"
+        name = f"{self.label} {spec.dtype}{shape_text(spec.shape)}{self.origin}"
         slot = Slot(spec.nbytes, "temporary", name)
         return Tensor(device, spec.shape, spec.dtype, slot, dense_strides(spec.shape, order))
 
     def result(self, spec: Spec, order: Sequence[int] | None) -> Tensor:
         self._results[self.label] += 1
-        key = self.label, self._results[self.label], spec
+        key = self.label, self._results[self.label], shape_text(spec.shape), spec.dtype
         tensor = self.placed[key] if key in self.placed else self.empty(self.device, spec, order)
         self.placements.note_result(key, tensor)
         return tensor
 
     def affords(self, nbytes: int, asker: str = "") -> bool:
-        if nbytes <= self._room:
-            self._most_scratch = max(self._most_scratch, nbytes)
-        elif (request := (asker or self.label, nbytes)) not in self.granted:
+        if self._room == inf or nbytes <= int(self._room):
+            self._most_scratch = max(self._most_scratch, example(nbytes))
+        elif (request := (asker or self.label, example(nbytes))) not in self.granted:
             self._refused[request] = None
             return False
         return True
@@ -131,13 +136,16 @@ class ScheduleBuilder(Context):
         self, kernel: Kernel, grid: Shape, arguments: Sequence[Any], group: int | None
     ) -> Launch | None:
         grid = checked_shape(grid)
-        if self.shapes_only or 0 in grid:
+        if self.shapes_only or any(same(n, 0) for n in grid):
             return None
         launch = Launch.of(self.device, kernel, grid or (1,), arguments, group, self.label)
         if any(slot.role == "constant" for slot in launch.written):
             raise InvalidArgument(
                 f"{kernel.name} writes to a constant of the program. Pass that tensor as an input."
             )
+        if self.symbolic and launch.varies:
+            for slot in launch.written:
+                slot.varies = True
         _spread_variation(launch)
         self.launches.append(launch)
         return launch
@@ -147,8 +155,9 @@ class ScheduleBuilder(Context):
     ) -> Schedule:
         """The schedule of `body`, which calls operators on the inputs and gives `as_output`s."""
         inputs = [self.input(signature, f"input {k}") for k, signature in enumerate(signatures)]
+        self.symbolic |= bool(sizes_in(signatures))
         results = self.run(body, inputs)
-        schedule = Schedule([slot_of(tensor) for tensor in inputs], results, choices=self.choices)
+        schedule = Schedule([*map(slot_of, inputs)], signatures, results, choices=self.choices)
         schedule.offers = self.offers
         while sum(map(_spread_variation, self.launches)):  # a later write can make a slot vary
             pass

@@ -1,12 +1,15 @@
 """Turns launches into steps, with parts that each respect the device's limits and its watchdog."""
 
 from collections.abc import Sequence
+from math import inf
 
 from devmem.hal.driver import MOST_GATHERED
 from devmem.launch.grid_parts import parts_of, step_of
 from devmem.launch.launch import Launch
 from devmem.launch.library import build
+from devmem.launch.numbering import Numbering
 from devmem.launch.speed import speed_of
+from devmem.launch.symbolic_parts import Timing, whole_part
 from devmem.runtime.executable import Step
 from devmem_shaders.analysis import Work
 
@@ -17,23 +20,38 @@ _SMALL_GPU_MARGIN = 2
 """Kernels fall short of the timed rates, and a small GPU's watchdog forgives little."""
 
 
-def steps_of(runs: Sequence[Sequence[Launch]]) -> list[list[Step]]:
-    """Each run is queued by one call. All are checked first, and then built together."""
-    parts = [[*map(parts_of, run, _position_seconds(run))] for run in runs]
+def steps_of(
+    runs: Sequence[Sequence[Launch]], numbering: Numbering | None = None
+) -> list[list[Step]]:
+    """Each run is queued by one call. All are checked first, and then built together.
+
+    Launches whose sizes vary need a `numbering`, for the limits on those.
+    """
+    timings = [_timing(run) for run in runs]
+    parts = {
+        launch: parts_of(launch, timing(launch.work) if timing else 0.0)
+        for run, timing in zip(runs, timings, strict=True)
+        for launch in run
+        if not (numbering and launch.varies)
+    }
     if launches := [launch for run in runs for launch in run]:
         build(launches[0].device, [launch.build for launch in launches])
-    return [[*map(step_of, run, own)] for run, own in zip(runs, parts, strict=True)]
+    for run, timing in zip(runs, timings, strict=True):
+        for launch in run:
+            if numbering and launch.varies:
+                parts[launch] = (whole_part(launch, numbering, timing),)
+    return [[step_of(launch, parts[launch]) for launch in run] for run in runs]
 
 
-def _position_seconds(launches: Sequence[Launch]) -> list[float]:
-    """The time that each position of a launch adds. It is 0 where no submission can be too long."""
-    negligible = [0.0] * len(launches)
+def _timing(launches: Sequence[Launch]) -> Timing | None:
+    """None where no submission can be too long."""
     if not launches or not (limit := launches[0].device.limits.submission_seconds):
-        return negligible
+        return None
     device = launches[0].device
     is_large = device.adapter.is_large_gpu
     slowest = _SLOWEST_LARGE_GPU if is_large else _SLOWEST_GPU
-    if sum(x.positions * x.work.seconds(slowest) for x in launches) <= limit / MOST_GATHERED:
-        return negligible
+    seconds = (inf if x.varies else x.positions * x.work.seconds(slowest) for x in launches)
+    if sum(seconds) <= limit / MOST_GATHERED:
+        return None
     margin = 1 if is_large else _SMALL_GPU_MARGIN
-    return [margin * launch.work.seconds(speed_of(device)) for launch in launches]
+    return lambda work: margin * work.seconds(speed_of(device))

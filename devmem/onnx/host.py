@@ -11,6 +11,7 @@ from devmem.errors import Error, InvalidModel, ShapeError
 from devmem.onnx.model import Node, Opsets
 from devmem.onnx.rule import HOST, Rule, Value
 from devmem.onnx.tensors import Array
+from devmem_shaders.sizes import example, varies
 
 MOST_FOLDED = 4096
 """Larger constants are computed by the device, once, and need no second copy on the host."""
@@ -28,7 +29,8 @@ FOLDED = frozenset(
 def type_of(value: Value | None) -> TypeProto:
     if value is None:
         return TypeProto()
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+    shape = [None if varies(n) else example(n) for n in value.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
 
 
 def infer(node: Node, inputs: Mapping[str, Value], opsets: Opsets) -> list[TypeProto]:

@@ -17,6 +17,7 @@ from devmem.memory.context import active
 from devmem.onnx import doubles, host, rules  # noqa: F401  (importing the rules registers them)
 from devmem.onnx.model import Body, Model, Node, Opsets, Reader, opsets_of
 from devmem.onnx.rule import DEVICE, Deferred, NeedsValue, Value, on_device, on_host, rule_for
+from devmem.onnx.sizes import fold_sizes
 from devmem.onnx.tensors import detached
 
 _DEEPEST_CALL = 64
@@ -127,6 +128,8 @@ class Interpreter:
         if rule:
             if host.foldable(node, given, types) or (in_doubles and node.name in host.FOLDED):
                 return host.fold(rule, node, inputs)
+            if (folded := fold_sizes(rule, node, inputs)) is not None:
+                return folded
             results = rule.apply(node, inputs, DEVICE)
             return results if isinstance(results, tuple | list) else [results]
         if node.name in _SUMMED_IN_F32 and inputs[0].dtype == "float16":

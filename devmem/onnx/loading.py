@@ -19,6 +19,7 @@ from devmem.onnx.interpreter import Interpreter, check_support
 from devmem.onnx.model import Body, Model, ModelSource, read
 from devmem.onnx.patterns import join_normalizations
 from devmem.spec import Spec
+from devmem_shaders.sizes import example
 
 _FIRST_SIDE = 224
 _FIRST_LENGTH = 128
@@ -31,7 +32,7 @@ class ModelProgram(Program):
         self,
         model: Model,
         manager: MemoryManager,
-        shapes: Mapping[str, Sequence[int]],
+        shapes: Mapping[str, Sequence[int | range]],
         **options: Any,
     ) -> None:
         if unknown := sorted(shapes.keys() - model.inputs.keys()):
@@ -49,8 +50,20 @@ class ModelProgram(Program):
             for (name, declared), example in zip(model.inputs.items(), examples, strict=True)
         )
         function = FixedFunction(_Forward(model))
+        free = [
+            (number, axis)
+            for number, declared in enumerate(model.inputs.values())
+            for axis, size in enumerate(declared.shape or ())
+            if isinstance(size, str)
+        ]
         super().__init__(
-            function, examples, manager, list(model.inputs), tentative=guessed, **options
+            function,
+            examples,
+            manager,
+            [*model.inputs],
+            tentative=guessed,
+            free_axes=free,
+            **options,
         )
         options.pop("scratch_manager", None)
         self.remake = partial(ModelProgram, model, shapes=dict(shapes), **options)
@@ -65,8 +78,19 @@ class _Forward:
         inputs = dict(zip(self._model.inputs, tensors, strict=True))
         for name, tensor in inputs.items():
             check_input(name, self._model.inputs[name], tensor)
+        _tie_named_sizes(self._model.inputs, inputs)
         results = Interpreter(self._model, self._expansions).run(inputs)
         return results[0] if len(results) == 1 else tuple(results)
+
+
+def _tie_named_sizes(declared: Mapping[str, Input], inputs: Mapping[str, Tensor]) -> None:
+    """Inputs' sizes of one name become one symbol. Exporters' names can lie, so they may differ."""
+    named: dict[int | str, tuple[str, int]] = {}
+    for name, tensor in inputs.items():
+        for label, size in zip(declared[name].shape or (), tensor.shape, strict=False):
+            owner, first = named.setdefault(label, (name, size))
+            if label != "?" and owner != name and example(first) == example(size):
+                _ = first == size  # which records it
 
 
 def load(
@@ -74,7 +98,7 @@ def load(
     device: Device | str | None = None,
     manager: MemoryManager | None = None,
     *,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, Sequence[int | range]] | None = None,
     constants: Mapping[str, Any] | None = None,
     memory_limit: int | None = None,
     scratch_manager: MemoryManager | None = None,
@@ -106,7 +130,7 @@ def runnable(source: ModelSource, constants: Mapping[str, Any] | None = None) ->
     return model
 
 
-def _example(name: str, declared: Input, shape: Sequence[int] | None) -> Spec:
+def _example(name: str, declared: Input, shape: Sequence[int | range] | None) -> Spec:
     if shape is not None:
         example = Spec(shape, declared.dtype)
         check_input(name, declared, example)

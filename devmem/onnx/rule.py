@@ -27,6 +27,7 @@ from devmem.onnx import arrays
 from devmem.onnx.model import NEWEST_OPSET, Node
 from devmem.onnx.tensors import Array
 from devmem.ops.general.exact import mixed_power, reduce_exactly
+from devmem_shaders.sizes import varies
 
 F = TypeVar("F", bound=Callable[..., Any])
 _SUPPLIED = {"lib", "node", "outputs"}
@@ -50,6 +51,13 @@ class Deferred:
     dtype: np.dtype[Any]
 
     def tensor(self) -> Tensor:
+        raise NotImplementedError
+
+
+class SizeArray(Deferred):
+    """A small array in which some numbers are symbolic sizes."""
+
+    def numbers(self) -> list[Any]:
         raise NotImplementedError
 
 
@@ -83,16 +91,21 @@ def on_device(value: Value) -> Tensor:
 
 
 def on_host(value: Any) -> Array:
+    if isinstance(value, SizeArray):
+        return np.array(value.numbers()).astype(value.dtype).reshape(value.shape)
     if isinstance(value, Tensor | Deferred):
         raise NeedsValue(value)
     return np.asarray(value)
 
 
 def _integers(value: Any) -> list[int]:
-    return [int(number) for number in on_host(value).flat]
+    numbers = value.numbers() if isinstance(value, SizeArray) else on_host(value).flat
+    return [number if varies(number) else int(number) for number in numbers]
 
 
-def _number(value: Any) -> Any:
+def one_number(value: Any) -> Any:
+    if isinstance(value, SizeArray) and len(numbers := value.numbers()) == 1:
+        return numbers[0]
     if on_host(value).size != 1:
         raise InvalidModel(f"Expected one number, but got the shape {on_host(value).shape}.")
     return on_host(value).item()
@@ -104,9 +117,9 @@ Known: TypeAlias = Annotated[Array, on_host]
 OptionalKnown: TypeAlias = Annotated[Array | None, on_host]
 Ints: TypeAlias = Annotated[Sequence[int], _integers]
 OptionalInts: TypeAlias = Annotated[Sequence[int] | None, _integers]
-Int: TypeAlias = Annotated[int, _number]
-OptionalInt: TypeAlias = Annotated[int | None, _number]
-Float: TypeAlias = Annotated[float, _number]
+Int: TypeAlias = Annotated[int, one_number]
+OptionalInt: TypeAlias = Annotated[int | None, one_number]
+Float: TypeAlias = Annotated[float, one_number]
 
 
 @dataclass(frozen=True)

@@ -75,10 +75,11 @@ def _bind(
 ) -> tuple[list[_Access], list[int]]:
     """The range that each operand binds, and the index in it of the operand's element 0."""
     accesses, origins = [], []
-    for (slot, first, itemsize, written), reach in zip(step.operands, part.reach, strict=True):
+    operands = zip(step.operands, part.reach, strict=True)
+    for (slot, first, itemsize, written), (low, high) in operands:
         block, base = addresses[slot]
-        end = max(reach.stop, reach.start + 1)  # drivers reject empty bindings
-        start = min(base + reach.start, block.nbytes - 1) // granule * granule
+        end = max(high, low + 1)  # drivers reject empty bindings
+        start = min(base + low, block.nbytes - 1) // granule * granule
         stop = min(round_up(base + end, granule), block.nbytes)
         accesses.append(_Access(block, start, stop, written))
         origins.append((base + first - start) // itemsize)

@@ -1,137 +1,134 @@
-"""An executable on a device, with its kernels loaded and its constants in place."""
+"""A loaded executable at one set of sizes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from itertools import repeat
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from numpy import ndarray
 
 from devmem.errors import InvalidArgument
+from devmem.hal.connection import AnyDriver
 from devmem.hal.driver import Dispatch
 from devmem.memory.faults import FLAG_BYTES, require_clean
-from devmem.memory.lease import Lease
 from devmem.memory.region import Backing, Region
 from devmem.memory.slot import Slot
 from devmem.memory.tensor import dense_tensor
-from devmem.runtime.constants import Store, prepare
-from devmem.runtime.dispatches import dispatches_of, run_now
-from devmem.runtime.executable import Executable, Result, Step
-from devmem.runtime.kernels import load
+from devmem.runtime.arithmetic import Values, value_of
+from devmem.runtime.dispatches import dispatches_of
+from devmem.runtime.executable import Result, Step
+from devmem.runtime.inputs import InputData
 from devmem.runtime.pools import Pools
-from devmem.runtime.recordings import Recordings
+from devmem.runtime.recordings import Places, Recordings
+from devmem.runtime.report import MemoryReport, memory_map, memory_report
 from devmem.runtime.submissions import submissions_of
 from devmem.runtime.trees import map_tensors
 from devmem.spec import dense_form
+from devmem_shaders.cached import cached_property
 
 if TYPE_CHECKING:
-    from devmem.memory.device import Device
+    from devmem.memory.map import MemoryMap
+    from devmem.runtime.loaded import Guard, LoadedExecutable
 
-InputData = Region | ndarray[Any, Any]
-"""An input's elements. An array serves for one run."""
 _MOST_UNDISCARDED = 16
-Guard = Callable[[Step, Mapping[Slot, Region]], None]
-"""Checks a step's accesses, and then runs it."""
 
 
 class Instance:
     def __init__(
-        self,
-        device: Device,
-        executable: Executable,
-        store: Store,
-        pools: Pools | None = None,
-        guard: Guard | None = None,
+        self, loaded: LoadedExecutable, pools: Pools | None = None, values: Values = ()
     ) -> None:
         """Without `pools`, each run allocates its own temporaries."""
-        self.device, self.executable, self._guard = device, executable, guard
-        steps = executable.steps
-        self._kernels = load(device, (step.kernel for step in steps))
-        results: list[Result] = []
-        map_tensors(results.append, executable.results)
-        self._forms = [dense_form(x.spec.shape, x.spec.dtype) for x in results]
-        self._single = isinstance(executable.results, Result)
-        self._flags = executable.slots("flag")
-        self._checks = [slot.check for slot in self._flags if slot.check]
-        self.owned = [result.slot for result in results]
-        """The slots that each run allocates. The flags come last."""
-        self.owned += [] if pools else executable.slots("temporary")
-        self.owned += filter(None, [executable.flags])
-        self._synchronous = device.connection.call(self._new_stand_in) is not None
-        """Whether a run has finished when the driver's call returns."""
-        written = {slot for step in steps for slot in step.written}
-        self._changed = [k for k, slot in enumerate(executable.inputs) if slot in written]
-        self._exclusive = self._changed if executable.distinct_inputs else []
-        # An array may be a view of a tensor that the run writes, and guards follow only copies.
-        self._stand_ins = {} if self._changed or guard else self._make_stand_ins()
-        constants = prepare(device, executable, store, guard or partial(run_now, device))
-        for region in constants.values():
-            region.address()  # which keeps it there
-        self._lasting = constants | (pools.regions if pools else {})
-        # On a GPU, one eager launch is as quick unrecorded.
-        worthwhile = pools is not None or device.target.serial
-        submissions = submissions_of(steps, device.limits)
-        self._recordings = Recordings(device.connection, submissions, record=worthwhile)
-        self.pooled = pools if pools and pools.regions else None
-        """The pools, if a run needs any."""
+        self.device, self.loaded, self.values = loaded.device, loaded, values
+        self.forms = [
+            dense_form(tuple([value_of(n, values) for n in x.shape]), x.dtype)
+            for x in loaded.results
+        ]
+        self._holders = [loaded.given[x.slot] for x in loaded.results]
+        self._single = isinstance(loaded.executable.results, Result)
+        self._owned = [(value_of(slot.nbytes, values), slot.name) for slot in loaded.owned]
+        self._pools = pools
+        self.pooled = pools if pools and pools.needed else None
+        self._ready: dict[Places, Any] = {}
+        self._numbers: Any = None
+        # Recording a step takes about as long as one run from the table.
+        self._runs_from_table = len(loaded.executable.steps) if values else 0
 
-    def call(self, inputs: list[InputData]) -> Any:
-        return self.pooled.holding(self.run, inputs) if self.pooled else self.run(inputs)
+    @property
+    def memory(self) -> MemoryReport:
+        executable, results = self.loaded.executable, [x.slot for x in self.loaded.results]
+        assert executable.plan
+        return memory_report(self.device, executable, executable.plan, results, self.values)
+
+    def memory_map(self, title: str) -> MemoryMap:
+        executable = self.loaded.executable
+        assert executable.plan
+        labels = [step.operator for step in executable.steps[bool(executable.flags) :]]
+        return memory_map(self.device, executable.plan, labels, title, self.values)
 
     def run(self, inputs: list[InputData], pools: Sequence[Region] = ()) -> Any:
         """Queue one run and give its results. `pools` are those that the caller has acquired."""
-        device = self.device
+        device, loaded = self.device, self.loaded
         # A list is freed from its end, so the next run is given the same spans again.
         given: list[Any] = []
-        for slot in self.owned:
-            given.append(device.allocator.lease(slot.nbytes, slot.name))
+        for nbytes, name in self._owned:
+            given.append(device.allocator.lease(nbytes, name))
         lent = []
         for x in inputs:
             if type(x) is not ndarray:
                 given.append(x)
-            elif (stand_in := self._stand_ins.get(len(given))) and x.flags.c_contiguous:
+            elif (stand_in := loaded.stand_ins.get(len(given))) and x.size and x.flags.c_contiguous:
                 lent.append((stand_in.span.block.handle, x))  # the device reads it where it lies
                 given.append(stand_in)
             else:
                 given.append(device.tensor(x).region)
-        if self._guard:
-            self._run_guarded(self._guard, given)
+        if loaded.guard:
+            self._run_guarded(loaded.guard, given, pools)
         elif not device.connection.call(self._queue, given, pools, lent):
             device.connection.collect(backlog=_MOST_UNDISCARDED)
-        if self._flags or device.faults.runs:
+        if loaded.flags or device.faults.runs:
             self._pass_faults_on(given)
-        if self._changed:
+        if loaded.changed:
             self._publish(inputs)
         if self._single:
-            return dense_tensor(device, self._forms[0], given[0])
-        results = map(dense_tensor, repeat(device), self._forms, given)
-        return map_tensors(lambda _: next(results), self.executable.results)
+            return dense_tensor(device, self.forms[0], given[self._holders[0]])
+        pairs = zip(self.forms, self._holders, strict=True)
+        results = (dense_tensor(device, form, given[holder]) for form, holder in pairs)
+        return map_tensors(lambda _: next(results), loaded.executable.results)
 
-    def regions(self, given: Sequence[Backing]) -> dict[Slot, Region]:
+    def regions(self, given: Sequence[Backing], pools: Sequence[Region]) -> dict[Slot, Region]:
         """Every slot's region, given the memory of those that a run allocates and of the inputs."""
-        pairs = zip((*self.owned, *self.executable.inputs), given, strict=True)
-        regions = {slot: Region(self.device, x, 0, slot.nbytes) for slot, x in pairs}
-        for number, flag in enumerate(self._flags):
-            regions[flag] = regions[self.owned[-1]].subregion(number * FLAG_BYTES, FLAG_BYTES)
-        return self._lasting | regions
+        loaded, plan = self.loaded, self.loaded.executable.plan
+
+        def region(slot: Slot, memory: Backing, offset: int = 0) -> Region:
+            start, nbytes = value_of(offset, self.values), value_of(slot.nbytes, self.values)
+            return Region(self.device, memory, start, nbytes)
+
+        regions = {slot: region(slot, x) for slot, x in zip(loaded.given, given, strict=True)}
+        for number, flag in enumerate(loaded.flags):
+            regions[flag] = region(flag, given[len(loaded.owned) - 1], number * FLAG_BYTES)
+        if self._pools and self._pools.regions:  # guards follow their lifetimes
+            regions |= self._pools.regions
+        elif plan:
+            regions |= {slot: region(slot, pools[k], at) for slot, (k, at) in plan.places.items()}
+        return loaded.constants | regions
 
     def dispatches(self, regions: Mapping[Slot, Region]) -> list[Dispatch]:
         """They hold while the connection's lock is held."""
         addresses = {slot: region.place() for slot, region in regions.items()}
-        return dispatches_of(self.executable.steps, self._kernels, addresses, self.device.limits)
+        return dispatches_of(self._steps, self.loaded.kernels, addresses, self.device.limits)
 
-    def _new_stand_in(self) -> Any:
-        return self.device.connection.driver.stand_in()
+    @cached_property
+    def _steps(self) -> Sequence[Step]:
+        steps = self.loaded.executable.steps
+        return [step.at(self.values) for step in steps] if self.values else steps
 
-    def _make_stand_ins(self) -> dict[int, Lease]:
-        """For the inputs, by their number among what a run is given."""
-        return {
-            number: Lease.of_foreign(self.device.connection.call(self._new_stand_in), slot.nbytes)
-            for number, slot in enumerate(self.executable.inputs, len(self.owned))
-            if slot.nbytes and self._synchronous
-        }
+    @cached_property
+    def _recordings(self) -> Recordings:
+        # On a GPU, one eager launch is as quick unrecorded.
+        worthwhile = self._pools is not None or self.device.target.serial
+        submissions = submissions_of(self._steps, self.device.limits)
+        return Recordings(self.device.connection, submissions, self._ready, record=worthwhile)
 
     def _queue(self, given: list[Any], pools: Sequence[Region], lent: list[Any]) -> bool:
         """Return True if a recording was ready. The caller holds the connection's lock."""
@@ -145,54 +142,70 @@ class Instance:
             parts += memory.place()
         places = tuple(parts)
         queue = device.queues.claim(moving) if device.queues.several else 0
-        recording = self._recordings.ready.get(places)
+        recording = self._ready.get(places)
         if recording is not None:
             driver.replay(queue, recording)
-        elif not self._recordings.repeat(driver, queue, places):
-            regions = self._checked_regions(given)
-            if self.executable.steps:
-                self._recordings.add(driver, queue, places, self.dispatches(regions))
-        return recording is not None
+            return True
+        self._require_unshared(given)
+        launch = driver, queue, places
+        done = self._launch_table(*launch) or self._recordings.repeat(*launch)
+        if not done and (dispatches := self.dispatches(self.regions(given, pools))):
+            self._recordings.add(*launch, dispatches)
+        return False
 
-    def _run_guarded(self, guard: Guard, given: list[Backing]) -> None:
-        regions = self.device.connection.call(self._checked_regions, given)
-        for step in self.executable.steps:
+    def _launch_table(self, driver: AnyDriver, queue: int, places: Places) -> bool:
+        if not self._runs_from_table or (table := self.loaded.table) is None:
+            return False
+        if self._numbers is None:
+            self._numbers = table.numbers(self.values)
+        self._runs_from_table -= 1
+        table.launch(driver, queue, self._numbers, places)
+        return True
+
+    def _run_guarded(self, guard: Guard, given: list[Backing], pools: Sequence[Region]) -> None:
+        self.device.connection.call(self._require_unshared, given)
+        regions = self.regions(given, pools)
+        for step in self.loaded.executable.steps:
             guard(step, regions)
 
-    def _checked_regions(self, given: list[Backing]) -> dict[Slot, Region]:
-        regions = self.regions(given)
-        for number in self._exclusive:
-            _require_unshared([regions[slot] for slot in self.executable.inputs], number)
-        return regions
+    def _require_unshared(self, given: list[Backing]) -> None:
+        executable = self.loaded.executable
+        if not self.loaded.changed or not executable.distinct_inputs:
+            return
+        spans = []
+        for number, slot in enumerate(executable.inputs):
+            block, start = given[len(self._owned) + number].place()
+            if nbytes := value_of(slot.nbytes, self.values):
+                spans.append((id(block), start, start + nbytes, number))
+        for block_id, start, stop, changed in spans if _any_overlap(spans) else ():
+            for theirs, at, end, number in spans:
+                overlap = theirs == block_id and at < stop and start < end
+                if overlap and number != changed and changed in self.loaded.changed:
+                    raise InvalidArgument(
+                        f"A kernel writes to input {changed}, which shares memory with input "
+                        f"{number}. Pass a copy as one of them."
+                    )
 
     def _pass_faults_on(self, given: list[Backing]) -> None:
         """Raise this run's fault now if that takes no wait. Else it follows what the run wrote."""
-        faults, own, first_input = self.device.faults, None, len(self.owned)
-        if self._flags:
-            flags = Region(self.device, given[first_input - 1], 0, self.owned[-1].nbytes)
-            if self._synchronous:
-                require_clean(self._checks, flags.read_finished())
+        faults, loaded, own, first_input = self.device.faults, self.loaded, None, len(self._owned)
+        if loaded.flags:
+            flags = Region(self.device, given[first_input - 1], 0, self._owned[-1][0])
+            if loaded.synchronous:
+                require_clean(loaded.checks, flags.read_finished())
             else:
-                own = faults.start(self._checks, flags)
+                own = faults.start(loaded.checks, flags)
         if faults.runs:
             inputs = given[first_input:]
-            written = [*given[: len(self._forms)], *(inputs[k] for k in self._changed)]
+            written = [*(given[k] for k in self._holders), *(inputs[k] for k in loaded.changed)]
             faults.spread(inputs, written, own)
 
     def _publish(self, inputs: list[InputData]) -> None:
-        for number in self._changed:
+        for number in self.loaded.changed:
             if isinstance(changed := inputs[number], Region):
                 changed.publish()
 
 
-def _require_unshared(inputs: list[Region], changed: int) -> None:
-    block, start = inputs[changed].place()
-    stop = start + inputs[changed].nbytes
-    for number, other in enumerate(inputs):
-        theirs, at = other.place()
-        overlap = theirs is block and max(start, at) < min(stop, at + other.nbytes)
-        if overlap and number != changed:
-            raise InvalidArgument(
-                f"A kernel writes to input {changed}, which shares memory with input {number}. "
-                "Pass a copy as one of them."
-            )
+def _any_overlap(spans: list[tuple[int, int, int, int]]) -> bool:
+    """A quick test, since a model with a cache writes to dozens of inputs."""
+    return any(a[0] == b[0] and b[1] < a[2] for a, b in pairwise(sorted(spans)))

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from devmem.memory.group import MemoryGroup
+from devmem.memory.lifetimes import Layout
 from devmem.memory.manager import MemoryManager
 from devmem.memory.region import Region
 from devmem.memory.slot import Slot
-from devmem.runtime.executable import PoolPlan
+from devmem.runtime.arithmetic import Values, value_of
+from devmem.runtime.executable import Place, PoolPlan
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -45,7 +47,7 @@ class Pools:
     """A group for each manager. The managers learn of them only through `register`."""
 
     def __init__(self, lifetimes: dict[Slot, range], managers: Managers) -> None:
-        self.lifetimes = lifetimes
+        self.lifetimes, self.managers = lifetimes, managers
         groups = {
             x: MemoryGroup(x) for x in dict.fromkeys([managers.transitions, managers.scratch])
         }
@@ -61,20 +63,32 @@ class Pools:
             else:
                 self.regions[slot] = group.manage_bytes(slot.nbytes, name=slot.name)
                 self.members[group].append(slot)
-        self._needed = [groups[x] for x in managers.distinct if self.members[groups[x]]]
+        self.needed = [groups[x] for x in managers.distinct if self.members[groups[x]]]
 
     @classmethod
-    def of(cls, plan: PoolPlan, managers: Managers) -> Pools:
-        """With the places that were planned, so that no planner runs."""
-        pools = cls(plan.lifetimes, managers)
-        for group, layout in zip(pools.groups, plan.layouts, strict=True):
-            group.layout = layout
-        pools.register()
+    def of(cls, plan: PoolPlan, managers: Managers, values: Values = ()) -> Pools:
+        """Room for what was planned. It has no `regions`: the plan says where temporaries lie."""
+        pools = cls({}, managers)
+        sizes, alignments = plan.sizes, plan.alignments
+        if len(sizes) != len(pools.groups):
+            sizes, alignments = (sum(sizes, ()),), (sum(alignments, ()),)
+        for group, own, aligned in zip(pools.groups, sizes, alignments, strict=False):
+            group.layout = Layout(tuple([value_of(size, values) for size in own]), aligned, ())
+            if own:
+                pools.needed.append(group)
+                group.manager.register(group)
+        pools.needed.sort(key=lambda group: group.manager.number)
         return pools
 
     @property
     def plan(self) -> PoolPlan:
-        return PoolPlan(self.lifetimes, tuple(group.layout for group in self.groups))
+        places, layouts, first = {}, [group.layout for group in self.groups], 0
+        for slots, layout in zip(self.members.values(), layouts, strict=True):
+            for slot, (region, offset) in zip(slots, layout.places, strict=True):
+                places[slot] = Place(first + region, offset)
+            first += len(layout.sizes)
+        sizes, alignments = (x.sizes for x in layouts), (x.alignments for x in layouts)
+        return PoolPlan(self.lifetimes, places, (*sizes,), (*alignments,))
 
     @property
     def pool_bytes(self) -> int:
@@ -90,17 +104,19 @@ class Pools:
             group.manager.register(group)
 
     def holding(self, work: Callable[[T, list[Region]], R], inputs: T) -> R:
-        """Call `work` with the regions of the pools, while the temporaries are bound to them."""
+        """Call `work` with the plan's regions, while the temporaries are bound to them."""
         running = [True]
         pools: list[Region] = []
         try:
-            for group in self._needed:
-                pools += group.borrow(running.__len__, None, True).regions
+            for group in self.needed:
+                pool = group.borrow(running.__len__, None, True)
+                regions = pool.regions[: len(group.layout.sizes)]
+                pools = regions + pools if group is self.groups[0] else pools + regions
             results = work(inputs, pools)
             running.clear()
         except BaseException:  # unlike `finally`, it also covers the line above
             running.clear()
             raise
-        for group in self._needed:
+        for group in self.needed:
             group.manager.wake_a_waiter()
         return results

@@ -19,9 +19,14 @@ class Recordings:
     """With `record`, addresses that come a second time get a recording of the driver's."""
 
     def __init__(
-        self, connection: Connection, submissions: Sequence[slice], *, record: bool
+        self,
+        connection: Connection,
+        submissions: Sequence[slice],
+        ready: dict[Places, Any],
+        *,
+        record: bool,
     ) -> None:
-        self.ready: dict[Places, Any] = {}
+        self.ready = ready
         """The recordings that need only a `replay`, and no submissions of their own."""
         self._connection = connection
         self._submissions = submissions

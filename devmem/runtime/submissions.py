@@ -17,7 +17,7 @@ T = TypeVar("T")
 def submissions_of(steps: Sequence[Step], limits: Limits) -> list[slice]:
     """The dispatches of each submission. Empty if they all may share one with other calls."""
     limit = limits.submission_seconds
-    times = [part.seconds for step in steps for part in step.parts]
+    times = [part.nanoseconds / 1e9 for step in steps for part in step.parts]
     if not limit or sum(times) <= limit / MOST_GATHERED:
         return []
     starts, spent = [0], 0.0

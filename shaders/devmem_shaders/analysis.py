@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from devmem_shaders.cached import cached_property
-from devmem_shaders.intervals import Interval, interval_of, is_exact, within
+from devmem_shaders.intervals import Interval, interval_of, is_exact, point_of, within
 from devmem_shaders.ir import Function, Memory, Node, breaks_out, walk
 from devmem_shaders.sizes import ceil_divide
 from devmem_shaders.types import i32
@@ -58,10 +58,18 @@ class Analysis:
         self._is_exact = cache(is_exact)
 
     def effort(self, box: Box, words: Sequence[int]) -> Effort:
-        anywhere = [(axis[0], axis[-1]) for axis in box]
-        bounds = self._evaluate(self._loop_inputs, anywhere, words)
         work = _total(self._function.body, self._typical(box, words), _statements, 1)
-        return Effort(_iterations(self._function.body, bounds), work)
+        return Effort(self.iterations(box, words), work)
+
+    def iterations(self, box: Box, words: Sequence[int | Interval]) -> int:
+        """An upper bound on the passes through all loops of one invocation."""
+        anywhere = [(axis[0], axis[-1]) for axis in box]
+        return _iterations(self._function.body, self._evaluate(self._loop_inputs, anywhere, words))
+
+    @cached_property
+    def control_words(self) -> set[int]:
+        """The run-time arguments that its loops and branches depend on."""
+        return {node.attr for node in self._control_inputs if node.op == "parameter"}
 
     def operations(self, box: Box, words: Sequence[int]) -> int:
         """An estimate of one invocation's arithmetic on floats, and its products of bytes."""
@@ -104,17 +112,20 @@ class Analysis:
     def certain_accesses(
         self, position: Sequence[int], words: Sequence[int]
     ) -> Iterator[tuple[Memory, int]]:
-        """Elements that the invocation at this position is sure to touch."""
+        """Elements that the invocation at this position is sure to touch. Sizes may vary."""
         unguarded = [
             node for node in self._function.body if node.touches_tensor and not node.has_count
         ]
         inputs = self._inputs_of([node.args[0] for node in unguarded])
-        known = self._evaluate(inputs, [(k, k) for k in position], words)
+        known: dict[Node, int | None] = {}
+        for node in inputs:
+            given = {"position": position, "parameter": words}.get(node.op)
+            args = [] if node.is_data or not self._is_exact(node) else [known[x] for x in node.args]
+            known[node] = point_of(node, args) if given is None else given[node.attr]
         for node in unguarded:
-            low, high = known[node.args[0]]
-            if low == high:
-                yield node.attr, int(low)
-                yield node.attr, int(low) + node.data_type.lanes - 1
+            if (element := known[node.args[0]]) is not None:
+                yield node.attr, element
+                yield node.attr, element + node.data_type.lanes - 1
 
     @cached_property
     def rereads(self) -> bool:
@@ -163,7 +174,7 @@ class Analysis:
         return constants + [node for node in self._nodes if node in needed]
 
     def _evaluate(
-        self, nodes: list[Node], positions: Sequence[Interval], words: Sequence[int]
+        self, nodes: list[Node], positions: Sequence[Interval], words: Sequence[int | Interval]
     ) -> dict[Node, Interval]:
         known: dict[Node, Interval] = {}
         for node in nodes:
@@ -171,7 +182,8 @@ class Analysis:
             if node.op == "position":
                 interval = positions[node.attr]
             elif node.op == "parameter":
-                interval = words[node.attr], words[node.attr]
+                word = words[node.attr]
+                interval = word if isinstance(word, tuple) else (word, word)
             elif node.op == "member":
                 interval = 0, (self._function.group_size or 1) - 1
             elif not node.is_data and self._is_exact(node):

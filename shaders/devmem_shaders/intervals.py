@@ -1,15 +1,25 @@
 """Interval arithmetic on a kernel's integer operations."""
 
+import operator
+from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from typing import Any
 
 import numpy as np
 
 from devmem_shaders.ir import Node
+from devmem_shaders.sizes import larger, smaller, varies
 from devmem_shaders.types import Type
 
 Interval = tuple[Any, Any]
 """The lowest and the highest value: floats, or arrays of them for many boxes at once."""
+_SYMBOLIC: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "min": smaller,
+    "max": larger,
+}
 
 
 def is_exact(node: Node) -> bool:
@@ -56,6 +66,17 @@ def interval_of(node: Node, *args: Interval) -> Interval | None:
         case _, [left, right]:
             return _binary(node, *left, *right)
     return None
+
+
+def point_of(node: Node, args: Sequence[int | None]) -> int | None:
+    """An operation's one value, or None if that is not known. Sums and products stay symbolic."""
+    known = [arg for arg in args if arg is not None]
+    if len(known) < len(node.args) or not (node.type.is_integer or node.type.kind == "b"):
+        return None
+    if node.op in _SYMBOLIC and any(map(varies, known)):
+        return _SYMBOLIC[node.op](*known)
+    low, high = within(node.type, interval_of(node, *[(float(x), float(x)) for x in known]))
+    return int(low) if low == high else None
 
 
 def _binary(node: Node, a: Any, b: Any, c: Any, d: Any) -> Interval | None:

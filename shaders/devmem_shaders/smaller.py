@@ -33,7 +33,7 @@ class SmallerModule(Module):
 
     def iterations(self, box: Box, words: Sequence[int]) -> int:
         """An upper bound on the passes through all loops of one invocation."""
-        passes = 1 + self._one_turn.effort(box, words).iterations
+        passes = 1 + self._one_turn.iterations(box, words)
         return 1 + passes * (self._turns + (1 + self._turns) * self._turn_loops)
 
 

@@ -139,7 +139,14 @@ class Size:
 
     __floor__ = __ceil__ = __trunc__ = __copy__ = __pos__
     __int__, __float__, __round__ = __index__, _pinning(float), _pinning(round)
-    __hash__, __repr__, __format__ = _pinning(hash), _pinning(repr), _pinning(format)
+    __hash__ = _pinning(hash)
+
+    def __format__(self, spec: str = "") -> str:
+        if self.symbols.unshown is None:
+            self.symbols.unshown = dict(self.symbols.conditions)
+        return format(int(self), spec)
+
+    __repr__ = __format__
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return int, (int(self),)

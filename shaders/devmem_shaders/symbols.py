@@ -6,10 +6,12 @@ A size is a polynomial. Its variables are symbols, or quotients, minima and maxi
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
 from math import gcd, inf, prod
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from devmem_shaders import polynomials as p
 from devmem_shaders.polynomials import Polynomial
@@ -21,6 +23,7 @@ _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "max": max,
 }
 _DEEPEST_PROOF = 3
+_TYPICAL, _HIGHEST_TYPICAL = 64, 1 << 14
 
 
 @dataclass
@@ -49,8 +52,12 @@ class Symbols:
         self.recording = True
         self.version = 0
         """It rises when an equality lets one variable be written in terms of others."""
-        self.mismatch: Polynomial = ()
-        """The difference of the latest two sizes that were compared and were not equal."""
+        self.given: list[int] = []
+        """The variables that are symbols."""
+        self.latest: deque[Condition] = deque(maxlen=4)
+        """The latest comparisons that could have ended otherwise. They explain an error."""
+        self.unshown: dict[Condition, str] | None = None
+        """The conditions before a size first became text, as it does in an error's message."""
         self._origin = origin
         self._numbers: dict[tuple[object, ...], int] = {}
         self._floors: dict[Polynomial, int] = {}
@@ -62,7 +69,34 @@ class Symbols:
         """The bounds are taken on trust, and are no conditions."""
         number = len(self.variables)
         self.variables.append(Variable(name, (), example, low, high, frozenset([number])))
+        self.given.append(number)
         return p.variable(number)
+
+    @property
+    def examples(self) -> list[int]:
+        return [self.variables[number].example for number in self.given]
+
+    def with_examples(self, values: Sequence[int]) -> Symbols:
+        """A copy that records again. Its examples should meet the conditions."""
+        other, given = copy(self), dict(zip(self.given, values, strict=True))
+        vars(other).update({k: copy(x) for k, x in vars(self).items() if isinstance(x, Collection)})
+        other.recording, other.variables = True, []
+        for number, x in enumerate(self.variables):
+            a, b = map(other.example, x.args or [(), ()])
+            value = _OPERATIONS[x.op](a, b or x.op == "//") if x.args else given[number]
+            other.variables.append(replace(x, example=int(value)))
+        return other
+
+    def typical(self) -> Callable[[Any], int]:
+        """Gives a size where each symbol is at its highest, or else is not small."""
+        symbols = map(self.variables.__getitem__, self.given)
+        other = self.with_examples(
+            [
+                int(x.high) if x.high <= _HIGHEST_TYPICAL else max(x.example, _TYPICAL)
+                for x in symbols
+            ]
+        )
+        return lambda n: n if type(n) is int else max(other.example(n.polynomial), 0)
 
     def example(self, a: Polynomial) -> int:
         return sum(k * prod(self.variables[x].example for x in monomial) for monomial, k in a)
@@ -81,6 +115,13 @@ class Symbols:
 
         terms = (" * ".join([str(k)] * (k != 1 or not m) + [*map(factor, m)]) for m, k in a)
         return " + ".join(terms).replace("-1 * ", "-").replace("+ -", "- ") or "0"
+
+    def described(self, condition: Condition) -> str:
+        """With no negative term on either side, and with the code that recorded it."""
+        left = tuple(term for term in condition.polynomial if term[1] > 0)
+        right = p.add(left, condition.polynomial, -1)
+        origin = self.conditions.get(condition, "")
+        return f"{self.text(left)} {condition.relation} {self.text(right)}{origin}"
 
     # Arithmetic
 
@@ -194,11 +235,18 @@ class Symbols:
 
     # Conditions
 
+    def mismatch(self) -> Polynomial | None:
+        """After an error, the difference of the sizes that were most likely its cause."""
+        unequal = [x.polynomial for x in self.latest if x.relation == "!="]
+        several = [a for a in unequal if len(self.symbols_of(a)) > 1]
+        return next(reversed(several or unequal), None)
+
     def is_not_negative(self, a: Polynomial) -> bool:
         """For the examples. The answer becomes a condition."""
         answer = self.example(a) >= 0
         holding = a if answer else p.add(p.constant(-1), a, -1)
         if self.recording and not self.never_negative(holding):
+            self.latest.append(Condition(holding, ">="))
             varying, offset = p.split_constant(holding)
             varying, factor = p.split_factor(varying)
             floor = -(offset // factor)
@@ -226,7 +274,7 @@ class Symbols:
             self.conditions.setdefault(Condition(a, "=="), self._origin())
             self._solve(a)
             return True
-        self.mismatch = a
+        self.latest.append(Condition(a, "!="))
         if self.never_negative(a):
             self.is_not_negative(p.add(a, p.constant(-1)))
         elif p.split_constant(a)[1] % p.split_factor(p.split_constant(a)[0])[1] == 0:

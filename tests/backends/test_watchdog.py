@@ -138,7 +138,7 @@ def test_results_are_the_same_to_the_bit(device, monkeypatch):
 def test_submissions_need_no_barrier_between_them(monkeypatch):
     give_speed(monkeypatch, 1e9)
     with simulated_device().reopen(submission_seconds=1e-4) as device:
-        eager = [x.numpy() for x in network(devmem.device("cpu").tensor(IMAGE))]
+        eager = [x.numpy() for x in network(devmem.device("cpu").reopen().tensor(IMAGE))]
         for result, expected in zip(network(device.tensor(IMAGE)), eager, strict=True):
             assert np.array_equal(result.numpy(), expected)
 

@@ -7,9 +7,9 @@ import devmem
 from devmem import ops
 from devmem.errors import InvalidModel
 from devmem.memory.weight_file import WeightFile
-from devmem.runtime.instance import Instance
 from devmem.runtime.packing import move_to_file
-from devmem.runtime.pools import Managers, Pools
+from devmem.runtime.pools import Managers
+from devmem.runtime.program import BuiltProgram
 
 RNG = np.random.default_rng(0)
 WEIGHTS = RNG.standard_normal((8, 256, 256), np.float32) / 16
@@ -25,18 +25,17 @@ def layers(x, relu=ops.relu):
 def test_constants_come_from_a_file_and_count_like_any_others(device):
     program = devmem.compile(layers, X, device=device)
     program(X)
-    executable = program._current.instance.executable
+    (executable,) = program.executables()
     with device.reopen() as own:
         move_to_file(own, executable, known := {})
         assert own.stats().in_use == 0 and own.stats().peak < WEIGHTS.nbytes / 2
         assert len({slot.stored.file for slot in executable.slots("constant")}) == 1 < len(known)
         manager = devmem.MemoryManager(own)
-        instance = Instance(
-            own, executable, {}, Pools.of(executable.plan, Managers(manager, manager))
-        )
+        loaded = BuiltProgram(program.inputs, Managers(manager, manager))
+        loaded.add(executable)
         assert WEIGHTS.nbytes <= own.stats().in_use <= program.memory.constant_bytes + 4096
         expected = layers(X, lambda x: np.maximum(x, 0))
-        np.testing.assert_allclose(instance.call([X]).numpy(), expected, atol=1e-4)
+        np.testing.assert_allclose(loaded(X).numpy(), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("preadv", [True, False])

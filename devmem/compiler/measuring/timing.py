@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from devmem.launch.schedule import Schedule
 from devmem.memory.region import Region
 from devmem.runtime.constants import Store
 from devmem.runtime.executable import Step
-from devmem.runtime.instance import InputData, Instance
+from devmem.runtime.inputs import InputData
+from devmem.runtime.instance import Instance
 from devmem.runtime.pools import Managers, Pools
 from devmem.runtime.submissions import submissions_of
 
@@ -38,19 +40,21 @@ def time_launches(
         return Times({}, 0.0)
     pools = Pools(schedule.lifetimes(), managers)
     instance, launches = instantiate(managers.transitions.device, schedule, store, pools)
-    *each, whole = pools.holding(lambda given, _: _times(instance, given, repeats), inputs)
-    steps = instance.executable.steps
+    *each, whole = pools.holding(partial(_times, instance, repeats), inputs)
+    steps = instance.loaded.executable.steps
     return Times({launches[step]: x for step, x in zip(steps, each, strict=True)}, whole)
 
 
-def _times(instance: Instance, inputs: Sequence[InputData] | None, repeats: int) -> list[float]:
+def _times(
+    instance: Instance, repeats: int, inputs: Sequence[InputData] | None, pools: list[Region]
+) -> list[float]:
     """The seconds of each step, and then of all together."""
-    device, steps, slots = instance.device, instance.executable.steps, instance.executable.inputs
+    device, steps = instance.device, instance.loaded.executable.steps
     connection, owners = device.connection, []
-    given = [device.allocate(x.nbytes, name=x.name) for x in (*instance.owned, *slots)]
+    given = [device.allocate(x.nbytes, name=x.name) for x in instance.loaded.given]
     for region in given:
         region.address()  # which keeps it there
-    dispatches = iter(instance.dispatches(instance.regions(given)))
+    dispatches = iter(instance.dispatches(instance.regions(given, pools)))
     bound = {step: [*islice(dispatches, len(step.parts))] for step in steps}
 
     def record(steps: Sequence[Step]) -> list[Any]:
@@ -71,7 +75,7 @@ def _times(instance: Instance, inputs: Sequence[InputData] | None, repeats: int)
         recordings = [connection.call(record, part) for part in parts]
         best = [math.inf] * len(parts)
         for _ in range(1 + repeats):  # drivers finish building at the first launch
-            _reset(given[len(instance.owned) :], inputs)
+            _reset(given[len(instance.loaded.owned) :], inputs)
             device.synchronize()
             for k, submissions in enumerate(recordings):
                 start = time.perf_counter()

@@ -16,6 +16,7 @@ from devmem.memory.tensor import Tensor
 from devmem.ops.general.elementwise import evaluate
 from devmem.ops.neural.convolution import correlate
 from devmem.ops.neural.normalization import rescale, scale_channels
+from devmem_shaders.sizes import same
 
 _MOST_TERMS = 48
 _MOST_SCALARS = 8
@@ -111,7 +112,7 @@ class _Fuser:
 
     def _producer(self, value: Tensor, result: Tensor) -> Node | None:
         slot = slot_of(value)
-        same_work = value.shape == result.shape and slot.varies == slot_of(result).varies
+        same_work = same(value.shape, result.shape) and slot.varies == slot_of(result).varies
         return self._producers.get(slot) if same_work and self._uses[slot] == 1 else None
 
     def _fits(self, node: Node, expression: Expression) -> bool:

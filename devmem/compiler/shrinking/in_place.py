@@ -2,6 +2,7 @@
 
 from devmem.launch.launch import Launch, lifetimes, with_slots_moved
 from devmem.memory.slot import Slot
+from devmem_shaders.sizes import same
 
 
 def write_in_place(launches: list[Launch]) -> list[Launch]:
@@ -30,4 +31,4 @@ def _same_bytes(launch: Launch, *operands: int) -> bool:
         for k in operands
         for x in [launch.operands[k]]
     )
-    return a == b
+    return same(a, b)

@@ -10,6 +10,7 @@ import numpy as np
 
 from devmem import ops
 from devmem.errors import InvalidModel, ShapeError
+from devmem.launch.layout import broadcast_shapes
 from devmem.memory.tensor import Tensor
 from devmem.onnx.host import MOST_FOLDED
 from devmem.onnx.quantized import Quantized
@@ -19,20 +20,21 @@ from devmem.onnx.rule import (
     Float,
     Int,
     Ints,
-    Known,
     Library,
     OptionalInts,
     Value,
     on_device,
     on_host,
+    one_number,
     require,
     rule,
 )
 from devmem.onnx.rules.elementwise import operands
+from devmem.onnx.sizes import array_of
 from devmem.onnx.tensors import Array, dtype_of
 from devmem.ops.checks import axes_of, axis_of
 from devmem.spec import checked_shape
-from devmem_shaders.sizes import ceil_divide
+from devmem_shaders.sizes import ceil_divide, larger, same, smaller, varies
 
 _LONGEST_RANGE = 1 << 24
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
@@ -40,7 +42,7 @@ _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 
 def reshaped(x: Value, shape: Sequence[int]) -> Value:
-    if isinstance(x, np.ndarray) and x.size <= MOST_FOLDED:
+    if isinstance(x, np.ndarray) and x.size <= MOST_FOLDED and not any(map(varies, shape)):
         return x.reshape(shape).copy()  # a read-only view would count as a new weight on each trace
     if isinstance(x, Quantized) and x.varies_only_along(None):
         return replace(x, data=x.data.reshape(tuple(shape)))
@@ -67,13 +69,13 @@ def dropout(
 
 
 @rule("Shape")
-def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Array:
-    return np.array(x.shape[start:end], np.int64)
+def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return array_of(x.shape[start:end], [len(x.shape[start:end])])
 
 
 @rule("Size")
-def size_of(x: Value) -> Array:
-    return np.array(prod(x.shape), np.int64)
+def size_of(x: Value) -> Value:
+    return array_of([prod(x.shape)], ())
 
 
 @rule("ConstantOfShape")
@@ -85,11 +87,13 @@ def constant_of_shape(shape: Ints, *, value: Array | None = None, lib: Library) 
 
 
 @rule("Range")
-def arange(start: Known, limit: Float, delta: Float, *, stash_type: int = 1) -> Array:
+def arange(start: Value, limit: Float, delta: Float, *, stash_type: int = 1) -> Value:
     """`stash_type` asks for at least f32 while counting; f64 is used."""
-    if start.size != 1 or not delta:
-        raise ShapeError(f"A range needs one start and a step, not {start} and {delta}.")
-    first, whole = start.item(), start.dtype.kind != "f"
+    first, whole = one_number(start), start.dtype.kind != "f"
+    if not delta:
+        raise ShapeError(f"A range needs a step, not {delta}.")
+    if any(map(varies, (first, limit, delta))):
+        return ops.arange(first, limit, delta, start.dtype)
     count = -((first - limit) // delta) if whole else (limit - first) / delta
     if not count <= _LONGEST_RANGE:
         raise ShapeError(f"A range has at most {_LONGEST_RANGE:,} values, not {count}.")
@@ -98,9 +102,16 @@ def arange(start: Known, limit: Float, delta: Float, *, stash_type: int = 1) -> 
 
 @rule("Reshape")
 def reshape(x: Value, shape: Ints, *, allowzero: int = 0) -> Value:
-    if not allowzero and 0 in shape[len(x.shape) :]:
-        raise ShapeError(f"Cannot reshape {x.shape} into {shape}.")
-    return reshaped(x, [x.shape[k] if n == 0 and not allowzero else n for k, n in enumerate(shape)])
+    """A zero stands for the extent that x has there."""
+    extents = [*shape]
+    for k, n in enumerate(shape):
+        if n < 0:
+            extents[k] = int(n)
+        elif not (allowzero or (k < len(x.shape) and same(n, x.shape[k])) or n):
+            if k >= len(x.shape):
+                raise ShapeError(f"Cannot reshape {x.shape} into {shape}.")
+            extents[k] = x.shape[k]
+    return reshaped(x, extents)
 
 
 @rule("Flatten")
@@ -110,8 +121,8 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 
 @rule("Squeeze")
 def squeeze(x: Value, axes: OptionalInts = None) -> Value:
-    ones = [k for k, extent in enumerate(x.shape) if extent == 1]
-    dropped = ones if axes is None else axes_of("Squeeze", axes, len(x.shape))
+    ones = (k for k, extent in enumerate(x.shape) if extent == 1)
+    dropped = [*ones] if axes is None else axes_of("Squeeze", axes, len(x.shape))
     return reshaped(x, [extent for k, extent in enumerate(x.shape) if k not in dropped])
 
 
@@ -134,9 +145,7 @@ def transpose(x: Value, *, perm: Sequence[int] | None = None, lib: Library = DEV
 
 @rule("Expand")
 def expand(x: Data, shape: Ints, *, lib: Library) -> Tensor:
-    wanted = (1,) * (x.ndim - len(shape)) + checked_shape(shape)
-    present = (1,) * (len(wanted) - x.ndim) + x.shape
-    return lib.broadcast_to(x, [m if n == 1 else n for n, m in zip(wanted, present, strict=True)])
+    return lib.broadcast_to(x, broadcast_shapes(x.shape, checked_shape(shape)))
 
 
 @rule("Tile")
@@ -164,7 +173,7 @@ def split(
         if num_outputs not in (0, count):
             raise InvalidModel(f"num_outputs is {num_outputs}, but it has {count} outputs.")
         split = [ceil_divide(extent, count)] * count
-    elif len(split) != count or sum(split) != extent or min(split) < 0:
+    elif len(split) != count or sum(split) != extent or any(n < 0 for n in split):
         raise ShapeError(f"Cannot split an extent of {extent} into {split}.")
     return lib.split(x, list(accumulate(split[:-1])), axis)
 
@@ -180,7 +189,11 @@ def slice_of(
     key = [slice(None)] * x.ndim
     for axis, start, end, step in zip(chosen, starts, ends, steps, strict=True):
         # Going backwards from before the axis, ONNX starts at 0 where Python takes nothing.
-        key[axis] = slice(max(start, -x.shape[axis]), None if end in _OPEN_ENDS else end, step)
+        key[axis] = slice(
+            larger(start, -x.shape[axis]) if step < 0 else start,
+            None if not varies(end) and end in _OPEN_ENDS else end,
+            step,
+        )
     return x[tuple(key)]
 
 
@@ -191,12 +204,18 @@ def pad(
     chosen = [axis_of("Pad", k, x.ndim) for k in (range(x.ndim) if axes is None else axes)]
     if len(pads) != 2 * len(chosen):
         raise ShapeError(f"{len(chosen)} axes need {2 * len(chosen)} pads, not {len(pads)}.")
-    widths = np.zeros((x.ndim, 2), int)
-    widths[chosen] = np.reshape(pads, (2, -1)).T
-    if mode == "constant" and (np.add(x.shape, widths.clip(None, 0).sum(axis=1)) < 0).any():
+    given = dict(zip(chosen, zip(pads, pads[len(chosen) :], strict=False), strict=True))
+    widths = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
+    crops = [(smaller(before, 0), smaller(after, 0)) for before, after in widths]
+    if mode == "constant" and any(
+        n + sum(crop) < 0 for n, crop in zip(x.shape, crops, strict=True)
+    ):
         # It crops so much that some of the padding goes too.
-        x, widths = ops.pad(x, widths.clip(0).tolist(), mode, value), widths.clip(None, 0)
-    return ops.pad(x, widths.tolist(), mode, value)
+        x, widths = (
+            ops.pad(x, [(larger(a, 0), larger(b, 0)) for a, b in widths], mode, value),
+            crops,
+        )
+    return ops.pad(x, widths, mode, value)
 
 
 @rule("CenterCropPad")
@@ -247,7 +266,7 @@ def _is_depth_first(mode: str) -> bool:
 
 def _diagonals(rows: int, columns: int) -> Tensor:
     """Column minus row."""
-    return on_device(np.arange(columns)) - on_device(np.arange(rows).reshape(rows, 1))
+    return ops.arange(columns) - ops.arange(rows).reshape(rows, 1)
 
 
 @rule("Trilu")
@@ -265,13 +284,14 @@ def eye(x: Value, *, dtype: int = 0, k: int = 0) -> Tensor:
 def matches(indices: Tensor, depth: int, axis: int) -> Tensor:
     """Whether each position along `axis` is the index, of which that axis holds one."""
     checked_shape((indices.size, depth))
-    positions = np.arange(depth).reshape(depth, *[1] * (indices.ndim - 1 - axis % indices.ndim))
+    positions = ops.arange(depth).reshape(depth, *[1] * (indices.ndim - 1 - axis % indices.ndim))
     return ops.equal(indices, positions)
 
 
 @rule("OneHot")
 def one_hot(indices: Data, depth: Int, values: Data, *, axis: int = -1) -> Tensor:
     whole = ops.cast(on_device(unsqueeze(indices, [axis])), "int64")
+    depth = depth if varies(depth) else int(depth)
     if indices.dtype.kind != "u":
-        whole = ops.where(whole < 0, whole + int(depth), whole)
-    return ops.where(matches(whole, int(depth), axis), values[1], values[0])
+        whole = ops.where(whole < 0, whole + depth, whole)
+    return ops.where(matches(whole, depth, axis), values[1], values[0])

@@ -14,7 +14,7 @@ from devmem_shaders.control import loop, when
 from devmem_shaders.ir import Function, Node
 from devmem_shaders.lowering.rewriter import Rewriter
 from devmem_shaders.math import maximum, minimum
-from devmem_shaders.sizes import ceil_divide
+from devmem_shaders.sizes import ceil_divide, larger, smaller
 from devmem_shaders.targets import Target
 from devmem_shaders.types import i32, u32
 from devmem_shaders.values import Value, constant, emit, select, variable
@@ -48,19 +48,17 @@ class GridMapping:
         smaller.group_size, smaller.turns = size, 1 if self.explicit else self.group_size // size
         return smaller
 
-    def groups(self, box: Sequence[range], statements: int) -> int:
-        """How many workgroups cover the box, when a position takes so many statements."""
-        positions = prod(map(len, box))
+    def groups(self, positions: int, statements: int) -> int:
+        """How many workgroups cover so many positions, which take so many statements in all."""
         if not self.serial:
             return ceil_divide(positions, 1 if self.explicit else self.group_size * self.turns)
-        worthwhile = positions * statements // _STATEMENTS_WORTH_A_GROUP
-        wanted = max(1, min(worthwhile, self._target.units * _GROUPS_PER_CORE))
-        share = ceil_divide(positions, wanted)
-        return ceil_divide(positions, share)
+        worthwhile = statements // _STATEMENTS_WORTH_A_GROUP
+        wanted = larger(1, smaller(worthwhile, self._target.units * _GROUPS_PER_CORE))
+        return ceil_divide(positions, larger(ceil_divide(positions, wanted), 1))
 
-    def box_words(self, box: Sequence[range], groups: int) -> list[int]:
-        words = [axis.start for axis in box] + [len(axis) for axis in box]
-        return [*words, ceil_divide(prod(map(len, box)), groups)] if self.serial else words
+    def box_words(self, starts: Sequence[int], extents: Sequence[int], groups: int) -> list[int]:
+        words = [*starts, *extents]
+        return [*words, ceil_divide(prod(extents), larger(groups, 1))] if self.serial else words
 
 
 class MapGrid(Rewriter):

@@ -44,8 +44,8 @@ class _Stepper:
         call = _step.bind([kl.fixed(_Row()), kl.fixed(_Row()), 0])
         module = Module(_step.trace(call, 1, None, device.target), device.target)
         (self._kernel,) = bare.driver.build([module])
-        self._groups = module.grid.groups([range(_COUNT)], statements=10)
-        self._box_words = module.grid.box_words([range(_COUNT)], self._groups)
+        self._groups = module.grid.groups(_COUNT, statements=10 * _COUNT)
+        self._box_words = module.grid.box_words([0], [_COUNT], self._groups)
 
     def dispatch(self, out: Binding, x: Binding, addend: int, barrier: bool) -> Dispatch:
         words = [addend, 0, 0, *self._box_words]  # the zeros say where each operand starts

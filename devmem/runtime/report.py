@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import TYPE_CHECKING
+from itertools import accumulate, chain
+from typing import TYPE_CHECKING, Any
 
-from devmem.launch.schedule import Schedule
-from devmem.memory.map import MemoryMap
-from devmem.memory.planning import Buffer
+from devmem.memory.slot import Slot
+from devmem.runtime.arithmetic import Values, value_of
 from devmem.runtime.constants import packing_bytes
-from devmem.runtime.pools import Pools
-from devmem.runtime.trees import tensors_in
+from devmem.runtime.executable import PoolPlan
 
 if TYPE_CHECKING:
     from devmem.memory.device import Device
+    from devmem.memory.map import MemoryMap
 
 
 @dataclass(frozen=True)
@@ -49,36 +49,44 @@ class MemoryReport:
         return "\n".join(f"{label:<18}{nbytes:>16,} bytes" for label, nbytes in figures.items())
 
 
-def memory_report(device: Device, schedule: Schedule, pools: Pools) -> MemoryReport:
+def memory_report(
+    device: Device, work: Any, plan: PoolPlan, results: Sequence[Slot], values: Values = ()
+) -> MemoryReport:
+    """`work` is an executable, or the schedule that will become one."""
     padded, staging = device.allocator.padded, device.limits.staging
-    pool = pools.pool_bytes
-    constants = sum(padded(slot.nbytes) for slot in schedule.slots("constant"))
-    inputs = sum(padded(slot.nbytes) for slot in schedule.inputs)
-    results = sum(padded(tensor.nbytes) for tensor in tensors_in(schedule.results))
-    if flags := schedule.slots("flag"):
-        results += padded(sum(slot.nbytes for slot in flags))
-    packing = packing_bytes(device, schedule.slots("constant"), schedule.preparation)
+
+    def total(slots: Sequence[Slot]) -> int:
+        return sum(padded(value_of(slot.nbytes, values)) for slot in slots)
+
+    pool = sum(value_of(size, values) for size in chain(*plan.sizes))
+    constants, inputs = total(work.slots("constant")), total(work.inputs)
+    outputs = total([slot for slot in results if slot.role != "input"])
+    if flags := work.slots("flag"):
+        outputs += padded(sum(slot.nbytes for slot in flags))
+    packing = packing_bytes(device, work.slots("constant"), work.preparation)
     standing = constants + inputs + staging
     return MemoryReport(
         pool_bytes=pool,
-        unshared_bytes=schedule.unshared_bytes,
+        unshared_bytes=value_of(work.unshared_bytes, values),
         constant_bytes=constants,
-        io_bytes=inputs + results,
+        io_bytes=inputs + outputs,
         staging_bytes=staging,
-        total_bytes=standing + pool + results,
-        first_run_bytes=standing + max(pool + results, packing),
+        total_bytes=standing + pool + outputs,
+        first_run_bytes=standing + max(pool + outputs, packing),
     )
 
 
-def memory_map(pools: Pools, labels: list[str], title: str) -> MemoryMap:
+def memory_map(
+    device: Device, plan: PoolPlan, labels: list[str], title: str, values: Values = ()
+) -> MemoryMap:
     """Each launch is one step. A pool's regions are stacked on one axis."""
-    steps, buffers, base = pools.lifetimes, [], 0
-    for group, slots in pools.members.items():
-        layout = group.layout
-        *starts, base = accumulate(layout.sizes, initial=base)
-        for slot, planned, (region, at) in zip(slots, layout.buffers, layout.places, strict=True):
-            life, offset = steps[slot], starts[region] + at
-            buffers.append(
-                Buffer(life.start, life.stop, planned.size, name=slot.name, offset=offset)
-            )
+    from devmem.memory.map import MemoryMap
+    from devmem.memory.planning import Buffer
+
+    starts = [*accumulate((value_of(size, values) for size in chain(*plan.sizes)), initial=0)]
+    buffers = []
+    for slot, (region, at) in plan.places.items():
+        life, offset = plan.lifetimes[slot], starts[region] + value_of(at, values)
+        size = device.allocator.padded(value_of(slot.nbytes, values))
+        buffers.append(Buffer(life.start, life.stop, size, name=slot.name, offset=offset))
     return MemoryMap(buffers, title=title, steps=labels)

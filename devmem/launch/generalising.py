@@ -1,0 +1,66 @@
+"""Chooses which extents of a call's inputs become symbols."""
+
+from collections.abc import Mapping, Sequence
+from math import inf
+from typing import Any, NamedTuple
+
+from devmem.runtime.arithmetic import Computed
+from devmem.runtime.inputs import Signatures
+from devmem_shaders.symbolic import size_of
+from devmem_shaders.symbols import Symbols
+
+Axis = tuple[int, int]
+"""The number of an input, and one of its axes."""
+Bounds = Mapping[Axis, tuple[int, float]]
+"""The lowest and the highest extent of each axis that may vary."""
+UNBOUNDED = 0, inf
+
+
+class Generalised(NamedTuple):
+    symbols: Symbols
+    signatures: Signatures
+    """With a `Size` for each symbol."""
+    template: Signatures
+    """The same, as an executable has them."""
+
+
+def generalised(
+    signatures: Signatures, bounds: Bounds, symbols: Symbols, names: Sequence[str] = ()
+) -> Generalised:
+    """Extents of 0 and 1 stay plain: one row deserves other kernels than many do."""
+    shapes: list[list[Any]] = [[*shape] for shape, _, _ in signatures]
+    template: list[list[Any]] = [[*shape] for shape in shapes]
+    for (number, axis), (low, high) in sorted(bounds.items()):
+        if (extent := shapes[number][axis]) >= 2:
+            template[number][axis] = Computed(len(symbols.given))
+            name = f"{names[number] if names else f'input {number}'}.shape[{axis}]"
+            size = shapes[number][axis] = size_of(symbols, symbols.symbol(name, extent))
+            _ = size >= max(low, 2), high == inf or size <= high  # which records both
+    return Generalised(
+        symbols, _with_shapes(signatures, shapes), _with_shapes(signatures, template)
+    )
+
+
+def _with_shapes(signatures: Signatures, shapes: list[list[int]]) -> Signatures:
+    pairs = zip(shapes, signatures, strict=True)
+    return tuple((tuple(shape), dtype, aligned) for shape, (_, dtype, aligned) in pairs)
+
+
+class History:
+    """The axes whose extents have differed between calls."""
+
+    def __init__(self) -> None:
+        self._first: Signatures | None = None
+        self._varied: dict[Axis, tuple[int, float]] = {}
+
+    def note(self, signatures: Signatures) -> None:
+        """A call with these has succeeded."""
+        self._varied = self.varying(signatures)
+        self._first = self._first or signatures
+
+    def varying(self, signatures: Signatures) -> dict[Axis, tuple[int, float]]:
+        varied = dict(self._varied)
+        for number, (old, new) in enumerate(zip(self._first or (), signatures, strict=False)):
+            pairs = enumerate(zip(old[0], new[0], strict=True))
+            varied |= {(number, axis): UNBOUNDED for axis, (a, b) in pairs if a != b}
+        return varied

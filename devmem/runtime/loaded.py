@@ -1,0 +1,99 @@
+"""An executable on a device, with its kernels loaded and its constants in place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from devmem.memory.lease import Lease
+from devmem.memory.region import Region
+from devmem.memory.slot import Slot
+from devmem.runtime.arithmetic import Evaluator, first_unmet
+from devmem.runtime.constants import Store, prepare
+from devmem.runtime.dispatches import run_now
+from devmem.runtime.executable import Executable, Result, Step
+from devmem.runtime.instance import Instance
+from devmem.runtime.kernels import load
+from devmem.runtime.matching import Pattern
+from devmem.runtime.pools import Managers, Pools
+from devmem.runtime.table import Table
+from devmem.runtime.trees import map_tensors
+from devmem_shaders.cached import cached_property
+
+if TYPE_CHECKING:
+    from devmem.memory.device import Device
+
+Guard = Callable[[Step, Mapping[Slot, Region]], None]
+"""Checks a step's accesses, and then runs it."""
+
+
+class LoadedExecutable:
+    """What the instances for all its sizes share."""
+
+    def __init__(
+        self,
+        device: Device,
+        executable: Executable,
+        store: Store,
+        managers: Managers | None = None,
+        guard: Guard | None = None,
+    ) -> None:
+        """An executable with a plan needs `managers`."""
+        self.device, self.executable, self.guard = device, executable, guard
+        self._managers = managers
+        self.pattern = Pattern(executable.signatures)
+        self._evaluate = Evaluator(executable.arithmetic)
+        self.kernels = load(device, (step.kernel for step in executable.steps))
+        self.results: list[Result] = []
+        map_tensors(self.results.append, executable.results)
+        self.flags = executable.slots("flag")
+        self.checks = [slot.check for slot in self.flags if slot.check]
+        self.owned = [x.slot for x in self.results if x.slot.role != "input"]
+        """The slots that each run allocates. The flags come last."""
+        self.owned += [] if executable.plan else executable.slots("temporary")
+        self.owned += filter(None, [executable.flags])
+        self.given = {slot: k for k, slot in enumerate((*self.owned, *executable.inputs))}
+        """The slots whose memory each run is given, and their order."""
+        self.synchronous = device.connection.call(self._new_stand_in) is not None
+        """Whether a run has finished when the driver's call returns."""
+        written = {slot for step in executable.steps for slot in step.written}
+        self.changed = [k for k, slot in enumerate(executable.inputs) if slot in written]
+        # An array may be a view of a tensor that the run writes, and guards follow only copies.
+        self.stand_ins = {} if self.changed or guard else self._make_stand_ins()
+        self.constants = prepare(device, executable, store, guard or partial(run_now, device))
+        for region in self.constants.values():
+            region.address()  # which keeps it there
+
+    @property
+    def executables(self) -> list[Executable]:
+        return [self.executable]
+
+    def instance(self, symbols: Sequence[int] = ()) -> Instance | None:
+        """None if the executable does not serve these sizes."""
+        arithmetic, plan = self.executable.arithmetic, self.executable.plan
+        values = self._evaluate(symbols)
+        if values is None or first_unmet(arithmetic.conditions + arithmetic.limits, values):
+            return None
+        pools = Pools.of(plan, self._managers, values) if plan and self._managers else None
+        return Instance(self, pools, values)
+
+    def refusal(self, symbols: Sequence[int]) -> str:
+        """The requirement that these sizes fail."""
+        arithmetic, values = self.executable.arithmetic, self._evaluate(symbols)
+        requirements = arithmetic.conditions + arithmetic.limits
+        return (values is not None and first_unmet(requirements, values)) or "no divisor is 0"
+
+    @cached_property
+    def table(self) -> Table | None:
+        """The caller holds the connection's lock."""
+        return Table.of(self)
+
+    def _new_stand_in(self) -> Any:
+        return self.device.connection.driver.stand_in()
+
+    def _make_stand_ins(self) -> dict[int, Lease]:
+        """For the inputs, by their number among what a run is given."""
+        call, nbytes = self.device.connection.call, self.device.limits.max_allocation
+        inputs = self.executable.inputs if self.synchronous else []
+        return {self.given[x]: Lease.of_foreign(call(self._new_stand_in), nbytes) for x in inputs}

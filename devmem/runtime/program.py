@@ -1,0 +1,146 @@
+"""A program as far as it is built: it picks an executable for each call's shapes, and runs it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from devmem.errors import DtypeError, InvalidArgument, InvalidState, ShapeError
+from devmem.lru import Lru
+from devmem.memory.context import active
+from devmem.runtime.constants import Store
+from devmem.runtime.executable import Executable
+from devmem.runtime.inputs import InputData, Signatures, gather
+from devmem.runtime.loaded import LoadedExecutable
+from devmem.runtime.pools import Managers
+from devmem.runtime.report import MemoryReport
+from devmem.runtime.variants import Runnable, Variants, call
+from devmem.spec import Spec
+
+if TYPE_CHECKING:
+    from devmem.memory.map import MemoryMap
+
+_MOST_CONFIGURATIONS = 16
+_MOST_VARIANTS = 32
+
+
+class Configuration:
+    """A program for one set of input shapes."""
+
+    def __init__(self, signatures: Signatures, instance: Runnable | None) -> None:
+        self.signatures = signatures
+        self.instance = instance
+        """Only a subclass may lack one, until its first run."""
+
+    def built(self) -> Runnable:
+        assert self.instance is not None
+        return self.instance
+
+    @property
+    def memory(self) -> MemoryReport:
+        return self.built().memory
+
+    def memory_map(self, title: str) -> MemoryMap:
+        return self.built().memory_map(title)
+
+
+class BuiltProgram:
+    """Call it with arrays or tensors. All shapes share its weights and its pool."""
+
+    def __init__(self, inputs: Mapping[str, Spec], managers: Managers) -> None:
+        self.manager = managers.transitions
+        self.device = self.manager.device
+        self.inputs = dict(inputs)
+        """The name of each input, and the example or the ranges that it was compiled for."""
+        self.variants = Variants(_MOST_VARIANTS)
+        self._managers = managers
+        self._store: Store = weakref.WeakValueDictionary()
+        self._configurations: Lru[Configuration] = Lru(_MOST_CONFIGURATIONS)
+        self._current: Configuration | None = None
+
+    def add(self, executable: Executable) -> None:
+        """Load an executable of this function, and keep it."""
+        loaded = LoadedExecutable(self.device, executable, self._store, self._managers)
+        self.variants.add(loaded, kept=True)
+
+    def executables(self) -> list[Executable]:
+        return [executable for variant in self.variants for executable in variant.executables]
+
+    @property
+    def memory(self) -> MemoryReport:
+        """For the shapes of the latest call, or of the examples. Knowing it allocates nothing."""
+        return self._latest().memory
+
+    def memory_map(self, title: str | None = None) -> MemoryMap:
+        """Where and when each temporary lies in the pool, for the same shapes as `memory`."""
+        return self._latest().memory_map(title or f"Pool on {self.device.id}")
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        if named or len(inputs) != len(self.inputs):
+            inputs = self._arrange(inputs, named)
+        if active():
+            return self._inline(inputs)
+        signatures, sources = gather(self.device, inputs)
+        known = self._configurations.entry(*signatures)
+        found = known[0] if known else self.configuration(signatures)
+        if (instance := found.instance) is None:
+            results = self._first_run(found, sources)
+        elif instance.pooled:
+            results = instance.pooled.holding(instance.run, sources)
+        else:
+            results = instance.run(sources)
+        self._current = found
+        return results
+
+    def configuration(self, signatures: Signatures) -> Configuration:
+        known = self._configurations.entry(*signatures)
+        if not known:
+            self._check(signatures)
+            known.append(self._existing(signatures) or self._configure(signatures))
+        return known[0]
+
+    def _existing(self, signatures: Signatures) -> Configuration | None:
+        instance = self.variants.find(signatures)
+        return Configuration(signatures, instance) if instance else None
+
+    def _configure(self, signatures: Signatures) -> Configuration:
+        """For shapes that no executable serves."""
+        raise ShapeError(
+            f"The program was not built for {self._described(signatures)}: "
+            f"{self.variants.refusal(signatures)}. Build it with ranges that cover these shapes."
+        )
+
+    def _first_run(self, found: Configuration, sources: list[InputData]) -> Any:
+        return call(found.built(), sources)
+
+    def _inline(self, inputs: Sequence[Any]) -> Any:
+        raise InvalidState("A program that is already built cannot become part of another.")
+
+    def _latest(self) -> Configuration:
+        return self._current or self.configuration(signatures_of(self.inputs.values()))
+
+    def _described(self, signatures: Signatures) -> str:
+        shapes = [f"{name} {x[0]}" for name, x in zip(self.inputs, signatures, strict=True)]
+        return ", ".join(shapes[:4] + ["..."] * (len(shapes) > 4))
+
+    def _arrange(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        names = list(self.inputs)
+        if len(inputs) > len(names) or named.keys() != set(names[len(inputs) :]):
+            raise InvalidArgument(
+                f"The program takes {len(names)} inputs ({', '.join(names)}), but got "
+                f"{len(inputs)} by position and {sorted(named) or 'none'} by name."
+            )
+        return (*inputs, *(named[name] for name in names[len(inputs) :]))
+
+    def _check(self, signatures: Signatures) -> None:
+        for (name, example), (shape, dtype, _) in zip(self.inputs.items(), signatures, strict=True):
+            if dtype != example.dtype:
+                raise DtypeError(f"Input {name} must be {example.dtype}, not {dtype}.")
+            if len(shape) != len(example.shape):
+                raise ShapeError(f"Input {name} needs the rank of {example.shape}, not {shape}.")
+
+
+def signatures_of(examples: Any) -> Signatures:
+    """Inputs are taken to be aligned, as all are but views at odd offsets of a region."""
+    return tuple((x.shape, x.dtype, True) for x in examples)
