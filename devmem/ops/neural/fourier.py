@@ -41,7 +41,7 @@ from devmem_shaders.kernels import fourier as kernels
 from devmem_shaders.sizes import same, smaller, varies
 
 _F32 = np.dtype("float32")
-_MOST_ENTRIES = 300_000
+_MOST_ENTRIES = 170_000
 """Of the matrix of a whole transform. Up to here, the passes between products cost more."""
 _LARGEST_FACTOR = 32
 _LONGEST_LEAF = 64

@@ -42,7 +42,15 @@ from devmem.ops.checks import (
 from devmem.ops.general.indexing import gather_elements
 from devmem.ops.neural.linear import matrix_product
 from devmem_shaders.kernels import recurrent as kernels
-from devmem_shaders.kernels.recurrent import ACTIVATIONS, LENGTH, Activation, Cell, Team
+from devmem_shaders.kernels.recurrent import (
+    ACTIVATIONS,
+    HIDDEN,
+    INITIAL,
+    LENGTH,
+    Activation,
+    Cell,
+    Team,
+)
 from devmem_shaders.sizes import (
     capped,
     ceil_divide,
@@ -59,7 +67,9 @@ Activations: TypeAlias = Sequence[str | Sequence[Any]] | None
 _GATES = {"rnn": 1, "gru": 3, "lstm": 4}
 _DEFAULTS = {"rnn": ("tanh",), "gru": ("sigmoid", "tanh"), "lstm": ("sigmoid", "tanh", "tanh")}
 _FORWARD = {"forward": 1, "reverse": 0, "bidirectional": 1}
-_MOST_ROWS = 4
+_MOST_ROWS = 6
+_SHARE_BYTES = 256 << 10
+"""The weights that are worth a thread of their own."""
 _PRODUCTS_IN_A_WORKGROUP = 1 << 30
 """A watchdog cannot cut a workgroup's work, so longer sequences take several launches."""
 _LONGEST = 1 << 24
@@ -228,21 +238,24 @@ def recurrent(
         return permuted(state, (1, 0, 2)) if batch_first else state
 
     starts = [None if each is None else batch_swapped(each) for each in initial]
-    state = empty((directions, batch, 3, units), "float32")
+    state = empty((directions, batch, 4, units), "float32")
     _start(state, starts, None if lengths is None else _limited(lengths, steps, cell.kind))
     if lengths is not None and steps > _LONGEST:
         raise LimitExceeded(f"{cell.kind}: with lengths, there are at most {_LONGEST:,} steps.")
     # Exporters join the directions of a sequence next, which this order makes a view.
     order = (2, 0, 1, 3) if batch_first else (0, 2, 1, 3)
     y = empty((steps, directions, batch, units), x.dtype, order)
-    team = _team(cell, packed, batch, units)
+    team = _team(cell, packed, steps, batch, units)
+    if team.share:
+        assign(picked(state, 2, INITIAL), picked(state, 2, HIDDEN))
+    shares = ceil_divide(packed.shape[1], team.share) if team.share else 1
     spans = _spans(steps, _steps_in_a_launch(team, packed, gates))
     for part in [range(directions)] if len(set(activations)) == 1 else [range(1), range(1, 2)]:
         operands = zip((y, state, gates, packed), (1, 0, 2, 0), strict=True)
         views = [kl.shaped(narrowed(each, axis, part)) for each, axis in operands]
         options = cell, activations[part[0]], team, forward - part[0], lengths is not None
         for span in spans:
-            grid = len(part), ceil_divide(batch, team.rows)
+            grid = len(part), ceil_divide(batch, team.rows), shares
             launch(kernels.recur, grid, *views, *options, *span, group=team.members)
     results = [permuted(y, (2, 0, 1, 3)) if batch_first else y]
     for row in range(len(initial)):
@@ -300,14 +313,19 @@ def _limited(lengths: Tensor, steps: int, name: str) -> Tensor:
     return out
 
 
-def _team(cell: Cell, packed: Tensor, batch: int, units: int) -> Team:
-    machine, (_, blocks, _, gates, lanes) = target(), packed.shape
+def _team(cell: Cell, packed: Tensor, steps: int, batch: int, units: int) -> Team:
+    machine, (directions, blocks, _, gates, lanes) = target(), packed.shape
     unrolled = math.gcd(units, 4)
     if machine.serial:
         most = min(_MOST_ROWS, (machine.registers - 4) // gates)
-        # One sequence is the usual case, and worth a build that has no idle rows.
-        rows = 1 if batch < 2 else most if varies(batch) else even_share(batch, most)
-        return Team(rows, None, unrolled if rows == 1 else 1)
+        shares = 1 if cell.resets_first else packed.nbytes // directions // _SHARE_BYTES
+        share = ceil_divide(blocks, shares) if shares > 1 and steps < 2 else None
+        if batch < 2:  # the usual case, and worth a build that has no idle rows
+            return Team(1, None, unrolled, share)
+        if varies(batch):
+            return Team(min(most, 4), None, 1, share)
+        busy = most if share else ceil_divide(batch * directions, machine.units)
+        return Team(even_share(batch, min(most, busy)), None, 1, share)
     if 8 * blocks * lanes > machine.group_memory:
         raise LimitExceeded(
             f"{cell.kind}: the workgroup memory of {packed.device.id} holds "

@@ -2,10 +2,10 @@
 
     gates    (steps, batch, directions, gates, units): the inputs' share of each gate
     packed   (directions, blocks, units + 2, gates, lanes): the weights, the bias, the peepholes
-    state    (directions, batch, 3, units): see `HIDDEN`, `MEMORY` and `LENGTH`
+    state    (directions, batch, 4, units): see `HIDDEN` and the rows after it
     y        (steps, directions, batch, units)
 
-A block is one vector of units. Its part of `state` is only ever touched by one invocation.
+A block is one vector of units. Its part of `state` is only ever written by one invocation.
 """
 
 import math
@@ -17,8 +17,11 @@ from devmem_shaders.kernels.extents import extents, remaining
 from devmem_shaders.kernels.flags import flag_bad_index
 from devmem_shaders.kernels.functions import FUNCTIONS
 
-HIDDEN, MEMORY, LENGTH = range(3)
-"""The rows of a state. A GRU keeps its update gate in `MEMORY`, and `LENGTH` is one number."""
+HIDDEN, MEMORY, LENGTH, INITIAL = range(4)
+"""The rows of a state. A GRU keeps its update gate in `MEMORY`, and `LENGTH` is one number.
+
+Positions that share a step's blocks read `INITIAL`, since the others overwrite `HIDDEN`.
+"""
 ACTIVATIONS: dict[str, tuple[Callable[..., kl.Value], tuple[float, ...]]] = {
     **{name: (FUNCTIONS[name], ()) for name in ("relu", "tanh", "sigmoid", "softsign", "softplus")},
     "affine": (kl.fma, (1.0, 0.0)),
@@ -59,6 +62,8 @@ class Team(NamedTuple):
     members: int | None
     unrolled: int
     """Terms in one pass through a sum's loop. They divide the units."""
+    share: int | None = None
+    """Its blocks, if there is only one step, so that no position waits for another."""
 
 
 @kl.Kernel
@@ -156,7 +161,7 @@ def recur(
     stop: kl.Int,
 ) -> None:
     """Steps `start` to `stop`. The first `forward` directions go forward, and the others back."""
-    direction, tile = kl.position()
+    direction, tile, part = kl.position()
     _, blocks, _, gate_count, lanes = extents(packed)
     length, batch, units = gates.shape[0], gates.shape[1], extents(state)[-1]
     sequences = [tile * team.rows + row for row in range(team.rows)]
@@ -164,8 +169,10 @@ def recur(
     # Each step reads one half, and writes the other.
     shared = array(kl.f32, 2, team.rows, blocks * lanes)
 
-    def own_blocks() -> Iterator[kl.Value]:
-        for block in kl.loop(kl.member() if team.members else 0, blocks, team.members or 1):  # noqa: UP028
+    def own_blocks(share: int | None = None) -> Iterator[kl.Value]:
+        first = part * share if share else kl.member() if team.members else 0
+        end = kl.minimum(part * share + share, blocks) if share else blocks
+        for block in kl.loop(first, end, team.members or 1):  # noqa: UP028
             yield block
         if team.members:
             kl.barrier()
@@ -241,12 +248,13 @@ def recur(
     for block in own_blocks():
         for row, sequence in enumerate(sequences):
             at = _Block(state, gates, start, direction, sequence, block * lanes, lanes)
-            hidden = at._replace(sequence=kl.minimum(sequence, batch - 1)).load(HIDDEN)
+            at = at._replace(sequence=kl.minimum(sequence, batch - 1))
+            hidden = at.load(INITIAL if team.share else HIDDEN)
             for half in range(2):
                 shared.store((half, row, at.first), hidden)
     for step in kl.loop(start, stop):
         time = kl.select(direction < forward, step, length - 1 - step)
-        for block in own_blocks():
+        for block in own_blocks(team.share):
             # Going to and fro, a step starts with the weights that are still in the cache.
             block = block if team.members else kl.select(step & 1 == 0, block, blocks - 1 - block)
             step_of_block(time, block, 0 if cell.resets_first else step & 1)

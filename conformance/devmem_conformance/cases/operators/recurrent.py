@@ -69,6 +69,13 @@ def a_sequence_beyond_the_loop_budget_and_a_binding(device: Device, rng: Generat
 
 
 @case()
+def one_step_of_a_large_layer(device: Device, rng: Generator) -> None:
+    x, hidden, memory = sample(rng, (1, 1, 4)), *sample(rng, (2, 1, 1, 260))
+    operands: Any = [*_weights(rng, "lstm", 1, 4, 260), None, hidden, memory]
+    _compare(ops.lstm(device.tensor(x), *operands), layer(x, *operands))
+
+
+@case()
 def no_steps_keep_the_state(device: Device, rng: Generator) -> None:
     hidden, (w, r, bias) = sample(rng, (1, 2, 4)), _weights(rng, "rnn", 1, 3, 4)
     y, last = ops.rnn(device.empty((0, 2, 3), "float32"), w, r, bias, None, hidden)
