@@ -4,6 +4,7 @@ import functools
 import itertools
 
 import numpy as np
+import onnx_feature_recipes  # noqa: F401
 import onnx_microsoft  # noqa: F401  (for its recipes)
 import onnx_selection_recipes  # noqa: F401
 import onnx_sequence_recipes  # noqa: F401  (importing it registers its recipes)

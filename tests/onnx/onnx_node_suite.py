@@ -14,11 +14,13 @@ from onnx.backend.test.loader import load_model_tests
 import devmem
 from devmem.errors import DtypeError, Unsupported
 from devmem.onnx import backend
+from devmem.runtime.trees import map_tensors
 from devmem_shaders.types import ELEMENT_TYPES
 
 PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
 REFUSALS = Unsupported, DtypeError
 _TABLE = re.compile(r"(?<=<!-- node tests -->\n).*(?=<!-- end -->)", re.DOTALL)
+_ONLY_BACKEND = "Only through the backend API"
 
 
 @functools.cache
@@ -35,37 +37,119 @@ def operator_of(name):
     return plain.model.graph.node[-1].op_type
 
 
+@functools.cache
+def counts(name):
+    """Whether a test has only numeric tensors in devmem's dtypes, and is not about training."""
+    case = cases()[name]
+    if "training" in name or any("training" in node.domain for node in case.model.graph.node):
+        return False
+    inputs, outputs = case.data_sets[0]
+    return all(getattr(_array(x), "dtype", None) in ELEMENT_TYPES for x in (*inputs, *outputs))
+
+
 def _array(value):
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
-def run(name, device):
+def _are_draws(result, _):
+    assert set(result.flat) <= {0, 1}
+
+
+def _is_exact_inverse(result, inputs):
+    exact = np.fft.ifft(inputs[0].astype(float).view(complex), axis=1).view(float)
+    np.testing.assert_allclose(result, exact, 1e-5, 1e-5)
+
+
+def _other_check(name):
+    """For a test that expects the draws or the rounding errors of NumPy. It is never a pass."""
+    if operator_of(name) == "Bernoulli":
+        return _are_draws
+    return _is_exact_inverse if name.startswith("test_dft_inverse") else None
+
+
+def through_load(model, device):
+    program = devmem.onnx.load(model, device)
+
+    def call(inputs):
+        results = map_tensors(lambda x: x.numpy(), program(*map(np.asarray, inputs)))
+        return results if len(program.outputs) > 1 else [results]
+
+    return call
+
+
+def through_backend(model, device):
+    return backend.prepare(model, device).run
+
+
+def run(name, device, way=through_backend):
     """Raises one of REFUSALS, or an AssertionError for a wrong answer."""
     case = cases()[name]
-    prepared = backend.prepare(case.model, device)
+    call = way(case.model, device)
     for inputs, outputs in case.data_sets:
-        results = prepared.run([*map(_array, inputs)])
-        for result, expected in zip(results, map(_array, outputs), strict=True):
+        inputs = [*map(_array, inputs)]
+        for result, expected in zip(call(inputs), map(_array, outputs), strict=True):
             expected = np.asarray(expected)
             assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
-            if expected.dtype.kind == "f":
+            if other := _other_check(name):
+                other(result, inputs)
+            elif expected.dtype.kind == "f":
                 np.testing.assert_allclose(result, expected, case.rtol, case.atol)
             else:
                 np.testing.assert_array_equal(result, expected)
 
 
-def table(passed):
-    total, good = Counter(map(operator_of, cases())), Counter(map(operator_of, passed))
+def _first_way(name, device):
+    for way in (through_load, through_backend):
+        try:
+            run(name, device, way)
+        except REFUSALS:
+            continue
+        except Exception as error:
+            error.add_note(f"in {name}, {way.__name__}")
+            raise
+        return way
+    return None
+
+
+def passes(names, device):
+    """By operator, the tests that count and pass, and those among them that `load` refuses.
+
+    The tests that do not count run too, since none may be wrong.
+    """
+    ways = {name: _first_way(name, device) for name in names}
+    passed = [name for name in names if ways[name] and counts(name) and not _other_check(name)]
+    refused = [name for name in passed if ways[name] is not through_load]
+    return Counter(map(operator_of, passed)), Counter(map(operator_of, refused))
+
+
+def _totals(names):
+    return Counter(map(operator_of, filter(counts, names)))
+
+
+def headline(passed, only_backend):
+    good, total = passed.total(), _totals(cases()).total()
+    return (
+        f"With onnx {onnx.__version__}, {total:,} of the {len(cases()):,} node tests have only "
+        "numeric tensors in these dtypes, and are not about training.\n"
+        f"**{good:,} ({good / total:.1%})** pass on the CPU backend, "
+        f"**{good - only_backend.total():,}** of them through `load`.\n"
+    )
+
+
+def table(passed, only_backend):
     rows = defaultdict(list)
-    for name, count in sorted(total.items()):
-        kind = "All" if good[name] == count else "Some" if good[name] else "None"
-        rows[kind].append(f"{name} {good[name]}/{count}" if kind == "Some" else name)
+    for name, count in sorted(_totals(cases()).items()):
+        kind = "All" if passed[name] == count else "Some" if passed[name] else "None"
+        rows[kind].append(f"{name} {passed[name]}/{count}" if kind == "Some" else name)
+    rows[_ONLY_BACKEND] = [f"{name} {count}" for name, count in sorted(only_backend.items())]
     lines = [
-        f"With onnx {onnx.__version__}, **{len(passed):,} of {len(cases()):,}** tests pass on the "
-        "CPU backend, and the others are refused.\n",
+        headline(passed, only_backend),
         "| Tests that pass | Operators |",
         "|---|---|",
-        *(f"| {kind} | {', '.join(rows[kind])} |" for kind in ("All", "Some", "None")),
+        *(
+            f"| {kind} | {', '.join(rows[kind])} |"
+            for kind in ("All", "Some", "None", _ONLY_BACKEND)
+        ),
     ]
     return "\n".join(lines) + "\n"
 
@@ -74,42 +158,20 @@ def documented_version():
     return re.search(r"onnx (\S+),", _TABLE.search(PAGE.read_text())[0])[1]
 
 
-def claimed_passes(names):
-    """For each operator, how many of its tests the table promises. `names` holds all of them.
+def claims(names):
+    """What the table promises of `passes`. `names` holds all the tests of their operators.
 
-    Another version of onnx may lack some that passed, or add some for other element types.
+    Another version of onnx may lack some that passed.
     """
     text = _TABLE.search(PAGE.read_text())[0]
-    rows = dict(re.findall(r"^\| (All|Some) \| (.*) \|$", text, re.MULTILINE))
-    total = Counter(map(operator_of, names))
-    if documented_version() != onnx.__version__:
-        names = filter(_has_only_our_dtypes, names)
-    complete = set(rows["All"].split(", "))
-    claimed = Counter(operator for operator in map(operator_of, names) if operator in complete)
+    rows, total = dict(re.findall(r"^\| (.*?) \| (.*) \|$", text, re.MULTILINE)), _totals(names)
+    passed = Counter({operator: total[operator] for operator in rows["All"].split(", ")})
     for operator, good, count in re.findall(r"(\w+) (\d+)/(\d+)", rows["Some"]):
-        claimed[operator] = int(good) - max(int(count) - total[operator], 0)
-    return +claimed
-
-
-def _has_only_our_dtypes(name):
-    inputs, outputs = cases()[name].data_sets[0]
-    return all(getattr(_array(x), "dtype", None) in ELEMENT_TYPES for x in (*inputs, *outputs))
-
-
-def passing(names, device):
-    passed = []
-    for name in names:
-        try:
-            run(name, device)
-        except REFUSALS:
-            continue
-        except Exception as error:
-            error.add_note(f"in {name}")
-            raise
-        passed.append(name)
-    return passed
+        passed[operator] = int(good) - max(int(count) - total[operator], 0)
+    listed = re.findall(r"(\w+) (\d+)", rows[_ONLY_BACKEND])
+    return +passed, Counter({operator: int(n) for operator, n in listed if operator in total})
 
 
 if __name__ == "__main__":
-    text = table(passing(cases(), devmem.device("cpu")))
+    text = table(*passes(cases(), devmem.device("cpu")))
     PAGE.write_text(_TABLE.sub(lambda _: text, PAGE.read_text()))

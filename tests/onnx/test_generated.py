@@ -17,6 +17,7 @@ from devmem.onnx.rule import RULES
 
 ROUNDS = int(os.environ.get("DEVMEM_ONNX_ROUNDS", "1"))
 _NEVER_GIVEN = {
+    "TfIdfVectorizer": {"pool_strings"},
     "ai.onnx.preview.FlexAttention": {"prob_mod", "score_mod"},  # the node tests have such graphs
 }
 
@@ -53,8 +54,9 @@ def test_small_constants_are_folded_in_every_version(operator):
 
 def test_every_supported_operator_is_generated():
     supported = {name for name in RULES if not name.startswith("devmem.")}
-    supported |= suite.claimed_passes(suite.cases()).keys()
-    generated = {name.removeprefix("ai.onnx.preview.") for name in cases.OPERATORS}
+    supported |= suite.claims(suite.cases())[0].keys()
+    generated = {*cases.OPERATORS}  # the table leaves out ONNX's own domains
+    generated |= {name.rpartition(".")[2] for name in generated if name.startswith("ai.onnx.")}
     assert supported - generated == {"Constant", "If"}  # which `Graph.model` wraps around others
 
 

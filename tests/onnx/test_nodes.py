@@ -1,7 +1,5 @@
 """onnx's node tests: each passes or is refused, and those that docs/onnx.md claims pass."""
 
-from collections import Counter
-
 import onnx
 import onnx_node_suite as suite
 import pytest
@@ -24,18 +22,18 @@ SAMPLE = [
 def test_all(device, part):
     operators = sorted(set(map(suite.operator_of, suite.cases())))[part::PARTS]
     names = [name for name in suite.cases() if suite.operator_of(name) in operators]
-    passed = Counter(map(suite.operator_of, suite.passing(names, device)))
-    claimed = suite.claimed_passes(names)
-    assert not claimed - passed, "fewer tests pass than docs/onnx.md says"
+    found, claimed = suite.passes(names, device), suite.claims(names)
+    assert not claimed[0] - found[0], "fewer tests pass than docs/onnx.md says"
     if suite.documented_version() == onnx.__version__:  # another version may add tests that pass
-        assert not passed - claimed, "more tests pass than docs/onnx.md says"
+        assert found == claimed, "the table in docs/onnx.md is out of date"
 
 
-def test_the_documented_total_is_that_of_the_table():
+def test_the_documented_totals_are_those_of_the_table_and_nine_in_ten_pass():
     if suite.documented_version() != onnx.__version__:
         pytest.skip("another version of onnx has another number of tests")
-    passes = suite.claimed_passes(suite.cases()).total()
-    assert f"**{passes:,} of {len(suite.cases()):,}**" in suite.PAGE.read_text()
+    passed, only_backend = suite.claims(suite.cases())
+    assert suite.headline(passed, only_backend) in suite.PAGE.read_text()
+    assert passed.total() >= 0.9 * sum(map(suite.counts, suite.cases()))
 
 
 @pytest.mark.parametrize("name", SAMPLE)
