@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from math import prod
 from operator import mul
 from typing import Any, TypedDict, TypeVar, Unpack
@@ -111,9 +112,14 @@ def max_pool(
 def average_pool(
     x: Data, *, ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Unpack[Geometry]
 ) -> Tensor:
-    return _pool(
-        ops.average_pool, x, ceil_mode, geometry, count_include_pad=bool(count_include_pad)
-    )
+    pool = partial(ops.average_pool, count_include_pad=bool(count_include_pad))
+    y = _pool(pool, x, ceil_mode, geometry)
+    if ceil_mode and count_include_pad and max(geometry.get("dilations", ()), default=1) > 1:
+        require(
+            y.shape == _pool(pool, x, 0, geometry).shape,
+            "a dilated window that overhangs the padding, with count_include_pad",
+        )
+    return y
 
 
 @rule("LpPool")
