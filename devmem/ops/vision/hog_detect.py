@@ -88,10 +88,12 @@ def hog_detect(
         rows, columns = geometry.windows_in(level.size, window_stride)
         row_step, column_step = geometry.steps(window_stride)
         lanes = vector_width() if column_step <= _WIDEST_STEP else 1
-        spans = [
-            _spans(count, strides[number][axis], geometry.window[axis], level.factor, x.shape[axis])
-            for axis, count in ((1, columns), (0, rows))
-        ]
+        sides = [(strides[number][axis], geometry.window[axis]) for axis in (1, 0)]
+        spans: Any = tuple(tuple(map(kl.runtime, side)) for side in sides)
+        if level.factor != 1:
+            axes = zip((columns, rows), sides, (width, height), strict=True)
+            tables = [_spans(count, *side, level.factor, extent) for count, side, extent in axes]
+            spans = kl.general(constant(np.vstack(tables), "int32"))
         down, across = geometry.blocks_in(geometry.window)
         scan = Scan(
             down=kl.runtime(down),
@@ -99,7 +101,7 @@ def hog_detect(
             row_step=kl.runtime(row_step),
             column_step=column_step if lanes > 1 else kl.runtime(column_step),
             columns=kl.runtime(columns),
-            spans=kl.general(constant(np.vstack(spans), "int32")),
+            spans=spans,
             model=kl.runtime(number),
             bias=kl.runtime(float(bias)),
             threshold=kl.runtime(float(threshold)),
@@ -126,7 +128,7 @@ def hog_detect(
                     score(blocks, level, number)
 
     detections.sort(hits)
-    if not thins or room < 2:
+    if not thins or not pyramid:
         return Detections(hits)
     spacing = min(map(min, strides)) if len(pyramid) == 1 else 0
     return Detections(detections.thinned(hits, min_distance, (len(models), height, width), spacing))
@@ -163,7 +165,7 @@ def _factors(scale_step: float | None, levels: int) -> Iterator[float]:
 
 def _levels(size: Size, models: list[HogModel], factors: Iterable[float]) -> Iterator[_Level]:
     for factor in factors:
-        shrunk = round(size[0] / factor), round(size[1] / factor)
+        shrunk = size if factor == 1 else (round(size[0] / factor), round(size[1] / factor))
         if fitting := [k for k, m in enumerate(models) if all(m.geometry.windows_in(shrunk))]:
             yield _Level(factor, shrunk, fitting)
 

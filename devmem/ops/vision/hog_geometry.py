@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from devmem.errors import DtypeError, InvalidArgument
 from devmem.ops.checks import integer, integers, one_of, positive
 from devmem_shaders.kernels.vision.hog import HogBlock, HogGradient
+from devmem_shaders.sizes import larger
 
 Size = tuple[int, int]
 _LARGEST = 64
@@ -144,5 +145,5 @@ def check_geometry(name: str, geometry: Any) -> None:
 
 
 def _places(size: tuple[int, ...], part: Size, stride: Size) -> Size:
-    rows, columns = (max((size[k] - part[k]) // stride[k] + 1, 0) for k in range(2))
+    rows, columns = (larger((size[k] - part[k]) // stride[k] + 1, 0) for k in range(2))
     return rows, columns

@@ -218,11 +218,20 @@ class Scan(NamedTuple):
     column_step: kl.Index
     columns: kl.Value
     """The windows in a row."""
-    spans: kl.Buffer
-    """The start and extent of the box for each column of windows, then for each row."""
+    spans: kl.Buffer | tuple[tuple[kl.Value, kl.Value], ...]
+    """The start and extent of the box for each column of windows, then for each row.
+
+    An image that was not shrunk has no table, but the stride and the extent across, and down.
+    """
     model: kl.Value
     bias: kl.Value
     threshold: kl.Value
+
+    def span(self, axis: int, number: kl.Value) -> tuple[kl.Value, ...]:
+        if isinstance(self.spans, kl.Buffer):
+            return tuple(self.spans.load((axis * self.columns + number, 0), 2))
+        stride, extent = self.spans[axis]
+        return number * stride, extent
 
 
 @kl.Kernel
@@ -246,9 +255,7 @@ def score_windows(
     for lane in kl.loop(kl.minimum(lanes, scan.columns - first)):
         score = scores[lane]
         with kl.when((score >= scan.threshold) & ~kl.isnan(score)):
-            (x, width), (y, height) = (
-                scan.spans.load((k, 0), 2) for k in (first + lane, scan.columns + row)
-            )
+            (x, width), (y, height) = scan.span(0, first + lane), scan.span(1, row)
             append(hits, [x, y, width, height, scan.model, score.bitcast(kl.i32)])
 
 
