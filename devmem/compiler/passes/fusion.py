@@ -6,6 +6,7 @@ from typing import Any
 
 from devmem.compiler.passes.attention import fuse_attention
 from devmem.compiler.passes.blocks import keep_blocks_packed
+from devmem.compiler.passes.siblings import join_sibling_products
 from devmem.compiler.passes.transformers import fuse_between_products
 from devmem.compiler.tracing import Graph, Node
 from devmem.compiler.user_kernel import launch_in_place
@@ -32,6 +33,7 @@ def fuse(graph: Graph) -> None:
     fuse_between_products(graph)
     _fold_channel_scales(graph)
     _Fuser(graph).run()
+    join_sibling_products(graph)
 
 
 def _fold_channel_scales(graph: Graph) -> None:

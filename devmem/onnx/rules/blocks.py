@@ -79,20 +79,27 @@ def _unpacked(packed: Tensor, bits: int, length: int) -> Tensor:
     return values.reshape(*packed.shape[:-1], prod(values.shape[-2:]))[..., :length]
 
 
-def _packed(values: Tensor, bits: int) -> Tensor:
+def _packed(values: Tensor, bits: int, signed: bool) -> Tensor:
     per_byte = 8 // bits
     if spare := -values.shape[-1] % per_byte:
         values = ops.pad(values, [*[(0, 0)] * (values.ndim - 1), (0, spare)])
-    packed = values[..., ::per_byte]
+    packed = _unsigned(values[..., ::per_byte], bits, signed)
     for k in range(1, per_byte):
-        packed |= values[..., k::per_byte] << k * bits
+        packed |= _unsigned(values[..., k::per_byte], bits, signed) << k * bits
     return packed
 
 
-def _unsigned(x: Value) -> Tensor:
-    """Bytes. Signed values are moved up by half their range."""
-    bits, signed = NARROW_INTEGERS.get(x.dtype, (8, x.dtype.kind == "i"))
-    raw = cast_to(on_device(x.view(np.uint8) if isinstance(x, np.ndarray) else x), "uint8")
+def _kind(x: Value) -> tuple[int, bool]:
+    """The bits of its integers, and whether they are signed."""
+    return NARROW_INTEGERS.get(x.dtype, (8, x.dtype.kind == "i"))
+
+
+def _bytes(x: Value) -> Tensor:
+    return cast_to(on_device(x.view(np.uint8) if isinstance(x, np.ndarray) else x), "uint8")
+
+
+def _unsigned(raw: Tensor, bits: int, signed: bool) -> Tensor:
+    """Signed values are moved up by half their range."""
     return ops.bitwise_and(raw ^ (1 << bits - 1) * signed, (1 << bits) - 1)
 
 
@@ -100,8 +107,9 @@ def widened(x: Value) -> Value:
     """Bytes in place of narrower integers."""
     if x.dtype not in NARROW_INTEGERS:
         return x
-    bits, signed = NARROW_INTEGERS[x.dtype]
-    return ops.cast(_unsigned(x), "int8") - (1 << bits - 1) if signed else _unsigned(x)
+    bits, signed = _kind(x)
+    values = _unsigned(_bytes(x), bits, signed)
+    return ops.cast(values, "int8") - (1 << bits - 1) if signed else values
 
 
 def dequantized(x: Value, scales: Tensor, zeros: Value | None, axis: int, block: int) -> Tensor:
@@ -122,15 +130,15 @@ def dequantized(x: Value, scales: Tensor, zeros: Value | None, axis: int, block:
         return ops.cast(wide, "float32") * ops.gather(
             cast_to(scales, "float32").reshape(shape), own, axis
         )
-    bits, signed = NARROW_INTEGERS.get(x.dtype, (8, x.dtype.kind == "i"))
+    bits, signed = _kind(x)
     order = [*(k for k in range(rank) if k != axis), axis]
-    points = None if zeros is None else _unsigned(zeros).reshape(shape)
+    points = None if zeros is None else _unsigned(_bytes(zeros), bits, signed).reshape(shape)
     if zeros is None and not signed:
         points = ops.broadcast_to(on_device(np.zeros((), np.uint8)), shape)
-    values, factors = (ops.transpose(each, order) for each in (_unsigned(x), scales.reshape(shape)))
+    values, factors = (ops.transpose(each, order) for each in (_bytes(x), scales.reshape(shape)))
     points = None if points is None else ops.transpose(points, order)
     options = {"bits": bits, "block_size": block, "length": x.shape[axis]}
-    real = ops.dequantize_blocks(_packed(values, bits), factors, points, **options)
+    real = ops.dequantize_blocks(_packed(values, bits, signed), factors, points, **options)
     return real if axis == rank - 1 else ops.transpose(real, np.argsort(order).tolist())
 
 

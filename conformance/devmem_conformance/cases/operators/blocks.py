@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from devmem import Device, ops
+import devmem
+from devmem import Device, Tensor, ops
 from devmem_conformance import case, check
 from devmem_conformance.cases._common import Array, sample
 from devmem_conformance.cases._products import matrix_product
@@ -70,3 +71,19 @@ def dequantize_blocks_unpacks(device: Device, rng: Generator, format: Any) -> No
     (w, *others), real = _weights(rng, shape, bits, block, dtype, zero)
     options = {"bits": bits, "block_size": block, "length": shape[1]}
     check.close(ops.dequantize_blocks(device.tensor(w), *others, **options), real)
+
+
+@case()
+def programs_keep_blocks_packed(device: Device, rng: Generator) -> None:
+    """A table of embeddings that also scores the result."""
+    (w, scales, zeros), real = _weights(rng, (512, 256), 4, 32, "float32", "uint8")
+    tokens = np.array([[3, -1, 77]])
+
+    def model(tokens: Tensor) -> Tensor:
+        table = ops.dequantize_blocks(device.tensor(w), scales, zeros)
+        return ops.gather(table, tokens) @ ops.transpose(table)
+
+    program = devmem.compile(model, tokens, device=device)
+    check.dot(program(tokens), *matrix_product(real[tokens], real.T))
+    given = w.nbytes + scales.nbytes + zeros.nbytes
+    check.that(program.memory.constant_bytes < 2.1 * given, "the weights are unpacked")

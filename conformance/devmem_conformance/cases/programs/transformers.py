@@ -11,6 +11,7 @@ from devmem import Device, Tensor, ops
 from devmem_conformance import case, check
 from devmem_conformance.cases import _attention as reference
 from devmem_conformance.cases._common import sample
+from devmem_conformance.cases._products import matrix_product
 
 _LOWEST = float(np.finfo(np.float32).min)
 
@@ -83,3 +84,16 @@ def norm_and_rotation_need_one_temporary(device: Device, rng: Generator) -> None
     normed = x / np.sqrt(np.mean(x**2, -1, np.float64, keepdims=True) + 0.01) * scale
     check.close(program(x), reference.rotated(normed, cos[:, :16], sin[:, :16]))
     check.that(program.memory.pool_bytes < x.nbytes * 1.25, "the steps are not fused")
+
+
+@case()
+def projections_of_one_input_keep_their_biases(device: Device, rng: Generator) -> None:
+    x, weights = sample(rng, (2, 5, 12)), [sample(rng, (12, n)) for n in (16, 8, 8)]
+    biases = sample(rng, 16), 0.0, sample(rng, 8)
+
+    def heads(x: Tensor) -> list[Tensor]:
+        q, k, v = x @ weights[0] + biases[0], x @ weights[1], biases[2] + x @ weights[2]
+        return [each.reshape(2, 5, -1, 4) for each in (q, k, v)]
+
+    for result, w, bias in zip(devmem.compile(heads, x, device=device)(x), weights, biases, strict=True):
+        check.dot(result.reshape(2, 5, -1), *matrix_product(x, w, bias))
