@@ -58,7 +58,7 @@ def _in_a_file(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
     with unnamed_file() as file:
         for array in arrays:
             offsets.append(file.tell())
-            file.write(array.ravel().data)
+            file.write(array.ravel().view(np.uint8).data)
             file.write(bytes(round_up(array.nbytes, _ALIGNMENT) - array.nbytes))
         file.flush()
         spill = _Spill(file.fileno(), 0, access=mmap.ACCESS_READ)

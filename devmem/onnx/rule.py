@@ -25,7 +25,7 @@ from devmem.memory.context import active
 from devmem.memory.tensor import Tensor
 from devmem.onnx import arrays
 from devmem.onnx.model import NEWEST_OPSET, Node
-from devmem.onnx.tensors import Array
+from devmem.onnx.tensors import NARROW_INTEGERS, Array
 from devmem.ops.general.exact import mixed_power, reduce_exactly
 from devmem_shaders.sizes import varies
 
@@ -87,6 +87,8 @@ def on_device(value: Value) -> Tensor:
         raise InvalidState("Rules run only while a program is traced.")
     if value.dtype == np.float64:
         raise Unsupported("devmem's tensors cannot hold the element type double.")
+    if value.dtype in NARROW_INTEGERS:
+        raise Unsupported(f"devmem only dequantises constants of the element type {value.dtype}.")
     return context.device.tensor(value)
 
 

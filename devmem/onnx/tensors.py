@@ -11,6 +11,7 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 from devmem.errors import InvalidModel, LimitExceeded, ShapeError, Unsupported
 from devmem.onnx.external import ExternalData
 from devmem.spec import Dtype, checked_shape
+from devmem_shaders.sizes import ceil_divide
 from devmem_shaders.types import ELEMENT_TYPES
 
 Array = NDArray[Any]
@@ -19,6 +20,16 @@ _DTYPES: dict[int, Dtype] = {
 }
 _ONLY_INSIDE = TensorProto.BFLOAT16, TensorProto.DOUBLE
 """Types of no input or output. The first is held in f32, and the second stays on the host."""
+NARROW_INTEGERS: dict[Dtype, tuple[int, bool]] = {
+    helper.tensor_dtype_to_np_dtype(TensorProto.DataType.Value(f"{sign}INT{bits}")): (
+        bits,
+        not sign,
+    )
+    for sign in ("", "U")
+    for bits in (2, 4)
+}
+"""Their bits, and whether they are signed. Only constants have them, with a byte for each value."""
+_NARROW_CODES = {helper.np_dtype_to_tensor_dtype(dtype) for dtype in NARROW_INTEGERS}
 
 
 class UnsupportedType(Unsupported):
@@ -53,15 +64,20 @@ def array_of(
 ) -> Array:
     """The contents, read-only. `raw` stands for raw_data."""
     what = f"The tensor {tensor.name!r}"
-    check_inner_type(tensor.data_type, what)
+    if not (narrow := tensor.data_type in _NARROW_CODES):
+        check_inner_type(tensor.data_type, what)
     shape, dtype = _shape(tensor, what), helper.tensor_dtype_to_np_dtype(tensor.data_type)
     if tensor.data_location == TensorProto.EXTERNAL and external is None:
         raise InvalidModel(f"{what} has its data in another file. Load the model by its path.")
     try:
         if external and tensor.data_location == TensorProto.EXTERNAL:
-            raw = external.read(tensor, prod(shape) * dtype.itemsize)
+            bits = NARROW_INTEGERS[dtype][0] if narrow else 8 * dtype.itemsize
+            raw = external.read(tensor, ceil_divide(prod(shape) * bits, 8))
         if raw is None or tensor.HasField("segment"):
             array = numpy_helper.to_array(tensor)
+        elif narrow:
+            packed = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=bytes(raw))
+            array = numpy_helper.to_array(packed)
         else:
             array = np.frombuffer(raw, dtype).reshape(shape)
     except (onnx.checker.ValidationError, OSError, TypeError, ValueError) as error:

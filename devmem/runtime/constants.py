@@ -46,16 +46,17 @@ S = TypeVar("S", bound=_UsesSlots)
 
 
 class _Identity:
-    """Stands for an array that cannot change, and keeps its id from being reused."""
+    """Stands for the bytes of an array that cannot change, and keeps their address in use."""
 
     def __init__(self, array: NDArray[Any]) -> None:
         self._array = array
+        self._place = array.ctypes.data, array.shape, array.strides, array.dtype
 
     def __hash__(self) -> int:
-        return id(self._array)
+        return hash(self._place)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other._array is self._array
+        return isinstance(other, _Identity) and other._place == self._place
 
 
 def prepare(

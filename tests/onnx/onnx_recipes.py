@@ -642,7 +642,7 @@ def quantize(n):
     n.set(axis=axis)
     floats = x.dtype if forward and x.dtype.kind == "f" else n.dtype() if n.schema else F32
     shape = [x.shape[axis]] if n.has("axis") and n.chance() else []
-    if n.schema and (block := n.maybe(block_size=[0, 0, 2, 3] if forward else [0])):
+    if n.schema and (block := n.maybe(block_size=[0, 0, 2, 3])):
         shape = list(x.shape)
         shape[axis] = -(-shape[axis] // block)
         if prod(shape) == 1:

@@ -82,7 +82,9 @@ def _kind(node: Node) -> Hashable:
         return None
     if constants[0].ndim != 2 or not (node.formula.formula == 0 or _addend(node) is not None):
         return None
-    options = [getattr(each, "dtype", each) for name, each in node.arguments.items() if name != "epilogue"]
+    options = [
+        getattr(each, "dtype", each) for name, each in node.arguments.items() if name != "epilogue"
+    ]
     depth = constants[0].shape[1] if node.operator is block_product else None
     return node.operator, slot_of(x), node.results.dtype, depth, *options
 
@@ -108,6 +110,8 @@ def _join(family: list[Node]) -> None:
         arguments[name] = concat([node.arguments[name] for node in family], axis)
     addends, dtype = [*map(_addend, family)], first.results.dtype
     if any(x is not None for x in addends):
-        parts: Any = [np.zeros(n, dtype) if x is None else x for x, n in zip(addends, widths, strict=True)]
+        parts: Any = [
+            np.zeros(n, dtype) if x is None else x for x, n in zip(addends, widths, strict=True)
+        ]
         arguments["epilogue"] = Expression.result(dtype).then("add", concat(parts))
     split(first.operator(**arguments), [*accumulate(widths[:-1])], -1)

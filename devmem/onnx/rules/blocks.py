@@ -8,26 +8,17 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
 
 from devmem import ops
 from devmem.errors import InvalidModel, ShapeError
 from devmem.memory.tensor import Tensor
 from devmem.onnx.rule import Data, OptionalData, Value, on_device, require, rule
 from devmem.onnx.rules.elementwise import cast_to
+from devmem.onnx.tensors import NARROW_INTEGERS
 from devmem.ops.checks import axis_of
 from devmem.ops.quantized.blocks import BLOCK_MULTIPLE
 from devmem_shaders.sizes import ceil_divide, round_up
 
-NARROW_INTEGERS = {
-    helper.tensor_dtype_to_np_dtype(TensorProto.DataType.Value(f"{name}{bits}")): (
-        bits,
-        name == "INT",
-    )
-    for name in ("INT", "UINT")
-    for bits in (2, 4)
-}
-"""Their bits, and whether they are signed. Only constants have them, with a byte for each value."""
 _INT8_ACCURACY = 4
 
 
@@ -110,6 +101,11 @@ def widened(x: Value) -> Value:
     bits, signed = _kind(x)
     values = _unsigned(_bytes(x), bits, signed)
     return ops.cast(values, "int8") - (1 << bits - 1) if signed else values
+
+
+def is_weight_matrix(x: Value, scales: Value) -> bool:
+    """Whether it has integers below 8 bits, and a scale for each row or column."""
+    return x.dtype in NARROW_INTEGERS and len(x.shape) == 2 and prod(scales.shape) > 1
 
 
 def dequantized(x: Value, scales: Tensor, zeros: Value | None, axis: int, block: int) -> Tensor:

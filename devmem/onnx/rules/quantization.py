@@ -18,7 +18,7 @@ from devmem.errors import InvalidModel, ShapeError
 from devmem.memory.tensor import Tensor
 from devmem.onnx.quantized import Quantized, parameter, product_scale
 from devmem.onnx.rule import Data, OptionalData, Value, on_device, require, rule
-from devmem.onnx.rules import microsoft, neural, windows
+from devmem.onnx.rules import blocks, microsoft, neural, windows
 from devmem.onnx.rules.elementwise import as_float, cast_to
 from devmem.onnx.rules.windows import (
     Geometry,
@@ -92,17 +92,20 @@ def dynamic_quantize(x: Data) -> tuple[Tensor, Tensor, Tensor]:
 
 @rule("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize(
-    x: Data,
+    x: Value,
     scale: Value,
     zero: Value | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = TensorProto.UNDEFINED,
-) -> Quantized:
-    require(not block_size, "quantisation in blocks")
-    value = Quantized.of(x, scale, zero, axis)
-    return replace(value, dtype=dtype_of(output_dtype, "The result")) if output_dtype else value
+) -> Value:
+    dtype = dtype_of(output_dtype, "The result") if output_dtype else scale.dtype
+    if (block_size and prod(scale.shape) > 1) or blocks.is_weight_matrix(x, scale):
+        scales = cast_to(on_device(scale), np.promote_types(scale.dtype, dtype))
+        return cast_to(blocks.dequantized(x, scales, zero, axis, block_size), dtype)
+    zero = None if zero is None else blocks.widened(zero)
+    return replace(Quantized.of(on_device(blocks.widened(x)), scale, zero, axis), dtype=dtype)
 
 
 def _real(x: Value, scale: Value, zero: Value | None, axis: int = 1) -> Quantized:

@@ -95,5 +95,7 @@ def projections_of_one_input_keep_their_biases(device: Device, rng: Generator) -
         q, k, v = x @ weights[0] + biases[0], x @ weights[1], biases[2] + x @ weights[2]
         return [each.reshape(2, 5, -1, 4) for each in (q, k, v)]
 
-    for result, w, bias in zip(devmem.compile(heads, x, device=device)(x), weights, biases, strict=True):
+    for result, w, bias in zip(
+        devmem.compile(heads, x, device=device)(x), weights, biases, strict=True
+    ):
         check.dot(result.reshape(2, 5, -1), *matrix_product(x, w, bias))
