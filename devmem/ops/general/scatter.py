@@ -36,7 +36,7 @@ from devmem.ops.general.sorting import as_matrix, sort_rows
 from devmem.spec import Shape, dense_strides
 from devmem_shaders.kernels import scatter as kernels
 from devmem_shaders.kernels.scatter import Combine
-from devmem_shaders.sizes import larger, smaller
+from devmem_shaders.sizes import larger
 
 _COMBINE: dict[str, tuple[Combine | None, Combine | None]] = {
     "none": (None, None),
@@ -242,5 +242,5 @@ def _scatter_sorted(out: Tensor, rows: Tensor, updates: Tensor, combine: Combine
     for skip in range(0, upper_bound(count), steps) if combine and budget else [0]:
         grid = larger(count - skip, 0), *across
         for first, part in binding_parts(out, 0):
-            sizes = first, skip, smaller(steps, count)
-            launch(kernels.scatter_runs, grid, part, updates, order, combine, sweep, *sizes)
+            tensors = part, updates, order
+            launch(kernels.scatter_runs, grid, *tensors, combine, sweep, first, skip, steps)

@@ -175,16 +175,31 @@ def _take_first(
     return _bitonic_sorted(_chosen(takes_b, b, a), lanes)
 
 
+class Spans(NamedTuple):
+    lines: kl.Value
+    share: kl.Value
+    """The lines of one position."""
+    room: kl.Value
+    """The most records in a line."""
+    span: kl.Value
+    """The records of a line that one position sorts."""
+    keep: kl.Value
+    levels: int
+    """Enough merges for a span."""
+    lanes: int
+
+
 class _Sorter:
     """One invocation's records. They move between two rows of scratch."""
 
-    def __init__(self, scratch: kl.Buffer, number: kl.Value, words: int, lanes: int) -> None:
-        self._scratch, self._number, self._words, self._lanes = scratch, number, words, lanes
+    def __init__(self, scratch: kl.Buffer, number: kl.Value, words: int, spans: Spans) -> None:
+        self._scratch, self._number, self._words, self._lanes = scratch, number, words, spans.lanes
         self._side, self._count = kl.variable(0), kl.variable(0)
+        self._most = kl.minimum(spans.span, scratch.shape[2])
 
     @property
     def count(self) -> kl.Value:
-        return kl.clamp(self._count.get(), 0, self._scratch.shape[2])
+        return kl.clamp(self._count.get(), 0, self._most)
 
     def row(self, other: int = 0) -> _Row:
         return _Row(self._scratch, 2 * self._number + (self._side + other & 1), self._words)
@@ -228,20 +243,6 @@ class _Sorter:
         self._count.set(kl.minimum(count, keep))
 
 
-class Spans(NamedTuple):
-    lines: kl.Value
-    share: kl.Value
-    """The lines of one position."""
-    room: kl.Value
-    """The most records in a line."""
-    span: kl.Value
-    """The records of a line that one position sorts."""
-    keep: kl.Value
-    levels: int
-    """Enough merges for a span."""
-    lanes: int
-
-
 @kl.Kernel
 def sort_spans(job: Job, runs: kl.Buffer | None, scratch: kl.Buffer, spans: Spans) -> None:
     """Put the first `keep` records of each span side by side in `runs`, or else finish the job.
@@ -255,7 +256,7 @@ def sort_spans(job: Job, runs: kl.Buffer | None, scratch: kl.Buffer, spans: Span
     number = part * kl.ceil_divide(spans.lines, spans.share) + worker
     first = worker * spans.share
     for line in kl.loop(first, kl.minimum(first + spans.share, spans.lines)):
-        sorter = _Sorter(scratch, number, job.words, lanes)
+        sorter = _Sorter(scratch, number, job.words, spans)
         bound, done = [kl.variable(word) for word in job.bound()], kl.variable(0)
         for _ in kl.loop(length if kl.target().serial else 1):
             for column in kl.loop(kl.maximum(done.get(), 0), length, lanes):
