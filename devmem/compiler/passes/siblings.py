@@ -27,7 +27,7 @@ _MOST_WEIGHT_BYTES = 8 << 20
 
 
 def join_sibling_products(graph: Graph) -> None:
-    """After fusion. Only results that are split into heads are joined: their readers take strides."""
+    """After fusion. It joins only results that are split into heads, which needs no copy."""
     if any(node.operator is launch_in_place for node in graph.nodes):
         return
     plain = {slot_of(x) for node in graph.nodes if not _splits_rows(node) for x in node.inputs}

@@ -88,8 +88,9 @@ def norm_and_rotation_need_one_temporary(device: Device, rng: Generator) -> None
 
 @case()
 def projections_of_one_input_keep_their_biases(device: Device, rng: Generator) -> None:
-    x, weights = sample(rng, (2, 5, 12)), [sample(rng, (12, n)) for n in (16, 8, 8)]
-    biases = sample(rng, 16), 0.0, sample(rng, 8)
+    x = sample(rng, (2, 5, 12))
+    weights: Any = [sample(rng, (12, n)) for n in (16, 8, 8)]
+    biases: Any = sample(rng, 16), 0.0, sample(rng, 8)
 
     def heads(x: Tensor) -> list[Tensor]:
         q, k, v = x @ weights[0] + biases[0], x @ weights[1], biases[2] + x @ weights[2]
