@@ -147,6 +147,21 @@ def integer_matmul(n):
     perhaps(n, 19)
 
 
+@recipe(qualified("DynamicQuantizeLSTM"))
+def lstm(n):
+    directions, dtype, by_column = n.between(1, 2), n.pick(*BYTES), n.pick([], [12])
+    floats(n, 4, 2, 5)
+    for depth in 5, 3:
+        n.data([directions, depth, 12], "mild", dtype)
+    perhaps(n, directions, 24)
+    n.inputs += [None] * 4
+    for _ in range(2):
+        n.given(n.positive([directions, *by_column], F32) * 0.02, F32)
+        n.data([directions, *by_column], "mild", dtype)
+    n.set(hidden_size=3, direction=["forward", "bidirectional"][directions - 1])
+    n.outputs = 3
+
+
 @recipe(qualified("QLinearWhere"))
 def where(n):
     shape, dtype = n.shape(2, empty=False), n.pick(*BYTES)
@@ -186,12 +201,25 @@ def image(n):
         n.maybe(across_channels=FLAG, normalize_variance=FLAG)
 
 
-# ONNX Runtime has these only for GPUs, so they are restated in ONNX's operators.
+# ONNX Runtime has most of these only for GPUs, so they are restated in ONNX's operators.
 
 
 def standard(operator, *arrays, **attributes):
     values = {f"x{k}": x for k, x in enumerate(arrays) if x is not None}
     return evaluate(Step(operator, 21, list(values), ["y"], attributes), values)["y"]
+
+
+@exception(qualified("DynamicQuantizeLSTM"))
+def _lstm(step, x, w, r, bias, *others, **attributes):
+    """ONNX Runtime also rounds the activations to bytes, at each step."""
+
+    def real(integers, scale, zero):
+        scale, zero = (each.reshape(len(integers), 1, -1) for each in (scale, zero))
+        return ((integers.astype(F32) - zero) * scale).mT.copy()
+
+    values = {"x": x, "w": real(w, *others[4:6]), "r": real(r, *others[6:]), "b": bias}
+    names = [name for name, value in values.items() if value is not None]
+    return [*evaluate(Step("LSTM", 21, names, step.outputs, attributes), values).values()]
 
 
 @exception(qualified("BiasAdd"))

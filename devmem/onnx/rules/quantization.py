@@ -3,7 +3,7 @@
 A QLinear operator is its QDQ form: dequantise, apply the float operator's rule, and quantise.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -18,7 +18,7 @@ from devmem.errors import InvalidModel, ShapeError
 from devmem.memory.tensor import Tensor
 from devmem.onnx.quantized import Quantized, parameter, product_scale
 from devmem.onnx.rule import Data, OptionalData, Value, on_device, require, rule
-from devmem.onnx.rules import blocks, microsoft, neural, windows
+from devmem.onnx.rules import blocks, microsoft, neural, recurrent, windows
 from devmem.onnx.rules.elementwise import as_float, cast_to
 from devmem.onnx.rules.windows import (
     Geometry,
@@ -171,6 +171,26 @@ def dynamic_matmul(
 ) -> Tensor:
     integers, scale, zero = dynamic_quantize(x)
     return matmul_to_float(integers, w, scale, w_scale, zero, w_zero, bias)
+
+
+@rule("com.microsoft.DynamicQuantizeLSTM")
+def dynamic_lstm(
+    x: Data,
+    w: Data,
+    r: Data,
+    *others: OptionalData,
+    input_forget: int = 0,
+    **layer: Unpack[recurrent.Layer],
+) -> Sequence[Tensor]:
+    """After LSTM's inputs come two scales with zero points. The activations stay floats."""
+    *rest, w_scale, w_zero, r_scale, r_zero = others
+
+    def weights(integers: Tensor, scale: Any, zero: Any) -> Tensor:
+        scale, zero = (each.reshape(integers.shape[0], 1, -1) for each in (scale, zero))
+        return ops.transpose(ops.cast(_centred(integers, zero), _FLOAT32) * scale, (0, 2, 1))
+
+    w, r = weights(w, w_scale, w_zero), weights(r, r_scale, r_zero)
+    return recurrent.lstm(x, w, r, *rest, input_forget=input_forget, **layer)
 
 
 @rule("com.microsoft.QEmbedLayerNormalization")
