@@ -134,8 +134,9 @@ class Program(BuiltProgram, Portable):
         if inputs or named:
             signatures, sources = gather(self.device, self._arrange(inputs, named))
             self._current = self.configuration(signatures)
-        times = time_launches(self.schedule(), self._managers, self._store, sources, repeats)
-        return Profile.of(self.device, times)
+        schedule = self.schedule()
+        times = time_launches(schedule, self._managers, self._store, sources, repeats)
+        return Profile.of(self.device, times, schedule.shapes)
 
     def schedule(self) -> Schedule:
         """The launches for the same shapes as `memory`. After a run they are made again."""

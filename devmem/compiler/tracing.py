@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
 from math import inf
@@ -21,7 +21,7 @@ from devmem.launch.primitives import empty
 from devmem.launch.schedule import Picks, Request, Schedule, ScheduleBuilder
 from devmem.launch.size_map import SizeMap, sizes_in
 from devmem.launch.traits import Halving, ignoring
-from devmem.memory.context import Context, require_device
+from devmem.memory.context import Context, NodeName, require_device
 from devmem.memory.frozen import frozen
 from devmem.memory.region import Region
 from devmem.memory.shadow import calling_line, origin
@@ -164,9 +164,11 @@ class Graph(Context):
         def find(value: Tensor) -> Tensor:
             return lowered.get(slot_of(value), value)  # constants stand for themselves
 
-        for number, node in enumerate(self.nodes):
-            builder.label, builder.origin = f"{node.operator.name} {number}", node.origin
-            builder.source = node.source
+        for label, node in zip(self._labels(), self.nodes, strict=True):
+            builder.label, builder.origin, builder.source = label, node.origin, node.source
+            builder.shapes[label] = [
+                [x.shape for x in part] for part in (node.inputs, node.outputs)
+            ]
             results = node.operator.lower(**map_tensors(find, node.arguments))
             for value, result in zip(node.outputs, tensors_in(results), strict=True):
                 lowered[slot_of(value)] = result
@@ -174,6 +176,17 @@ class Graph(Context):
                 slot_of(result).varies |= builder.shapes_only and slot_of(value).varies
         builder.label = "result"
         return map_tensors(find, self.results)
+
+    def _labels(self) -> Iterator[str]:
+        """One for each node, and the same at all sizes, since choices are kept under them."""
+        counts = Counter[str]()
+        for number, node in enumerate(self.nodes):
+            if isinstance(node.source, NodeName):
+                counts[node.source] += 1
+                count = counts[node.source]
+                yield f"{node.source}, step {count}" if count > 1 else f"{node.source:s}"
+            else:
+                yield f"{node.operator.name} {number}"
 
     def _new_value(self, like: Tensor, varies: bool) -> Tensor:
         slot = Slot(like.nbytes, "temporary", "value", varies=varies)

@@ -54,6 +54,8 @@ class Schedule:
     choices: dict[Hashable, Any] = field(default_factory=dict)
     """What operators chose through `sticky_choice`."""
     offers: Offers = field(default_factory=dict)
+    shapes: dict[str, list[list[Shape]]] = field(default_factory=dict)
+    """Those of each operator's operands, and of its results."""
 
     def slots(self, role: str) -> list[Slot]:
         used = (slot for launch in self.launches for slot in launch.slots if slot.role == role)
@@ -87,6 +89,7 @@ class ScheduleBuilder(Context):
         self.choices: dict[Hashable, Any] = {}
         self.picks: Picks = {}
         self.offers: Offers = {}
+        self.shapes: dict[str, list[list[Shape]]] = {}
         self._results: Counter[str] = Counter()
 
     def input(self, signature: Signature, name: str) -> Tensor:
@@ -158,7 +161,7 @@ class ScheduleBuilder(Context):
         self.symbolic |= bool(sizes_in(signatures))
         results = self.run(body, inputs)
         schedule = Schedule([*map(slot_of, inputs)], signatures, results, choices=self.choices)
-        schedule.offers = self.offers
+        schedule.offers, schedule.shapes = self.offers, self.shapes
         while sum(map(_spread_variation, self.launches)):  # a later write can make a slot vary
             pass
         for launch in _needed(self.launches):

@@ -22,6 +22,10 @@ _active: ContextVar[Context | None] = ContextVar("devmem context", default=None)
 active = _active.get
 
 
+class NodeName(str):
+    """A `source` that also names its operators in profiles and memory maps."""
+
+
 class Context(ABC):
     device: Device
     source = ""

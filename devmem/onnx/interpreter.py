@@ -13,7 +13,7 @@ from onnx.defs import OpSchema
 from devmem import ops
 from devmem.compiler.tracing import MAX_NODES
 from devmem.errors import Error, InvalidModel, LimitExceeded, Unsupported
-from devmem.memory.context import active
+from devmem.memory.context import NodeName, active
 from devmem.onnx import doubles, host, rules  # noqa: F401  (importing the rules registers them)
 from devmem.onnx.model import Body, Model, Node, Opsets, Reader, opsets_of
 from devmem.onnx.rule import DEVICE, Deferred, NeedsValue, Value, on_device, on_host, rule_for
@@ -84,17 +84,17 @@ class Interpreter:
         for node in body.nodes:
             inputs = [scope.get(name) for name in node.inputs]
             if not self._depth and (context := active()):
-                context.source = str(node)
+                context.source = NodeName(node)
             try:
                 results = self._node(node, inputs, scope, body.opsets)
             except Error as error:
                 if self._depth < 3:
-                    error.args = (f"{node}: {error}",)
+                    error.args = (f"{node.given(inputs)}: {error}",)
                 raise
             except (ArithmeticError, LookupError, TypeError, ValueError) as error:
                 # Rules do arithmetic on attributes, and onnx's checks do not cover them all.
                 raise InvalidModel(
-                    f"{node} cannot take its inputs or attributes: {error}"
+                    f"{node.given(inputs)} cannot take these inputs or its attributes: {error}"
                 ) from error
             sources = frozenset[str]().union(*map(self._sources_of, inputs))
             for k, name in enumerate(node.outputs):

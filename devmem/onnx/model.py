@@ -30,6 +30,7 @@ from devmem.onnx.tensors import (
     detached,
     dtype_of,
 )
+from devmem_shaders.sizes import example
 
 NEWEST_OPSET = 29
 _MICROSOFT = "com.microsoft"
@@ -58,6 +59,12 @@ class Node:
 
     def __str__(self) -> str:
         return f"{self.name} node {self.proto.name or ','.join(self.outputs)!r}"
+
+    def given(self, values: Iterable[Any]) -> str:
+        """Name it with the dtypes and the shapes of its inputs."""
+        shaped = (x for x in values if hasattr(x, "shape"))
+        types = ", ".join(f"{x.dtype}{[example(n) for n in x.shape]}" for x in shaped)
+        return f"{self} of {types}" if types else str(self)
 
     def __getstate__(self) -> dict[str, Any]:
         schema = self.schema  # onnx cannot pickle it

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import os
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
 from math import prod
 from pathlib import Path
@@ -21,9 +21,10 @@ from devmem.compiler.measuring.peaks import Peaks, peaks_of
 from devmem.compiler.measuring.timing import Times
 from devmem.launch.launch import HALO, Launch
 from devmem.memory.device import Device
+from devmem.spec import Shape
 
 _HEADINGS = "launches", "ms", "share", "GFLOP/s", "of peak", "GB/s", "of peak"
-_TEXT_WIDTH = 160
+_TEXT_WIDTH = 220
 
 
 class Entry(NamedTuple):
@@ -48,10 +49,13 @@ class Profile:
     """In the order in which they run."""
     seconds: float
     """A whole run. The launches add up to more, because each was awaited."""
+    shapes: dict[str, str] = field(default_factory=dict)
+    """Those of each operator's operands and results, as in "1x8 8x4 -> 1x4"."""
 
     @classmethod
-    def of(cls, device: Device, times: Times) -> Profile:
-        return cls(device, [_entry(*item) for item in times.launches.items()], times.whole)
+    def of(cls, device: Device, times: Times, shapes: Mapping[str, list[list[Shape]]]) -> Profile:
+        texts = {name: " -> ".join(map(_listed, sides)).strip() for name, sides in shapes.items()}
+        return cls(device, [_entry(*item) for item in times.launches.items()], times.whole, texts)
 
     @property
     def peaks(self) -> Peaks:
@@ -85,7 +89,11 @@ class Profile:
                 "dur": entry.seconds * 1e6,
                 "pid": 0,
                 "tid": 0,
-                "args": {"operations": entry.operations, "bytes": entry.bytes},
+                "args": {
+                    "shapes": self.shapes.get(entry.operator, ""),
+                    "operations": entry.operations,
+                    "bytes": entry.bytes,
+                },
             }
             for entry, start in zip(self.launches, starts, strict=False)
         ]
@@ -101,11 +109,13 @@ class Profile:
             f"A whole run on {self.device.id} takes {self.seconds * 1e3:,.3f} ms. Its peaks are "
             f"{peaks.operations / 1e9:,.0f} GFLOP/s in f32 and {peaks.bytes / 1e9:,.0f} GB/s."
         )
-        table = Table("operator", "kernel", box=box.SIMPLE, caption=Text(caption))
+        table = Table("operator", "shapes", "kernel", box=box.SIMPLE, caption=Text(caption))
+        table.columns[0].overflow = "fold"  # A node's name often differs only at its end.
         for heading in _HEADINGS:
-            table.add_column(heading, justify="right")
+            table.add_column(heading, justify="right", no_wrap=True)
         for name, kernel, launches, seconds, operations, moved in self.kernels:
-            cells = [name, kernel, str(launches), f"{seconds * 1e3:,.3f}", f"{seconds / total:.1%}"]
+            cells = [name, self.shapes.get(name, ""), kernel, str(launches)]
+            cells += [f"{seconds * 1e3:,.3f}", f"{seconds / total:.1%}"]
             for amount, peak in zip((operations, moved), peaks, strict=True):
                 rate = amount / seconds
                 cells += [f"{rate / 1e9:,.1f}", f"{rate / peak:.0%}"] if amount else ["", ""]
@@ -117,6 +127,10 @@ class Profile:
         with console.capture() as captured:
             console.print(self)
         return "\n".join(map(str.rstrip, captured.get().splitlines())).strip("\n")
+
+
+def _listed(shapes: Sequence[Shape]) -> str:
+    return " ".join("x".join(map(str, shape)) or "scalar" for shape in shapes)
 
 
 def _entry(launch: Launch, seconds: float) -> Entry:

@@ -55,6 +55,7 @@ def _fold_channel_scales(graph: Graph) -> None:
         producer = convolutions.get(slot_of(x))
         graph.source = node.source
         if producer and not any(slot_of(t).varies for t in (*producer.inputs[1:], scale, shift)):
+            graph.source = producer.source
             graph.run(_correlate_scaled, producer.arguments, scale, shift)
             replaced.add(producer)
         else:
@@ -108,6 +109,8 @@ class _Fuser:
                     {slot_of(x) for x in node.inputs} & set(map(slot_of, producer.inputs))
                 )
                 node.operator, node.arguments = producer.operator, producer.with_formula(joined)
+                if producer.operator is not evaluate:
+                    node.source = producer.source
                 self._absorbed.add(producer)
                 return True
         return False
