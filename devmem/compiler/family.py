@@ -15,7 +15,7 @@ from devmem.hal.locks import Lock
 from devmem.launch.building import symbolic_executable
 from devmem.launch.numbering import Numbering
 from devmem.launch.schedule import Request, Schedule
-from devmem.launch.size_map import SizeMap, at_examples, moved_to, sizes_in
+from devmem.launch.size_map import SizeMap, moved_to, sizes_in
 from devmem.runtime.arithmetic import Arithmetic, Evaluator, first_unmet
 from devmem.runtime.executable import Executable
 from devmem.runtime.inputs import Signatures
@@ -71,7 +71,7 @@ class Family:
     def schedule(self, symbols: Sequence[int]) -> Schedule:
         """The launches that these sizes run, with plain numbers."""
         if self._within_limits(symbols):
-            return at_examples(self._lowered(symbols)[1])
+            return self._lowered(symbols)[1].resolved(example)
         return self._fitted(symbols)
 
     def _within_limits(self, symbols: Sequence[int]) -> Instance | None:
@@ -124,10 +124,8 @@ class Family:
         plain = graph.mapped(SizeMap(example))
 
         def lower(room: float, granted: frozenset[Request]) -> Schedule:
-            fastest = room == inf
-            return at_examples(
-                self._lowered(values)[1] if fastest else graph.schedule(room, granted)
-            )
+            schedule = self._lowered(values)[1] if room == inf else graph.schedule(room, granted)
+            return schedule.resolved(example)
 
         options: Any = {"bound": plain.peak_bytes(), "keep_pools": lowering.managers.frozen}
         with suppress(LimitTooSmall):  # kernels that are built for one size may be cut more finely

@@ -47,7 +47,7 @@ def symbolic_schedule(graph: Graph) -> Schedule:
     """In an order that needs little memory. The graph's symbols record no more conditions."""
     schedule = graph.schedule()
     graph.symbols.recording = False
-    schedule = SizeMap(settled)(schedule)
+    schedule = schedule.resolved(settled)
     plain = dict(zip(at_examples(schedule.launches), schedule.launches, strict=True))
     ordered = [plain[launch] for launch in order_for_memory([*plain])]
     return replace(schedule, launches=write_in_place(ordered))

@@ -13,7 +13,6 @@ from devmem.launch.building import instantiate, symbolic_executable
 from devmem.launch.generalising import Generalised, History, generalised
 from devmem.launch.launch import Launch, lifetimes, with_slots_moved
 from devmem.launch.schedule import Schedule, ScheduleBuilder
-from devmem.launch.size_map import SizeMap, at_examples
 from devmem.memory.lifetimes import blobs_of
 from devmem.memory.planning import Buffer
 from devmem.memory.slot import Slot
@@ -86,7 +85,7 @@ class _AllSizes:
         if schedule is None:
             return None
         symbols.recording = False
-        schedule = SizeMap(settled)(schedule)
+        schedule = schedule.resolved(settled)
         if not device.guarded:  # guards check launches, which have plain sizes
             turns = replace(schedule, launches=_taking_turns(schedule.launches))
             executable = symbolic_executable(device, turns, symbols, template)
@@ -94,7 +93,7 @@ class _AllSizes:
             if instance := loaded.instance(symbols.examples):
                 self._variants.add(loaded)
                 return instance
-        return self._for_one(at_examples(schedule))
+        return self._for_one(schedule.resolved(example))
 
     def _for_one(self, schedule: Schedule) -> Runnable:
         if not self._device.guarded:  # guards tell a temporary's first write from its slot

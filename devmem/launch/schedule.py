@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from devmem.errors import Error, InvalidArgument
 from devmem.launch.launch import Launch, lifetimes, slot_of
 from devmem.launch.placement import Placements
-from devmem.launch.size_map import sizes_in
+from devmem.launch.size_map import SizeMap, sizes_in
 from devmem.memory.context import Context
 from devmem.memory.faults import FLAG_BYTES, Check
 from devmem.memory.slot import Slot
@@ -63,6 +63,11 @@ class Schedule:
 
     def lifetimes(self) -> dict[Slot, range]:
         return lifetimes(self.launches)
+
+    def resolved(self, number: Callable[[int], int]) -> Schedule:
+        """With `number` of each symbolic size, and without launches whose grids that empties."""
+        mapped = SizeMap(number)(self)
+        return replace(mapped, launches=[x for x in mapped.launches if x.varies or x.positions])
 
 
 class ScheduleBuilder(Context):
