@@ -56,6 +56,8 @@ class ProductPlan(NamedTuple):
     splits: int
     members: int | None = None
     """The size of a workgroup that shares its factors."""
+    step: int = 1
+    """What the length of a tile is a multiple of."""
 
 
 class Panels(NamedTuple):
@@ -70,19 +72,27 @@ def multiply(
     filters: Tensor,
     bias: Tensor | None = None,
     window: Window = Window(),
+    *,
+    in_whole_rows: bool = False,
 ) -> Tensor | None:
     """Inside an operator: correlate, store through the epilogue, and return the packed filters.
 
     `views` are the epilogue's, each (groups, batch, height, width, filters). `x` is (groups,
     batch, height, width, depth), `filters` (groups, window height, window width, depth, filters)
-    and `bias` (groups, filters). All may have any strides.
+    and `bias` (groups, filters). All may have any strides. With `in_whole_rows`, no tile holds
+    parts of two rows, which a band would have to carry both of.
     """
     if same(views[0].size, 0):
         return None
-    if window == Window():
-        x, *views = in_one_row([x, *views])
+    plan = _plan(views[0], x.shape[-1], window.taps)
+    if same(window, Window()):
+        width, most = x.shape[3], plan.tile.pixels
+        if not (in_whole_rows and target().serial) or varies(width):
+            x, *views = in_one_row([x, *views])
+        elif width <= most:
+            x, *views = in_one_row([x, *views])
+            plan = plan._replace(step=width)
     out = views[0]
-    plan = _plan(out, x.shape[-1], window.taps)
     weights = _panels(filters, bias, plan.panel_width)
     final = epilogue.output([broadcast(each, (1, *out.shape)) for each in views], kl.shaped)
     if same(plan.splits, 1):
@@ -208,14 +218,14 @@ def launch_product(
     groups, batch, height, width, filters = out.shape
     tile, pixels, packed = plan.tile, batch * height * width, panels.packed
     weights = Weights(kl.shaped(packed), panels.has_bias_row)
-    operands = output, kl.shaped(x), weights, window
+    operands = output, kl.shaped(x), weights, window.shaped()
     grid: tuple[int, ...]
     if plan.members:
         down = ceil_divide(pixels, plan.members // ACROSS * tile.pixels)
         grid = plan.splits, groups, down, ceil_divide(packed.shape[1], tile.vectors)
         launch(product_in_groups, grid, *operands, tile, plan.members, group=plan.members)
     elif target().serial:
-        tile, block = _blocks(out, x, tile)
+        tile, block = _blocks(out, x, tile, plan.step)
         images, rows, columns = map(ceil_divide, (batch, height, width), block)
         # Whichever of the weights and the input stays in the cache is the one read repeatedly.
         panels_first = (
@@ -232,7 +242,7 @@ def launch_product(
         launch(kernels.product_in_registers, grid, *operands, tile, step)
 
 
-def _blocks(out: Tensor, x: Tensor, tile: Tile) -> tuple[Tile, tuple[int, int, int]]:
+def _blocks(out: Tensor, x: Tensor, tile: Tile, step: int) -> tuple[Tile, tuple[int, int, int]]:
     """The tile, and the images, rows and columns of an invocation.
 
     Tiles span rows if those are short, or if they may be and it costs little.
@@ -245,7 +255,7 @@ def _blocks(out: Tensor, x: Tensor, tile: Tile) -> tuple[Tile, tuple[int, int, i
     if spans_rows or varies(x.strides[3]):
         most = capped(batch * height * width, min(most, _MOST_SCATTERED_PIXELS))
     if not spans_rows:
-        columns = _share(width, most)
+        columns = _share(width // step, max(most // step, 1)) * step
         return tile._replace(pixels=capped(columns, most)), (1, 1, columns)
     columns = _share(width, MOST_BLOCK_PIXELS)
     rows = _share(height, MOST_BLOCK_PIXELS // columns)

@@ -49,6 +49,7 @@ def slide(
     if same(views[0].size, 0):
         return
     machine, (*batch, height, width, channels) = target(), views[0].shape
+    planar &= not (machine.serial and varies(window.x.before))
     unrolled = machine.serial and window.x.size <= _WIDEST_UNROLLED
     unrolled &= not planar or (window.x.stride <= 4 and window.x.span <= _WIDEST_IN_PLANES)
     if planar and unrolled:
@@ -74,7 +75,7 @@ def slide(
     if same(grid[-1], 1):  # a serial target steps fastest through the grid's last axis
         grid.pop()
     chosen = fold if isinstance(fold, Pooling) else fold(patch)
-    arguments = epilogue.output(views, kl.shaped), kl.shaped(x), chosen, window, patch
+    arguments = epilogue.output(views, kl.shaped), kl.shaped(x), chosen, window.shaped(), patch
     if unrolled:
         launch(slide_planes if planar else slide_unrolled, grid, *arguments)
     else:

@@ -74,12 +74,13 @@ def convolve(
     team = Team(1 if machine.emulated else min(machine.lockstep, _LARGEST_TEAM), lanes)
     operands = map(kl.shaped, (inputs, x, *_error_tables(weights, bias)))
     group = team.members if team.members > 1 else None
-    launch(kernels.winograd_input, tiles, *operands, window, size, team, group=group)
+    launch(kernels.winograd_input, tiles, *operands, window.shaped(), size, team, group=group)
     packed = product.multiply(
         [_by_point(products, points)],
         Expression.result(x.dtype),
         _by_point(inputs, points),
         view(transformed, (points, 1, 1, depth, filters), (depth * filters, 0, 0, filters, 1)),
+        in_whole_rows=True,
     )
     output, grid = epilogue.output(views, kl.shaped), (*tiles, ceil_divide(filters, lanes))
     image = kernels.Image(*map(kl.runtime, (*x.shape[1:3], window.y.before, window.x.before)))

@@ -162,7 +162,7 @@ def _staged(x: Tensor, zero: Tensor, window: Window, dtype: Dtype, *, depthwise:
         parts, span = (1, shape[3]) if target().serial else (shape[3], 1)
         grid = (*shape[:3], parts, ceil_divide(shape[4], lanes))
         operands = kl.shaped(x), kl.shaped(source), view(zero, [1], [0])
-        launch(kernels.stage_input, grid, *operands, window, lanes, kl.shaped(span))
+        launch(kernels.stage_input, grid, *operands, window.shaped(), lanes, kl.shaped(span))
     return permuted(x, _SWAP_GROUPS_AND_FILTERS) if depthwise else x
 
 
@@ -200,7 +200,7 @@ def _sum_bytes(
     out: Tensor, epilogue: Expression, x: Tensor, packed: Tensor, window: Window
 ) -> None:
     views = epilogue.views(out)
-    if window == Window():
+    if same(window, Window()):
         x, *views = in_one_row([x, *views])
     out, panel_width, (most, _, lanes) = views[0], packed.shape[-1], _largest_tile()
     plan = ProductPlan(Tile(most, panel_width // lanes, lanes), panel_width, splits=1)
@@ -230,4 +230,4 @@ def _sum_terms(
     tile = Tile(next(in_a_row, capped(pixels, 4)), 1, target().lanes())
     grid = groups, ceil_divide(pixels, tile.pixels), ceil_divide(count, tile.lanes)
     operands = epilogue.output(views, kl.shaped), kl.shaped(x), kl.shaped(filters)
-    launch(kernels.product_of_terms, grid, *operands, window, tile, shift, accumulator)
+    launch(kernels.product_of_terms, grid, *operands, window.unpadded(), tile, shift, accumulator)

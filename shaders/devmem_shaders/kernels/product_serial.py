@@ -167,7 +167,7 @@ def product_by_rows(
         lookahead = panel.lookahead(terms * panels, own, tiles)
     image, y, (first, pixels) = box[0].start, box[1].start, box[2]
     width, out_width, slide = x.shape[3], size[4], window.x
-    if isinstance(width, int) and isinstance(out_width, int):
+    if isinstance(width, int) and isinstance(out_width, int) and isinstance(slide.before, int):
         starts = range(0, out_width, tile.pixels)
         outlines = [_outline(at, min(tile.pixels, out_width - at), width, slide) for at in starts]
         for run, outline in runs(outlines):

@@ -108,7 +108,7 @@ class _Outline(NamedTuple):
     """A tile's pixels, and the columns under it that are input and not padding."""
 
     pixels: kl.Index
-    start: int
+    start: kl.Index
     stop: kl.Index
 
 
@@ -146,7 +146,8 @@ class _Tile:
         def start(first: int) -> int:
             return min(max(slide.before - first * slide.stride, 0), whole)
 
-        if isinstance(width, int) and isinstance(out_width, int):
+        has_left_edge = isinstance(slide.before, int)
+        if has_left_edge and isinstance(width, int) and isinstance(out_width, int):
 
             def outline(first: int) -> _Outline:
                 pixels, left = min(step, out_width - first), first * slide.stride - slide.before
@@ -157,16 +158,17 @@ class _Tile:
                     yield kind
             return
         pixels, stop = kl.minimum(out_width - self.first, step), width - self.left
-        padded = range(0, kl.ceil_divide(slide.before, slide.stride), step)
+        padded = range(0, kl.ceil_divide(slide.before, slide.stride) if has_left_edge else 0, step)
         for columns, at in runs([*map(start, padded)]):
             with kl.when((self.column >= columns.start) & (self.column < columns.stop)):
                 yield _Outline(pixels, at, stop)
         with kl.when(self.column >= len(padded)):
-            is_whole = (pixels >= step) & (stop >= whole)
+            first = 0 if has_left_edge else -self.left
+            is_whole = (pixels >= step) & (first <= 0) & (stop >= whole)
             with kl.when(is_whole):
                 yield _Outline(step, 0, whole)
             with kl.when(~is_whole):
-                yield _Outline(pixels, 0, stop)
+                yield _Outline(pixels, first, stop)
 
     def rows(self) -> Iterable[tuple[kl.Value, kl.Value]]:
         """The number of each row's first tap, and the row of the input."""
@@ -203,6 +205,10 @@ class _Tile:
         return *self._image, *((channel, y, column) if self._patch.planar else (y, column, channel))
 
 
+def _both(a: kl.Value | bool, b: kl.Value | bool) -> kl.Value | bool:
+    return a is not False and b is not False and (b if a is True else a & b)
+
+
 @kl.Kernel
 def slide_unrolled(
     out: Output, x: kl.Buffer, fold: Pooling | Filters, window: Window, patch: Patch
@@ -217,7 +223,7 @@ def slide_unrolled(
         for first_tap, y in tile.rows():
             steps = [fold.step(first_tap + tap, tile.block, patch) for tap in range(slide.size)]
             for shift in sorted(uses):
-                if (inside := shift >= start and shift < stop) is not False:
+                if (inside := _both(shift >= start, shift < stop)) is not False:
                     with kl.when(inside):
                         value = tile.pixel(y, tile.left + shift)
                         for total, tap in uses[shift]:
@@ -231,9 +237,13 @@ def slide_unrolled(
 def slide_planes(
     out: Output, x: kl.Buffer, fold: Pooling | Filters, window: Window, patch: Patch
 ) -> None:
-    """For scalar control flow. Wide vectors are folded downward, and then across by shuffles."""
+    """For scalar control flow. Wide vectors are folded downward, and then across by shuffles.
+
+    The padding on the left is built in.
+    """
     tile, slide = _Tile(out, x, fold, window, patch), window.x
     for pixels, start, stop in tile.outlines():
+        assert isinstance(start, int)
         inside = range(start, stop if isinstance(stop, int) else tile.reach(patch.pixels))
         count = len(inside) if isinstance(stop, int) else kl.minimum(stop - start, len(inside))
         lanes = max(covering_power_of_two(len(inside)), 2)  # other widths shuffle lane by lane

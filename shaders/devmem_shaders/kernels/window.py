@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import NamedTuple, TypeVar
 
 import devmem_shaders as kl
+from devmem_shaders.sizes import at_most
 
 T = TypeVar("T")
 Extent = TypeVar("Extent", int, "kl.Value", "kl.Index")
@@ -31,7 +32,8 @@ class Slide(NamedTuple):
 
     @property
     def is_padded(self) -> bool:
-        return self.before > 0 or self.after > 0
+        """Whether it may be, if the padding varies."""
+        return any(isinstance(n, kl.Value) or not at_most(n, 0) for n in (self.before, self.after))
 
     def taps_inside(self, output: kl.Index, extent: kl.Index) -> tuple[kl.Index, kl.Index]:
         """In a kernel: the range of taps that an output reads from the input, not its padding."""
@@ -51,6 +53,10 @@ class Window(NamedTuple):
     @property
     def is_padded(self) -> bool:
         return self.y.is_padded or self.x.is_padded
+
+    def shaped(self) -> Window:
+        """As a kernel's argument, which takes the padding at run time if it varies."""
+        return Window(*(Slide(*map(kl.shaped, slide)) for slide in self))
 
     def unpadded(self) -> Window:
         return Window(*(slide._replace(before=0, after=0) for slide in self))
