@@ -1,13 +1,12 @@
 """The flags through which kernels report faults: words that stay 0 on a clean run."""
 
-import math
 import operator
 from typing import NamedTuple
 
 import devmem_shaders as kl
 
-_HALF_OVERFLOW = 65520.0
-"""The least magnitude that rounds to an infinite f16."""
+_HALF_OVERFLOW, _INFINITY = 0x477FF000, 0x7F800000
+"""The bits of two f32: 65,520, which is the least that rounds to an infinite f16, and infinity."""
 
 
 @kl.Kernel
@@ -38,10 +37,24 @@ class IndexCheck(NamedTuple):
         return kl.select(index < 0, index + extent, index) if self.from_end else index
 
 
-def flag_half_overflow(flag: kl.Buffer, value: kl.Value, count: kl.Index | None) -> None:
-    """Infinities and NaN are the same in f16, so they are no fault."""
-    overflows = (abs(value) >= _HALF_OVERFLOW) & (abs(value) < math.inf)
-    if count is not None:
-        overflows &= kl.lane_numbers(value.lanes) < count
-    with kl.when(kl.fold_lanes(operator.or_, overflows), rare=True):
-        flag[0] = 1
+class OverflowCheck:
+    """Whether any of several vectors is too large for f16. It costs three operations for each.
+
+    Infinities and NaN are the same in f16, so they are no fault.
+    """
+
+    def __init__(self, flag: kl.Buffer, lanes: int) -> None:
+        self._flag = flag
+        self._least = kl.variable(kl.u32.highest, kl.u32.with_lanes(lanes))
+
+    def add(self, value: kl.Value, count: kl.Index | None) -> None:
+        if count is not None:
+            value = kl.select(kl.lane_numbers(value.lanes) < count, value, 0.0)
+        excess = (value.bitcast(kl.u32) << 1) - 2 * _HALF_OVERFLOW  # smaller values wrap around
+        for lane in range(0, value.lanes, self._least.lanes):
+            self._least.set(kl.minimum(self._least, excess[lane : lane + self._least.lanes]))
+
+    def report(self) -> None:
+        overflows = self._least < 2 * (_INFINITY - _HALF_OVERFLOW)
+        with kl.when(kl.fold_lanes(operator.or_, overflows), rare=True):
+            self._flag[0] = 1

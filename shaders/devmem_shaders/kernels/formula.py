@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import devmem_shaders as kl
 from devmem_shaders import ir
 from devmem_shaders.builder import build
-from devmem_shaders.kernels.flags import flag_half_overflow
+from devmem_shaders.kernels.flags import OverflowCheck
 from devmem_shaders.kernels.functions import FUNCTIONS
 
 Function: TypeAlias = Callable[..., kl.Value] | str | kl.Type
 """A function of traced values, a name in `FUNCTIONS`, or the type to cast to."""
+Store: TypeAlias = Callable[[tuple[kl.Index, ...], kl.Value, kl.Index | None], None]
+"""It takes a place, a result and a count."""
 CHECKED_HALF = "checked half"
 """The outermost function of a formula that is stored as f16. It takes the value and a flag."""
 
@@ -64,13 +67,26 @@ class Output(NamedTuple):
     def store(
         self, place: tuple[kl.Index, ...], result: kl.Value, count: kl.Index | None = None
     ) -> None:
-        formula, flag = self.formula, None
+        with self.storing(result.lanes) as store:
+            store(place, result, count)
+
+    @contextmanager
+    def storing(self, lanes: int) -> Iterator[Store]:
+        """For a tile's stores, of multiples of `lanes`, which share one check for overflow."""
+        formula, check = self.formula, None
         if isinstance(formula, Apply) and formula.function == CHECKED_HALF:
             formula, flag = formula.arguments
-        value = Input(formula, self.operands).load(place, result.lanes, count, result)
-        if isinstance(flag, int):
-            flag_half_overflow(cast(kl.Buffer, self.operands[flag]), value, count)
-        self.buffer.store(place, value, count=count)
+            check = OverflowCheck(cast(kl.Buffer, self.operands[cast(int, flag)]), lanes)
+
+        def store(place: tuple[kl.Index, ...], result: kl.Value, count: kl.Index | None) -> None:
+            value = Input(formula, self.operands).load(place, result.lanes, count, result)
+            if check:
+                check.add(value, count)
+            self.buffer.store(place, value, count=count)
+
+        yield store
+        if check:
+            check.report()
 
 
 @lru_cache(256)

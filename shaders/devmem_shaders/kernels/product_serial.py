@@ -5,7 +5,7 @@ outline is known when the kernel is built gets code of its own, and keeps its su
 Any other block of pixels keeps them in memory, and is covered by tiles of every smaller length.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ from devmem_shaders.values import opaque
 
 MOST_BLOCK_PIXELS = 64
 _FEW_TILES = 32
+_WIDENED = 16
+"""The halves of a pixel that are converted at once."""
 _SHORT_SUM = 256
 """With fewer terms, a pass through memory is a noticeable part of a tile's time."""
 Sums = list[list[kl.Variable]]
@@ -78,6 +80,7 @@ class _Panel:
         self._split, self._group, self._panel = position
         self._packing = Packing(x, weights)
         self._splits, *_, self._filters = out.buffer.shape
+        self._widened = kl.private_array(kl.f32, tile.pixels, _WIDENED)
 
     def bias(self) -> list[kl.Value]:
         return self._packing.start(self._row(self._start(0)), self._split, self._splits)
@@ -103,15 +106,37 @@ class _Panel:
             distance, tile, step = lookahead
             step = opaque(step)
             ahead = opaque(start + distance * pitch + tile * packing.depth * step)
-        for channel in kl.loop(*depth_range(self._split, self._splits, packing.depth)):
+        for channel, value_of in self._channels([source + shift for source in sources]):
             row = self._row(start + channel * pitch)
             if lookahead:
                 self._packed.prefetch(ahead + channel * step)
-            at = shift + channel * (packing.word * x.strides[-1])
-            for source, totals in zip(sources, sums, strict=True):
-                value = x.load(source + at, packing.word)
+            for pixel, totals in enumerate(sums):
+                value = value_of(pixel)
                 for total, weight in zip(totals, row, strict=True):
                     total.set(packing.multiply_add(value, weight, total))
+
+    def _channels(
+        self, sources: Sequence[kl.Value]
+    ) -> Iterator[tuple[kl.Value, Callable[[int], kl.Value]]]:
+        """Loop over this split's channels, each with the function that reads a pixel's value."""
+        x, word, depth = self.x, self._packing.word, self._packing.depth
+        start, stop = depth_range(self._split, self._splits, depth)
+        if x.dtype != kl.f16 or not is_one(x.strides[-1]):
+            for channel in kl.loop(start, stop):
+                at = channel * (word * x.strides[-1])
+                yield channel, lambda pixel, at=at: x.load(sources[pixel] + at, word)
+            return
+        # Halves are converted in vectors, since one at a time would take as long as their products.
+        lanes = max(min(depth, _WIDENED), 1) if isinstance(depth, int) else _WIDENED
+        for first in kl.loop(start, stop, _WIDENED):
+            moves_back = isinstance(depth, int) and depth % lanes
+            at = kl.minimum(first, depth - lanes) if moves_back else first
+            count = None if isinstance(depth, int) else depth - first
+            for pixel, source in enumerate(sources):
+                self._widened.store((pixel, 0), x.load(source + at, lanes, count=count))
+            end = lanes if isinstance(depth, int) else kl.minimum(depth - first, lanes)
+            for lane in kl.loop(first - at if moves_back else 0, end):
+                yield at + lane, lambda pixel, lane=lane: self._widened[pixel, lane]
 
     def lookahead(self, distance: kl.Index, tile: kl.Index, tiles: kl.Index) -> _Lookahead | None:
         pitch, width = self._packed.strides[2], self.tile.filters
@@ -120,12 +145,15 @@ class _Panel:
             return None
         return _Lookahead(distance, tile, kl.ceil_divide(width, tiles))
 
-    def store(self, pixel: Sequence[kl.Index], totals: Sequence[kl.Value]) -> None:
-        for k, total in enumerate(totals):
-            filter = self._panel * self.tile.filters + k * self.tile.lanes
-            count = remaining(self._filters, filter, self.tile.filters)
-            place = self._split, self._group, *pixel, filter
-            self._out.store(place, self._packing.finish(total), count)
+    def store(self, pixels: Iterable[tuple[Sequence[kl.Index], Sequence[kl.Value]]]) -> None:
+        """Each pixel's place and totals. A long epilogue overlaps the work on a pair of vectors."""
+        with self._out.storing(self.tile.lanes) as store:
+            for pixel, totals in pixels:
+                for k in range(0, len(totals), 2):
+                    filter = self._panel * self.tile.filters + k * self.tile.lanes
+                    pair = kl.join([*map(self._packing.finish, totals[k : k + 2])])
+                    count = remaining(self._filters, filter, self.tile.filters)
+                    store((self._split, self._group, *pixel, filter), pair, count)
 
     def _start(self, row: kl.Index) -> kl.Value:
         return self._packed.offset((self._group, self._panel, row, 0))
@@ -217,8 +245,7 @@ def _sum_in_registers(
             sources = [panel.source(image, y, x + pixel) for pixel in inside]
             for tap_x in _Span(taps.start, len(taps)).indices():
                 panel.accumulate([sums[k] for k in inside], sources, (tap_y, tap_x), lookahead)
-    for pixel, totals in enumerate(sums):
-        panel.store((image, y, x + pixel), [total.get() for total in totals])
+    panel.store(((image, y, x + k), [total.get() for total in sums[k]]) for k in range(pixels))
 
 
 def _sum_in_memory(
@@ -282,10 +309,12 @@ def _sum_in_memory(
     for taps_y, part_y in _passes(panel.window.y, rows, height):
         for taps_x, part_x in _passes(panel.window.x, columns, width):
             add_pass((taps_y, taps_x), [images, part_y, part_x])
-    for image in images.indices():
-        for y in rows.indices():
-            for x in columns.indices():
-                panel.store((image, y, x), recall(slot(image, y, x)))
+    panel.store(
+        ((image, y, x), recall(slot(image, y, x)))
+        for image in images.indices()
+        for y in rows.indices()
+        for x in columns.indices()
+    )
 
 
 def _passes(slide: Slide, outputs: _Span, extent: kl.Index) -> Iterator[tuple[_Span, _Span]]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 from typing import Literal, NamedTuple
 
@@ -192,14 +192,18 @@ class _Tile:
         place = self._place(y, column, self.block // self._fold.filters)
         return self._x.load(place, lanes, count=count)
 
-    def store(self, pixel: int, total: kl.Value, pixels: kl.Index = 1) -> None:
-        patch = self._patch
-        at = self.first + pixel
-        each = at + kl.lane_numbers(patch.lanes) if patch.planar else at
-        value = self._fold.finish(total, (self._y, each), self._window, (self.height, self.width))
-        channel = self.block * patch.channels
+    def store(self, totals: Sequence[kl.Value], pixels: kl.Index) -> None:
+        """A total for each pixel, of which so many exist, or a planar tile's one vector."""
+        patch, channel = self._patch, self.block * self._patch.channels
         count = pixels if patch.planar else remaining(self._outputs, channel, patch.lanes)
-        self._out.store(self._place(self._y, at, channel), value, count)
+        with self._out.storing(patch.lanes) as store:
+            for pixel, total in enumerate(totals):
+                with kl.when(pixel == 0 or pixel < pixels):
+                    at = self.first + pixel
+                    each = self._y, at + kl.lane_numbers(patch.lanes) if patch.planar else at
+                    size = self.height, self.width
+                    value = self._fold.finish(total, each, self._window, size)
+                    store(self._place(self._y, at, channel), value, count)
 
     def _place(self, y: kl.Value, column: kl.Value, channel: kl.Value) -> tuple[kl.Value, ...]:
         return *self._image, *((channel, y, column) if self._patch.planar else (y, column, channel))
@@ -228,9 +232,7 @@ def slide_unrolled(
                         value = tile.pixel(y, tile.left + shift)
                         for total, tap in uses[shift]:
                             total.set(steps[tap](total.get(), value))
-        for pixel, total in enumerate(totals):
-            with kl.when(pixel < pixels):
-                tile.store(pixel, total.get())
+        tile.store([total.get() for total in totals], pixels)
 
 
 @kl.Kernel
@@ -264,7 +266,7 @@ def slide_planes(
             wanted = [tap * slide.dilation + lane * slide.stride for lane in range(patch.lanes)]
             picks = [at - inside.start if at in inside else lanes for at in wanted]
             terms.append(kl.shuffle([columns[tap % len(columns)].get(), neutral], picks))
-        tile.store(0, functools.reduce(fold.reduction.combine, terms), pixels)
+        tile.store([functools.reduce(fold.reduction.combine, terms)], pixels)
 
 
 @kl.Kernel
@@ -286,6 +288,6 @@ def slide_masked(
                     loaded[key] = tile.pixel(y, column)
                 updated = step(total.get(), loaded[key])
                 total.set(kl.select(column == tile.left + shift, updated, total))
-    for k, total in enumerate(totals):
-        with kl.when(divides(patch.pixels, tile.out_width) or tile.first + k < tile.out_width):
-            tile.store(k, total.get())
+    whole = divides(patch.pixels, tile.out_width)
+    pixels = patch.pixels if whole else tile.out_width - tile.first
+    tile.store([total.get() for total in totals], pixels)

@@ -254,6 +254,7 @@ def winograd_output(
         value = kl.select(direct, read(dy * size + dx), transformed)
         with kl.when(is_inside(top, dy, height) & is_inside(left, dx, width)):
             place = image, top + dy, left + dx, channel
-            out.store(place, value if shift is None else value + shift, count)
+            store(place, value if shift is None else value + shift, count)
 
-    _both_axes(_transform_output, lambda y, x: read(y * (size + 2) + x), size + 2, size, write)
+    with out.storing(lanes) as store:
+        _both_axes(_transform_output, lambda y, x: read(y * (size + 2) + x), size + 2, size, write)
