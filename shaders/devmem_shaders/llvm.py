@@ -7,10 +7,11 @@ from itertools import count
 from devmem_shaders.ir import Function, Memory, Node, address_arithmetic
 from devmem_shaders.lowering.halves import EmulateHalves
 from devmem_shaders.lowering.rounding import EmulateRounding
-from devmem_shaders.sizes import round_up
+from devmem_shaders.sizes import ceil_divide, round_up
 from devmem_shaders.types import Type
 
 _ARRAY_ALIGNMENT = 64
+_RARITY = 2000
 _STACK_SHARE = 64 << 10
 """With scratch, the most that arrays take of the stack. Windows gives a thread under 2 MiB."""
 
@@ -97,6 +98,11 @@ def _literal(number: float, type: Type) -> str:
 
 def _indices(numbers: list[int]) -> str:
     return f"<{len(numbers)} x i32> <{', '.join(f'i32 {number}' for number in numbers)}>"
+
+
+def _odds(taken: int, not_taken: int) -> str:
+    """Of a branch. Without them, all loops look alike, and LLVM may spill in the busiest."""
+    return f', !prof !{{!"branch_weights", i32 {taken}, i32 {not_taken}}}'
 
 
 class _Renderer:
@@ -403,7 +409,9 @@ class _Renderer:
 
     def _on_if(self, node: Node, condition: Node) -> None:
         then, after = self._labels("then", "after")
-        self._lines += [f"br {self._typed(condition)}, label %{then}, label %{after}", f"{then}:"]
+        odds = _odds(1, _RARITY) if node.attr else ""
+        self._lines.append(f"br {self._typed(condition)}, label %{then}, label %{after}{odds}")
+        self._lines.append(f"{then}:")
         self._block(node.body or [])
         self._lines += [f"br label %{after}", f"{after}:"]
 
@@ -417,7 +425,9 @@ class _Renderer:
         ]
         self._names[node] = self._let(f"load i32, ptr {counter}")
         more = self._let(f"icmp slt {self._typed(node)}, {self._name(stop)}")
-        self._lines += [f"br i1 {more}, label %{body}, label %{after}", f"{body}:"]
+        is_counted = start.op == stop.op == "constant" and start.attr < stop.attr
+        odds = _odds(ceil_divide(stop.attr - start.attr, node.attr), 1) if is_counted else ""
+        self._lines += [f"br i1 {more}, label %{body}, label %{after}{odds}", f"{body}:"]
         self._loop_exits.append(after)
         self._block(node.body or [])
         self._loop_exits.pop()
