@@ -108,7 +108,8 @@ def test_a_dense_block_is_exact_under_every_limit(cpu):
     def network(x):
         x = ops.max_pool(ops.conv2d(x, stem), 2, strides=2)
         for w in layers:
-            x = ops.concat([x, ops.clip(ops.conv2d(ops.relu(x), w, pads=1), -9, 9)], 1)
+            more = ops.conv2d(ops.relu(x), w, pads=1, method="direct")  # exact on integers
+            x = ops.concat([x, ops.clip(more, -9, 9)], 1)
         return ops.global_max_pool(x) + ops.sum(x, (2, 3), keepdims=True)
 
     expected = network(cpu.tensor(x)).numpy()

@@ -107,6 +107,12 @@ def multiply(
     return weights.packed
 
 
+def pack_for_tiles(filters: Tensor) -> tuple[Tile, Tensor]:
+    """On a serial target: the largest tile and the panels that `multiply` would use."""
+    tile = _serial_tile(filters.shape[-1])
+    return tile, _pack(filters, None, tile.filters)
+
+
 def in_one_row(tensors: list[Tensor]) -> list[Tensor]:
     """Pixels that need no neighbours fill tiles better as one long row."""
     rows = [reshaped(x, (x.shape[0], 1, 1, prod(x.shape[1:4]), x.shape[4])) for x in tensors]
@@ -125,18 +131,31 @@ def vectors_in_a_tile() -> int:
     return 4 if machine.serial and machine.vector_bytes == 16 and machine.registers >= 32 else 2
 
 
+def panel_vectors(filters: int) -> int:
+    """A tile's vectors on a serial target: the usual number, unless three leave fewer unused."""
+    usual, needed = vectors_in_a_tile(), ceil_divide(filters, target().lanes())
+    if varies(needed) or target().registers < 32:
+        return capped(needed, usual)
+    return min(min(usual, needed), 3, key=lambda vectors: round_up(needed, vectors))
+
+
+def _serial_tile(filters: int) -> Tile:
+    lanes = target().lanes()
+    widest = capped(ceil_divide(filters, lanes), 4)
+    vectors = choose("vectors", panel_vectors(filters), range(1, widest + 1))
+    return Tile(pixels_in_registers(vectors), vectors, lanes)
+
+
 def _plan(out: Tensor, depth: int, taps: int) -> ProductPlan:
     """The panels' width depends on the filters alone, so that new sizes need no new packing."""
     machine, (groups, batch, height, width, filters) = target(), out.shape
     lanes, pixels = machine.lanes(), batch * height * width
     needed = 1 if depth * taps <= LONGEST_SUM else ceil_divide(depth * taps, LONGEST_SUM)
-    widest = capped(ceil_divide(filters, lanes), 4)
     if machine.serial:
-        vectors = choose("vectors", min(vectors_in_a_tile(), widest), range(1, widest + 1))
-        tile = Tile(pixels_in_registers(vectors), vectors, lanes)
+        tile = _serial_tile(filters)
         return ProductPlan(tile, tile.filters, _splits(depth, needed))
     if machine.emulated:  # a load costs as much as dozens of multiplications, and a spill little
-        tile = Tile(16, widest, lanes)
+        tile = Tile(16, capped(ceil_divide(filters, lanes), 4), lanes)
         return ProductPlan(tile, tile.filters, _splits(depth, needed))
 
     def busy(workers: int, wanted: int, terms: int) -> int:

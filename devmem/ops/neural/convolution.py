@@ -84,7 +84,7 @@ def correlate(
     if (
         method == "auto"
         and not slides(filters)
-        and (size := winograd.tile_size(x, weights, out, window))
+        and (size := winograd.tile_size(x, weights, views, window))
     ):
         winograd.convolve(views, epilogue, x, weights, bias, window, size)
         return result

@@ -1,12 +1,11 @@
 """3x3 convolutions with fewer multiplications, where the weights are transformed only once."""
 
 from collections.abc import Sequence
-
-import numpy as np
+from math import prod
 
 import devmem_shaders as kl
 from devmem.launch.expression import Expression
-from devmem.launch.layout import narrowed, permuted, split, view
+from devmem.launch.layout import expanded, narrowed, permuted, split
 from devmem.launch.primitives import (
     affords,
     choose,
@@ -22,34 +21,61 @@ from devmem.ops.neural.grouped import with_bindable_pixels
 from devmem_shaders.kernels import winograd as kernels
 from devmem_shaders.kernels.window import Window
 from devmem_shaders.kernels.winograd_error import LIMITS, Team, channel_shares, error_limits
-from devmem_shaders.sizes import ceil_divide, example
+from devmem_shaders.module import MAX_PRIVATE_BYTES
+from devmem_shaders.sizes import ceil_divide, even_share, example, round_up, varies
 
 _FEWEST_CHANNELS = 32
-"""With fewer, the transforms cost more than they save."""
+"""With fewer, the transforms cost more than they save, unless they stay in the cache."""
+_FEWEST_IN_ONE = 12
 _MOST_CHANNELS = product.LONGEST_SUM // 3
 """A direct tile adds up three taps of every channel in one sum."""
 _LARGEST_TEAM = 16
 _MOST_WEIGHT_BYTES = 32 << 20
 """Transformed weights beyond this cost much memory, and come too slowly from it to gain much."""
+_MOST_CACHED_BYTES = 768 << 10
+"""Each block of the single kernel reads all the transformed weights."""
+_FEWEST_IN_A_BLOCK = 6
+_BINDINGS_IN_ONE = 6
+"""Besides those of the epilogue."""
 
 
-def tile_size(x: Tensor, weights: Tensor, out: Tensor, window: Window) -> int | None:
+def tile_size(x: Tensor, weights: Tensor, views: Sequence[Tensor], window: Window) -> int | None:
     """The best size of tile for tensors in NHWC, or None where summing directly is better."""
-    machine, (batch, height, width, filters) = target(), out.shape
+    machine, (batch, height, width, filters), depth = target(), views[0].shape, weights.shape[1]
     plain = all((slide.size, slide.stride, slide.dilation) == (3, 1, 1) for slide in window)
-    wide = min(filters, weights.shape[1]) >= _FEWEST_CHANNELS and weights.shape[1] == x.shape[3]
-    wide &= weights.shape[1] <= _MOST_CHANNELS
-    if not (plain and wide and x.dtype == weights.dtype == np.float32 and is_constant(weights)):
+    if not (plain and depth == x.shape[3] and depth <= _MOST_CHANNELS and is_constant(weights)):
+        return None
+    in_one = depth >= _FEWEST_IN_ONE and _block_in_one(depth, views, 4) > 0
+    if not in_one and min(filters, depth) < _FEWEST_CHANNELS:
         return None
     # Transformed weights are larger, so enough tiles must share each read of them.
     fewest_tiles = 32 if machine.serial else 12 if machine.emulated else 1024
     tiles = {n: batch * ceil_divide(height, n) * ceil_divide(width, n) for n in (4, 2)}
-    scratch = {n: tiles[n] * (n + 2) ** 2 * (x.shape[3] + filters) * 4 for n in tiles}
     # A direct tile binds all the transformed weights, with their padding.
     room = min(_MOST_WEIGHT_BYTES, x.device.limits.max_binding // 3)
-    compact = (n for n in tiles if (n + 2) ** 2 * weights.nbytes // 9 <= room)
-    sizes = (n for n in compact if example(tiles[n]) >= fewest_tiles and affords(scratch[n]))
-    return sticky_choice(weights.shape, choose("Winograd tile", next(sizes, None), (4, 2, None)))
+
+    def pays(size: int) -> bool:
+        points = (size + 2) ** 2
+        if 4 * points * depth * filters > room or example(tiles[size]) < fewest_tiles:
+            return False
+        wide = min(filters, depth) >= _FEWEST_CHANNELS
+        scratch = tiles[size] * points * (depth + filters) * 4
+        return (in_one and size == 4) or (wide and affords(scratch))
+
+    best = next(filter(pays, tiles), None)
+    return sticky_choice(weights.shape, choose("Winograd tile", best, (4, 2, None)))
+
+
+def _block_in_one(depth: int, views: Sequence[Tensor], size: int) -> int:
+    """The most tiles that one kernel can take through all steps at once, or 0 if it should not."""
+    machine, filters = target(), views[0].shape[3]
+    lanes = machine.lanes()
+    cached = 4 * (size + 2) ** 2 * depth * round_up(filters, lanes) <= _MOST_CACHED_BYTES
+    if not (machine.serial and cached and _BINDINGS_IN_ONE + len(views) <= machine.bindings):
+        return 0
+    kept = sum(kernels.kept_floats(size, channels, lanes) for channels in (depth, filters))
+    tiles = MAX_PRIVATE_BYTES // (4 * kept)
+    return tiles if tiles >= _FEWEST_IN_A_BLOCK else 0
 
 
 def convolve(
@@ -61,34 +87,49 @@ def convolve(
     window: Window,
     size: int,
 ) -> None:
+    """Whatever the dtype, all that is transformed is f32: halves would be too inexact."""
     x, (batch, height, width, filters) = with_bindable_pixels(x), views[0].shape
-    depth, points, lanes = x.shape[3], (size + 2) ** 2, target().lanes()
-    tiles = batch * ceil_divide(height, size), ceil_divide(width, size)
+    machine, depth, points, lanes = target(), x.shape[3], (size + 2) ** 2, target().lanes()
+    down, across = ceil_divide(height, size), ceil_divide(width, size)
+    grid, tiles = (batch * down, across), kernels.Tiles(size, kl.shaped(down))
     transformed = empty((points, depth, filters), "float32")
-    middles = empty((depth, len(kernels.MIDDLE_TAPS), filters), "float32")
+    middles = empty((depth, len(kernels.MIDDLE_TAPS), filters), weights.dtype)
     launch(kernels.winograd_filters, (depth, filters), transformed, middles, weights, size)
+    factors = expanded(transformed, (1, 2))
+    estimates = [*map(kl.shaped, _error_tables(weights, bias))]
+    output = epilogue.output(views, kl.shaped)
+    if most := _block_in_one(depth, views, size):
+        tile, panels = product.pack_for_tiles(factors)
+        total, most = prod(grid), min(most, tile.pixels)
+        if not varies(total):  # each core gets as many blocks, of one length
+            most = even_share(max(ceil_divide(total, machine.units), 1), most)
+        tables = kl.shaped(panels), kl.shaped(middles), *estimates
+        arguments = output, kl.shaped(x), *tables, bias, window.shaped(), tiles
+        launch(
+            kernels.winograd_in_one,
+            [ceil_divide(total, most)],
+            *arguments,
+            tile._replace(pixels=most),
+        )
+        return
+
     inputs, products = (
-        empty((*tiles, points * n + kernels.TAIL), "float32") for n in (depth, filters)
+        empty((*grid, points * n + kernels.TAIL), "float32") for n in (depth, filters)
     )
-    machine = target()
     team = Team(1 if machine.emulated else min(machine.lockstep, _LARGEST_TEAM), lanes)
-    operands = map(kl.shaped, (inputs, x, *_error_tables(weights, bias)))
+    operands = kl.shaped(inputs), kl.shaped(x), *estimates
     group = team.members if team.members > 1 else None
-    launch(kernels.winograd_input, tiles, *operands, window.shaped(), size, team, group=group)
+    launch(kernels.winograd_input, grid, *operands, window.shaped(), tiles, team, group=group)
+    sums, terms = _by_point(products, points), _by_point(inputs, points)
     packed = product.multiply(
-        [_by_point(products, points)],
-        Expression.result(x.dtype),
-        _by_point(inputs, points),
-        view(transformed, (points, 1, 1, depth, filters), (depth * filters, 0, 0, filters, 1)),
-        in_whole_rows=True,
+        [sums], Expression.result(sums.dtype), terms, factors, in_whole_rows=True
     )
-    output, grid = epilogue.output(views, kl.shaped), (*tiles, ceil_divide(filters, lanes))
-    image = kernels.Image(*map(kl.runtime, (*x.shape[1:3], window.y.before, window.x.before)))
-    down = kl.runtime(ceil_divide(height, size))
-    launch(
-        kernels.winograd_direct, grid, products, inputs, packed, middles, image, down, size, lanes
-    )
-    launch(kernels.winograd_output, grid, output, kl.shaped(products), bias, size, lanes)
+    by_filter = *grid, ceil_divide(filters, lanes)
+    # All layers share one build of this rare work.
+    image = kernels.Image(*map(kl.runtime, (window.y.before, window.x.before, *x.shape[1:3])))
+    general = image, tiles._replace(down=kl.runtime(down)), lanes
+    launch(kernels.winograd_direct, by_filter, products, inputs, packed, middles, *general)
+    launch(kernels.winograd_output, by_filter, output, kl.shaped(products), bias, tiles, lanes)
 
 
 def _error_tables(weights: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ outline is known when the kernel is built gets code of its own, and keeps its su
 Any other block of pixels keeps them in memory, and is covered by tiles of every smaller length.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -106,25 +106,24 @@ class _Panel:
             distance, tile, step = lookahead
             step = opaque(step)
             ahead = opaque(start + distance * pitch + tile * packing.depth * step)
-        for channel, value_of in self._channels([source + shift for source in sources]):
+        for channel, values in self._channels([source + shift for source in sources]):
             row = self._row(start + channel * pitch)
             if lookahead:
                 self._packed.prefetch(ahead + channel * step)
-            for pixel, totals in enumerate(sums):
-                value = value_of(pixel)
+            for value, totals in zip(values, sums, strict=True):
                 for total, weight in zip(totals, row, strict=True):
                     total.set(packing.multiply_add(value, weight, total))
 
     def _channels(
         self, sources: Sequence[kl.Value]
-    ) -> Iterator[tuple[kl.Value, Callable[[int], kl.Value]]]:
-        """Loop over this split's channels, each with the function that reads a pixel's value."""
+    ) -> Iterator[tuple[kl.Value, Iterable[kl.Value]]]:
+        """Loop over this split's channels, each with the pixels' values, read one by one."""
         x, word, depth = self.x, self._packing.word, self._packing.depth
         start, stop = depth_range(self._split, self._splits, depth)
         if x.dtype != kl.f16 or not is_one(x.strides[-1]):
             for channel in kl.loop(start, stop):
                 at = channel * (word * x.strides[-1])
-                yield channel, lambda pixel, at=at: x.load(sources[pixel] + at, word)
+                yield channel, (x.load(source + at, word) for source in sources)
             return
         # Halves are converted in vectors, since one at a time would take as long as their products.
         lanes = max(min(depth, _WIDENED), 1) if isinstance(depth, int) else _WIDENED
@@ -136,7 +135,7 @@ class _Panel:
                 self._widened.store((pixel, 0), x.load(source + at, lanes, count=count))
             end = lanes if isinstance(depth, int) else kl.minimum(depth - first, lanes)
             for lane in kl.loop(first - at if moves_back else 0, end):
-                yield at + lane, lambda pixel, lane=lane: self._widened[pixel, lane]
+                yield at + lane, (self._widened[pixel, lane] for pixel in range(len(sources)))
 
     def lookahead(self, distance: kl.Index, tile: kl.Index, tiles: kl.Index) -> _Lookahead | None:
         pitch, width = self._packed.strides[2], self.tile.filters
@@ -217,6 +216,14 @@ def product_by_rows(
         is_irregular = ~is_whole
     with kl.when(is_irregular):
         _sum_in_memory(panel, box, tile.pixels, lookahead)
+
+
+def multiply_tile(
+    out: Output, x: kl.Buffer, packed: kl.Buffer, tile: Tile, group: kl.Value, number: kl.Value
+) -> None:
+    """Within another kernel: multiply a group of x, which is one whole tile, by one panel."""
+    panel = _Panel(out, x, Weights(packed), Window(), tile, (kl.constant(0, kl.i32), group, number))
+    _sum_in_registers(panel, (0, 0, 0), tile.pixels, [list(range(tile.pixels))], None)
 
 
 def _outline(first: int, pixels: int, width: int, slide: Slide) -> tuple[int, list[list[int]]]:

@@ -14,10 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 import devmem_shaders as kl
-from devmem_shaders.kernels.extents import extents, is_one, remaining
+from devmem_shaders.kernels.extents import extents, remaining
 from devmem_shaders.kernels.formula import Output
+from devmem_shaders.kernels.product import Tile
+from devmem_shaders.kernels.product_serial import multiply_tile
 from devmem_shaders.kernels.window import Window
 from devmem_shaders.kernels.winograd_error import ErrorEstimate, Team
+from devmem_shaders.sizes import round_up
 
 # For each tile size, the positive points. These lose less accuracy than the usual 1 and 2.
 POINTS = {2: (1.0,), 4: (0.625, 1.5)}
@@ -28,13 +31,51 @@ TAIL = 16
 Row = Sequence[kl.Value]
 
 
-class Image(NamedTuple):
-    """The input's size, and the padding before it."""
+class Tiles(NamedTuple):
+    """How the outputs are covered: the tiles' size, and their rows in each image."""
 
-    height: kl.Value
-    width: kl.Value
-    top: kl.Value
-    left: kl.Value
+    size: int
+    down: kl.Index
+
+
+class Image(NamedTuple):
+    """The padding before the input, and its size."""
+
+    top: kl.Index
+    left: kl.Index
+    height: kl.Index
+    width: kl.Index
+
+
+class _Tile:
+    """A tile's first output, and its place in the transformed tensors."""
+
+    def __init__(
+        self, tiles: Tiles, row: kl.Value, across: kl.Value, slot: tuple[kl.Index, kl.Index]
+    ) -> None:
+        self.size, self.side, self._slot = tiles.size, tiles.size + 2, slot
+        self.image, self.y, self.x = (
+            row // tiles.down,
+            row % tiles.down * self.size,
+            across * self.size,
+        )
+
+    def pitch(self, transformed: kl.Buffer) -> kl.Index:
+        """From one point to the next."""
+        return (transformed.shape[2] - TAIL) // self.side**2
+
+    def place(
+        self, transformed: kl.Buffer, point: kl.Index, channel: kl.Index
+    ) -> tuple[kl.Index, ...]:
+        return *self._slot, channel + point * self.pitch(transformed)
+
+    def is_direct(self, transformed: kl.Buffer) -> kl.Value:
+        """It reads a vector, since one scalar access makes shaders bind the tensor as scalars."""
+        return transformed.load((*self._slot, transformed.shape[2] - TAIL), 4)[0] > 0.0
+
+    def set_direct(self, transformed: kl.Buffer, direct: kl.Value) -> None:
+        flag = kl.join([kl.select(direct, 1.0, 0.0)] * 4)
+        transformed.store((*self._slot, transformed.shape[2] - TAIL), flag)
 
 
 def _vanishing(points: Sequence[float]) -> list[float]:
@@ -87,20 +128,6 @@ def _both_axes(
             write(y, x, value)
 
 
-def _image_and_row(row: kl.Value, batch: kl.Index, down: kl.Index) -> tuple[kl.Index, kl.Value]:
-    """The image that a row of tiles lies in, and its number there."""
-    return (0, row) if is_one(batch) else (row // down, row % down)
-
-
-def _flag(tiles: kl.Buffer, row: kl.Value, across: kl.Value) -> kl.Value:
-    """It is a vector, since one scalar access makes shaders bind the whole tensor as scalars."""
-    return tiles.load((row, across, tiles.shape[2] - TAIL), 4)[0] > 0.0
-
-
-def _set_flag(tiles: kl.Buffer, row: kl.Value, across: kl.Value, direct: kl.Value) -> None:
-    tiles.store((row, across, tiles.shape[2] - TAIL), kl.join([kl.select(direct, 1.0, 0.0)] * 4))
-
-
 @kl.Kernel
 def winograd_filters(out: kl.Buffer, middles: kl.Buffer, weights: kl.Buffer, size: int) -> None:
     """From (filters, depth, 3, 3) to ((size + 2)**2, depth, filters) and (depth, 5, filters)."""
@@ -115,6 +142,11 @@ def winograd_filters(out: kl.Buffer, middles: kl.Buffer, weights: kl.Buffer, siz
         middles[channel, k, filter] = taps[tap]
 
 
+def _tile_at_position(tiles: Tiles) -> _Tile:
+    row, across, *_ = kl.position()
+    return _Tile(tiles, row, across, (row, across))
+
+
 @kl.Kernel
 def winograd_input(
     out: kl.Buffer,
@@ -122,60 +154,11 @@ def winograd_input(
     shares: kl.Buffer,
     limits: kl.Buffer,
     window: Window,
-    size: int,
+    tiles: Tiles,
     team: Team,
 ) -> None:
     """Each position is a tile, since the choice of a direct sum depends on all its channels."""
-    row, across = kl.position()
-    (batch, height, width, _), depth, side = x.shape, extents(x)[3], size + 2
-    image, down = _image_and_row(row, batch, out.shape[0] // batch)
-    first_y, first_x = down * size, across * size
-    top, left = first_y - window.y.before, first_x - window.x.before
-
-    inner_top, inner_left = kl.clamp(top, 0, height - side), kl.clamp(left, 0, width - side)
-
-    def load(y: kl.Value, at: kl.Value, channel: kl.Value) -> kl.Value:
-        count = remaining(depth, channel, team.lanes)
-        return x.load((image, y, at, channel), team.lanes, count=count)
-
-    def read_inner(dy: kl.Index, dx: kl.Index, channel: kl.Value) -> kl.Value:
-        return load(inner_top + dy, inner_left + dx, channel)
-
-    def read_padded(dy: kl.Index, dx: kl.Index, channel: kl.Value) -> kl.Value:
-        y, at = kl.clamp(top + dy, 0, height - 1), kl.clamp(left + dx, 0, width - 1)
-        return kl.select((y == top + dy) & (at == left + dx), load(y, at, channel), 0.0)
-
-    def write(y: kl.Index, at: kl.Index, value: kl.Value, channel: kl.Value) -> None:
-        place = row, across, channel + (y * side + at) * depth
-        out.store(place, value, count=remaining(depth, channel, team.lanes))
-
-    def transform(read: Callable[..., kl.Value]) -> None:
-        for channel in team.vectors(depth):
-            observed = estimate.observe(partial(read, channel=channel))
-            _both_axes(_transform_input, observed, side, size, partial(write, channel=channel))
-            count = remaining(depth, channel, team.lanes)
-            estimate.add(shares.load(channel, team.lanes, count=count))
-
-    estimate = ErrorEstimate(size, depth, team)
-    # Code without masks and clamps pays for the estimate. A small tile's costs little anyway.
-    has_room = (height >= side) & (width >= side)
-    if kl.target().serial and size == 4 and has_room is not False:
-        is_inner = (inner_top == top) & (inner_left == left) & has_room
-        with kl.when(is_inner):
-            transform(read_inner)
-        with kl.when(~is_inner):
-            transform(read_padded)
-    else:
-        transform(read_padded)
-    outputs_left = window.y.outputs(height) - first_y, window.x.outputs(width) - first_x
-    direct = estimate.exceeds(limits, *outputs_left)
-    with kl.when(team.is_first):
-        _set_flag(out, row, across, direct)
-    with kl.when(direct, rare=True):
-        for channel in team.vectors(depth):
-            for point in kl.loop(side * side):
-                y, at = point // side, point % side
-                write(y, at, read_padded(y, at, channel), channel)
+    _transform_inputs(_tile_at_position(tiles), out, x, shares, limits, window, team)
 
 
 @kl.Kernel
@@ -185,18 +168,153 @@ def winograd_direct(
     packed: kl.Buffer,
     middles: kl.Buffer,
     image: Image,
-    down: kl.Value,
-    size: int,
+    tiles: Tiles,
     lanes: int,
 ) -> None:
-    """Replace the products of direct tiles by their outputs, row after row.
+    """Replace the products of direct tiles by their outputs.
 
-    `packed` holds the transformed weights, as the product kernels take them. An image has `down`
-    rows of tiles.
+    `packed` holds the transformed weights, as the product kernels take them.
     """
-    row, across, part = kl.position()
-    (depth, _, filters), side = middles.shape, size + 2
-    filter, direct = part * lanes, _flag(inputs, row, across)
+    tile, part = _tile_at_position(tiles), kl.position()[2]
+    direct = tile.is_direct(inputs)
+    with kl.when(part == 0):
+        tile.set_direct(out, direct)
+    with kl.when(direct, rare=True):
+        _sum_directly(tile, out, inputs, packed, middles, image, part * lanes, lanes)
+
+
+@kl.Kernel
+def winograd_output(
+    out: Output, products: kl.Buffer, bias: kl.Buffer | None, tiles: Tiles, lanes: int
+) -> None:
+    tile, filter = _tile_at_position(tiles), kl.position()[2] * lanes
+    _transform_outputs(tile, out, products, bias, tile.is_direct(products), filter, lanes)
+
+
+def kept_floats(size: int, channels: int, lanes: int) -> int:
+    """What `winograd_in_one` keeps of a tile's inputs, or of its products."""
+    return (size + 2) ** 2 * round_up(channels, lanes) + TAIL
+
+
+@kl.Kernel
+def winograd_in_one(
+    out: Output,
+    x: kl.Buffer,
+    packed: kl.Buffer,
+    middles: kl.Buffer,
+    shares: kl.Buffer,
+    limits: kl.Buffer,
+    bias: kl.Buffer | None,
+    window: Window,
+    tiles: Tiles,
+    block: Tile,
+) -> None:
+    """All steps for a block of tiles, which stay in a core's cache. For scalar control flow."""
+    batch, _, width, _ = out.buffer.shape
+    (depth, _, filters), (points, panels, *_) = extents(middles), extents(packed)
+    columns, lanes = kl.ceil_divide(width, tiles.size), block.lanes
+    first, total = kl.index() * block.pixels, batch * tiles.down * columns
+    inputs, products = (
+        kl.private_array(kl.f32, 1, block.pixels, kept_floats(tiles.size, channels, lanes))
+        for channels in (depth, filters)
+    )
+
+    def tile(k: kl.Value) -> _Tile:
+        number = kl.minimum(first + k, total - 1)  # the last block repeats the last tile
+        return _Tile(tiles, number // columns, number % columns, (0, k))
+
+    def by_point(kept: kl.Buffer, channels: int, splits: int) -> kl.Buffer:
+        shape = *[1] * splits, points, 1, 1, block.pixels, channels
+        strides = *[0] * splits, round_up(channels, lanes), 0, 0, kept.strides[1], 1
+        return kl.Buffer(kept.memory, kept.dtype, shape, strides)
+
+    for k in kl.loop(block.pixels):
+        _transform_inputs(tile(k), inputs, x, shares, limits, window, Team(1, lanes))
+    sums = Output(by_point(products, round_up(filters, lanes), 1), 0, (None,))
+    for point in kl.loop(points):
+        for panel in kl.loop(panels):
+            multiply_tile(sums, by_point(inputs, depth, 0), packed, block, point, panel)
+    for k in kl.loop(kl.minimum(total - first, block.pixels)):
+        own = tile(k)
+        direct, image = (
+            own.is_direct(inputs),
+            Image(window.y.before, window.x.before, *x.shape[1:3]),
+        )
+        for filter in kl.loop(0, filters, lanes):
+            with kl.when(direct, rare=True):
+                _sum_directly(own, products, inputs, packed, middles, image, filter, lanes)
+            _transform_outputs(own, out, products, bias, direct, filter, lanes)
+
+
+def _transform_inputs(
+    tile: _Tile,
+    out: kl.Buffer,
+    x: kl.Buffer,
+    shares: kl.Buffer,
+    limits: kl.Buffer,
+    window: Window,
+    team: Team,
+) -> None:
+    (_, height, width, _), depth, side = x.shape, extents(x)[3], tile.side
+    top, left = tile.y - window.y.before, tile.x - window.x.before
+    inner_top, inner_left = kl.clamp(top, 0, height - side), kl.clamp(left, 0, width - side)
+
+    def load(y: kl.Value, at: kl.Value, channel: kl.Value) -> kl.Value:
+        count = remaining(depth, channel, team.lanes)
+        return x.load((tile.image, y, at, channel), team.lanes, count=count)
+
+    def read_inner(dy: kl.Index, dx: kl.Index, channel: kl.Value) -> kl.Value:
+        return load(inner_top + dy, inner_left + dx, channel)
+
+    def read_padded(dy: kl.Index, dx: kl.Index, channel: kl.Value) -> kl.Value:
+        y, at = kl.clamp(top + dy, 0, height - 1), kl.clamp(left + dx, 0, width - 1)
+        return kl.select((y == top + dy) & (at == left + dx), load(y, at, channel), 0.0)
+
+    def write(y: kl.Index, at: kl.Index, value: kl.Value, channel: kl.Value) -> None:
+        count = remaining(tile.pitch(out), channel, team.lanes)
+        out.store(tile.place(out, y * side + at, channel), value, count=count)
+
+    def transform(read: Callable[..., kl.Value]) -> None:
+        for channel in team.vectors(depth):
+            observed = estimate.observe(partial(read, channel=channel))
+            _both_axes(_transform_input, observed, side, tile.size, partial(write, channel=channel))
+            count = remaining(depth, channel, team.lanes)
+            estimate.add(shares.load(channel, team.lanes, count=count))
+
+    estimate = ErrorEstimate(tile.size, depth, team)
+    # Code without masks and clamps pays for the estimate. A small tile's costs little anyway.
+    has_room = (height >= side) & (width >= side)
+    if kl.target().serial and tile.size == 4 and has_room is not False:
+        is_inner = (inner_top == top) & (inner_left == left) & has_room
+        with kl.when(is_inner):
+            transform(read_inner)
+        with kl.when(~is_inner):
+            transform(read_padded)
+    else:
+        transform(read_padded)
+    outputs_left = window.y.outputs(height) - tile.y, window.x.outputs(width) - tile.x
+    direct = estimate.exceeds(limits, *outputs_left)
+    with kl.when(team.is_first):
+        tile.set_direct(out, direct)
+    with kl.when(direct, rare=True):
+        for channel in team.vectors(depth):
+            for point in kl.loop(side * side):
+                y, at = point // side, point % side
+                write(y, at, read_padded(y, at, channel), channel)
+
+
+def _sum_directly(
+    tile: _Tile,
+    out: kl.Buffer,
+    inputs: kl.Buffer,
+    packed: kl.Buffer,
+    middles: kl.Buffer,
+    image: Image,
+    filter: kl.Value,
+    lanes: int,
+) -> None:
+    """The outputs take the first points' places, row after row."""
+    (depth, _, filters), size, side = middles.shape, tile.size, tile.side
     panel, at = filter // packed.shape[3], filter % packed.shape[3]
 
     def weight(y: int, x: int, channel: kl.Value) -> kl.Value:
@@ -207,44 +325,45 @@ def winograd_direct(
         scale = _vanishing(POINTS[size])[0] ** [y, x].count(0)
         return packed.load((point, panel, 1 + channel, at), lanes) * scale
 
-    with kl.when(part == 0):
-        _set_flag(out, row, across, direct)
-    with kl.when(direct, rare=True):
-        columns = [across * size - image.left + x for x in range(side)]
-        in_columns = [(x >= 0) & (x < image.width) for x in columns]
-        for top in kl.loop(size):
-            rows = [row % down * size - image.top + top + y for y in range(3)]
-            in_rows = [(y >= 0) & (y < image.height) for y in rows]
-            zero = kl.constant(0.0, kl.f32.with_lanes(lanes))
-            sums = [[kl.variable(zero) for _ in range(size)] for _ in range(3)]
-            for channel in kl.loop(depth):
-                for y, totals in enumerate(sums):
-                    weights = [weight(y, x, channel) for x in range(3)]
-                    first = (top + y) * side * depth + channel
-                    values = [inputs[row, across, first + x * depth] for x in range(side)]
-                    for (k, total), x in product(enumerate(totals), range(3)):
-                        added = kl.fma(values[k + x], weights[x], total)
-                        total.set(kl.select(in_rows[y] & in_columns[k + x], added, total))
-            for k, (upper, middle, lower) in enumerate(zip(*sums, strict=True)):
-                place = row, across, (top * size + k) * filters + filter
-                out.store(place, upper + middle + lower, count=filters - filter)
+    def are_inside(first: kl.Value, count: int, extent: kl.Index) -> list[kl.Value]:
+        return [(first + k >= 0) & (first + k < extent) for k in range(count)]
+
+    in_columns = are_inside(tile.x - image.left, side, image.width)
+    for top in kl.loop(size):
+        in_rows = are_inside(tile.y - image.top + top, 3, image.height)
+        zero = kl.constant(0.0, kl.f32.with_lanes(lanes))
+        sums = [[kl.variable(zero) for _ in range(size)] for _ in range(3)]
+        for channel in kl.loop(depth):
+            for y, totals in enumerate(sums):
+                weights = [weight(y, x, channel) for x in range(3)]
+                points = [(top + y) * side + x for x in range(side)]
+                values = [inputs[tile.place(inputs, point, channel)] for point in points]
+                for (k, total), x in product(enumerate(totals), range(3)):
+                    added = kl.fma(values[k + x], weights[x], total)
+                    is_input = in_rows[y] & in_columns[k + x]
+                    total.set(kl.select(is_input, added, total))
+        for k, (upper, middle, lower) in enumerate(zip(*sums, strict=True)):
+            place = tile.place(out, top * size + k, filter)
+            out.store(place, upper + middle + lower, count=filters - filter)
 
 
-@kl.Kernel
-def winograd_output(
-    out: Output, products: kl.Buffer, bias: kl.Buffer | None, size: int, lanes: int
+def _transform_outputs(
+    tile: _Tile,
+    out: Output,
+    products: kl.Buffer,
+    bias: kl.Buffer | None,
+    direct: kl.Value,
+    filter: kl.Value,
+    lanes: int,
 ) -> None:
-    row, across, part = kl.position()
-    batch, height, width, filters = out.buffer.shape
-    image, down = _image_and_row(row, batch, products.shape[0] // batch)
-    top, left = down * size, across * size
-    channel, count = part * lanes, remaining(filters, part * lanes, lanes)
-    shift = None if bias is None else bias.load(channel, lanes, count=count)
-    direct = _flag(products, row, across)
+    size, (_, height, width, filters) = tile.size, out.buffer.shape
+    count = remaining(filters, filter, lanes)
+    shift = None if bias is None else bias.load(filter, lanes, count=count)
 
     @cache
     def read(point: int) -> kl.Value:
-        return products.load((row, across, channel + point * filters), lanes, count=count)
+        kept = remaining(tile.pitch(products), filter, lanes)
+        return products.load(tile.place(products, point, filter), lanes, count=kept)
 
     def is_inside(first: kl.Value, offset: int, extent: kl.Index) -> kl.Value | bool:
         in_every_tile = offset <= ((extent - 1) % size if isinstance(extent, int) else 0)
@@ -252,9 +371,9 @@ def winograd_output(
 
     def write(dy: int, dx: int, transformed: kl.Value) -> None:
         value = kl.select(direct, read(dy * size + dx), transformed)
-        with kl.when(is_inside(top, dy, height) & is_inside(left, dx, width)):
-            place = image, top + dy, left + dx, channel
+        with kl.when(is_inside(tile.y, dy, height) & is_inside(tile.x, dx, width)):
+            place = tile.image, tile.y + dy, tile.x + dx, filter
             store(place, value if shift is None else value + shift, count)
 
     with out.storing(lanes) as store:
-        _both_axes(_transform_output, lambda y, x: read(y * (size + 2) + x), size + 2, size, write)
+        _both_axes(_transform_output, lambda y, x: read(y * tile.side + x), tile.side, size, write)

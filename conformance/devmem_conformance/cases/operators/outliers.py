@@ -71,6 +71,21 @@ def winograd_keeps_the_bound_beside_them(device: Device, rng: Generator, problem
         _check_3x3(program, x, w, bias, what)
 
 
+@case(dtype=["float32", "float16"], steps=["together", "apart"])
+def winograd_keeps_the_bound_with_few_channels(
+    device: Device, rng: Generator, dtype: str, steps: str
+) -> None:
+    """A serial target takes few channels through all steps at once, if it has the bindings."""
+    depth, filters = (13, 5) if steps == "together" else (_DEPTH, _FILTERS)
+    x, w, bias = (
+        sample(rng, s, dtype) for s in ((2, depth, 18, 15), (filters, depth, 3, 3), filters)
+    )
+    x[0, 5, 5, 5], x[1, :, 17, 14], x[1, 2, 9, 0] = 3000, np.nan, np.inf
+    with device.reopen(bindings=device.target.bindings if steps == "together" else 4) as narrow:
+        program = devmem.compile(lambda x: ops.conv2d(x, w, bias, pads=1), x, device=narrow)
+        _check_3x3(program, x, w, bias, "outliers")
+
+
 @case()
 def winograd_keeps_the_bound_in_a_gpus_schedule(device: Device, rng: Generator) -> None:
     """A workgroup shares each tile there, and it takes this many tiles."""
