@@ -12,12 +12,13 @@ from devmem.compiler.snapshot import Snapshot
 from devmem.compiler.tracing import Graph
 from devmem.errors import Error, InvalidState
 from devmem.launch.launch import slot_of
-from devmem.launch.size_map import at_examples
+from devmem.launch.size_map import SizeMap, at_examples
 from devmem.memory.frozen import digest
 from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
 from devmem.runtime.trees import map_tensors
 from devmem.spec import Signature
+from devmem_shaders.sizes import example
 from devmem_shaders.symbols import Symbols
 
 if TYPE_CHECKING:
@@ -51,6 +52,10 @@ class FixedFunction:
         function = self.restored()
         graph = _traced(function, device, signatures, symbols)
         self._require_unchanged(function, device, None if symbolic else graph)
+        if symbolic and self._snapshot and self._snapshot.asks_for_types:
+            plain = _traced(function, device, at_examples(signatures))
+            if _digest(graph.mapped(SizeMap(example))) != _digest(plain):
+                raise InvalidState("The function asks for `type(size)`, which only an int passes.")
         if self._snapshot is None:
             self._snapshot = Snapshot(function)
             if not self._snapshot.empty:
@@ -103,4 +108,5 @@ def _digest(graph: Graph) -> bytes:
 
     calls = [(node.operator.name, node.arguments, node.results) for node in graph.nodes]
     text = repr(map_tensors(describe, (calls, graph.results)))
-    return hashlib.sha256(re.sub(r" at 0x\w+", "", text).encode()).digest()
+    # A size stays an integer where a plain int becomes a float.
+    return hashlib.sha256(re.sub(r" at 0x\w+|\.0\b", "", text).encode()).digest()

@@ -49,6 +49,10 @@ class Snapshot:
         """Whether nothing that the function uses can change."""
         return not self._reach.found
 
+    @property
+    def asks_for_types(self) -> bool:
+        return self._reach.names("type")
+
     def changed(self) -> bool:
         return next(self._changes(), None) is not None
 

@@ -67,6 +67,10 @@ class Reach:
                 if any(isinstance(x, type) and k != "__class__" for k, x in contents.items()):
                     self._names |= _CONSTRUCTORS
 
+    def names(self, name: str) -> bool:
+        """Whether the user's code has this global or attribute in it."""
+        return name in self._names
+
     def contents(self, item: Any) -> Contents | None:
         """What the object holds now. None if that cannot change, or cannot be seen."""
         kind = type(item)
