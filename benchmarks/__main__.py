@@ -16,7 +16,17 @@ import devmem
 from benchmarks.harness import Bench
 from benchmarks.harness.summary import standings, summary
 
-_PEER_MODULES = {"cupy", "cv2", "ncnn", "onnxruntime", "openvino", "pyopencl", "tinygrad", "torch"}
+_PEER_MODULES = {
+    "cupy",
+    "cv2",
+    "llama_cpp",
+    "ncnn",
+    "onnxruntime",
+    "openvino",
+    "pyopencl",
+    "tinygrad",
+    "torch",
+}
 _WIDTH_IN_FILES = 160
 
 
