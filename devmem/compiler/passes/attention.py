@@ -64,15 +64,14 @@ def _join(links: Links, node: Node) -> Tensor | None:
     if not _fits(links, scoring) or len(shapes) != len(scoring.tensors):
         return None
     # Axes that an exporter merged for a product can be split again as views.
-    outer = max([product.results.shape, *(shape for _, shape in shapes)], key=len)[:-2]
-    outer = outer if len(outer) >= node.results.ndim - 2 else node.results.shape[:-2]
+    levels = [each.results.shape for each in (product, softmax, node)]
+    outer = max([*levels, *(shape for _, shape in shapes)], key=len)[:-2]
     own = {id(x): shape for x, shape in shapes}
     scoring = scoring.rearranged(lambda x: _regrouped(x, own[id(x)], outer))
     q, k = (_regrouped(product.arguments[name], product.results.shape, outer) for name in "ab")
     k = k if product.arguments["trans_b"] else _swapped(k)
     v = _regrouped(_swapped(v) if node.arguments["trans_b"] else v, node.results.shape, outer)
-    q = _with_outer(q, outer)
-    k, v = (_with_outer(x, outer) for x in (k, v))
+    q, k, v = (_with_outer(x, outer) for x in (q, k, v))
     stored = Expression.result(node.results.dtype)
     result = attend(q, k, v, scoring, 1.0, zeroed, False, stored)
     return result if same(result.shape, node.results.shape) else reshape(result, node.results.shape)
@@ -139,6 +138,7 @@ def _scores(links: Links, x: Tensor, depth: int) -> _Scores | None:
     expression = links.expression(x, sole=True) if depth else None
     if not expression:
         return None
+    expression = _with_numbers(links, expression)
     for operand in expression.tensors:
         if same(operand.shape, x.shape) and (found := _scores(links, operand, depth - 1)):
             others = {id(each): each for each in expression.tensors if each is not operand}
@@ -183,10 +183,19 @@ def _with_masks(links: Links, scoring: Expression, matrix: Shape) -> Expression:
     while pending:
         mask = pending.pop()
         inner = _mask_formula(links, mask) if same(mask.shape[-2:], matrix) else None
+        inner = inner and _with_numbers(links, inner)
         if inner and _fits(links, joined := scoring.inline(mask, inner)):
             scoring = joined
             pending += inner.tensors
     return scoring
+
+
+def _with_numbers(links: Links, expression: Expression) -> Expression:
+    """Constant floats of one value need no binding."""
+    for x in expression.tensors:
+        if x.dtype.kind == "f" and (number := links.number(x)) is not None:
+            expression = expression.inline(x, Expression.number("attention", number, x.dtype))
+    return expression
 
 
 def _mask_formula(links: Links, mask: Tensor) -> Expression | None:

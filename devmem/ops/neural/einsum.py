@@ -15,6 +15,7 @@ from devmem.memory.tensor import Tensor
 from devmem.ops.checks import NUMBERS, TensorLike, check_tensor
 from devmem.ops.general import reductions
 from devmem.ops.general.elementwise import cast, cast_to
+from devmem.ops.general.views import transpose
 from devmem.ops.neural.linear import matmul
 from devmem_shaders.sizes import example, same
 
@@ -126,9 +127,16 @@ def _product(a: _Term, b: _Term, kept: set[str], extents: dict[str, int]) -> _Te
     return _Term(product.reshape([extents[label] for label in labels]), labels)
 
 
-@operator(halving=making(Makes.COPIES))
 def relabelled(x: Tensor, labels: str, wanted: str) -> Tensor:
     """An axis for each wanted label: a diagonal if x repeats it, and a new one if x lacks it."""
+    if len(set(labels)) == len(labels) and sorted(labels) == sorted(wanted):
+        # In terms that the compiler knows, so that it finds attention.
+        return x if labels == wanted else transpose(x, [*map(labels.index, wanted)])
+    return _relabelled(x, labels, wanted)
+
+
+@operator(halving=making(Makes.COPIES))
+def _relabelled(x: Tensor, labels: str, wanted: str) -> Tensor:
     axes = [[axis for axis, own in enumerate(labels) if own == label] for label in wanted]
     shape = [x.shape[each[0]] if each else 1 for each in axes]
     return view(x, shape, [sum(x.strides[axis] for axis in each) for each in axes])
