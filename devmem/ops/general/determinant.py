@@ -13,7 +13,7 @@ from devmem.memory.tensor import Tensor
 from devmem.ops.checks import FLOATS, check_tensor, ranks_from
 from devmem.ops.general.reductions import reduce
 from devmem_shaders.kernels.elimination import eliminate
-from devmem_shaders.sizes import pinned
+from devmem_shaders.sizes import pinned, same
 
 
 @operator
@@ -23,6 +23,8 @@ def det(x: Tensor) -> Tensor:
     if x.shape[-2] != x.shape[-1]:
         raise ShapeError(f"det: the matrices of the shape {x.shape} are not square.")
     count, size = prod(x.shape[:-2]), pinned(x.shape[-1])
+    if same(count, 0):
+        return empty(x.shape[:-2], x.dtype)
     matrices, pivots = dense(x).reshape(count, size, size), empty((size, count), "float32")
     for left in range(size, 0, -1):
         rest = empty((count, left - 1, left - 1), "float32") if left > 1 else None
