@@ -110,6 +110,7 @@ def cases(large: bool) -> Iterator[Case]:
     yield from _movement(matrix, maps, photo, rng)
     yield from _windows(maps, photo, normal)
     yield from _products(matrix, large, normal)
+    yield from _sequences(large, normal)
 
 
 def _elementwise(
@@ -276,3 +277,20 @@ def _products(x: Array, large: bool, normal: Callable[..., Array]) -> Iterator[C
     function = partial(ops.gemm, trans_b=True)
     yield Case("gemm of a row, transposed", function, "Gemm", [x[:1], x], [], {"transB": 1})
     yield Case("matmul of a row by weights", partial(ops.matmul, b=w), "MatMul", [row], [w])
+
+
+def _sequences(large: bool, normal: Callable[..., Array]) -> Iterator[Case]:
+    """The small layer is a voice detector's, and the large one a text recogniser's."""
+    steps, inputs, units, directions = (80, 512, 256, 2) if large else (32, 128, 128, 1)
+    options = {"direction": "bidirectional" if large else "forward"}
+    for name, gates in (("lstm", 4), ("gru", 3)):
+        w, r = (normal(directions, gates * units, n) / (2 * n**0.5) for n in (inputs, units))
+        layer = partial(getattr(ops, name), w=w, r=r, **options)
+        function = partial(lambda layer, x: layer(x)[0], layer)
+        attributes = {"hidden_size": units, **options}
+        yield Case(name, function, name.upper(), [normal(steps, 1, inputs)], [w, r], attributes)
+    window = np.hanning(512).astype(np.float32)
+    function = partial(ops.stft, step=128, window=window)
+    yield Case("stft", function, "STFT", [normal(1, 160_000 if large else 4000, 1)], [128, window])
+    volume, w = normal(1, 32, *((16, 28, 28) if large else (4, 8, 8))), normal(32, 32, 3, 3, 3)
+    yield Case("conv3d", partial(ops.conv3d, w=w, pads=1), "Conv", [volume], [w], {"pads": [1] * 6})

@@ -41,11 +41,9 @@ def both_directions_of_unequal_lengths(device: Device, rng: Generator, problem: 
     states = [sample(rng, (2, 5, units)) for _ in range(1 + (kind == "lstm"))]
     peepholes = [sample(rng, (2, 3 * units))] if kind == "lstm" else []
     operands: Any = [*_weights(rng, kind, 2, 9, units), lengths, *states, *peepholes]
+    function, options = getattr(ops, kind), options | {"direction": "bidirectional"}
     with device.reopen(bindings=4) as small:
-        results = getattr(ops, kind)(
-            small.tensor(x), *operands, direction="bidirectional", **options
-        )
-        _compare(results, layer(x, *operands, direction="bidirectional", **options))
+        _compare(function(small.tensor(x), *operands, **options), layer(x, *operands, **options))
 
 
 @case()
@@ -63,9 +61,9 @@ def one_sequence_of_halves_backwards(device: Device, rng: Generator) -> None:
 @case()
 def a_sequence_beyond_the_loop_budget_and_a_binding(device: Device, rng: Generator) -> None:
     x, (w, r, bias) = sample(rng, (3000, 1, 2)), _weights(rng, "gru", 1, 2, 33)
+    expected = layer(x, w, r, bias, direction="reverse")
     with device.reopen(max_binding=1 << 20) as limited:
-        results = ops.gru(limited.tensor(x), w, r, bias, direction="reverse")
-        _compare(results, layer(x, w, r, bias, direction="reverse"))
+        _compare(ops.gru(limited.tensor(x), w, r, bias, direction="reverse"), expected)
 
 
 @case()

@@ -82,8 +82,8 @@ def displaced_taps_are_interpolated(device: Device, rng: Generator) -> None:
     )
     moves, scales = offsets.reshape(2, 16, 4, 5), mask.reshape(2, 8, 4, 5)
     with device.reopen(bindings=4) as small:
-        result = ops.deform_conv(small.tensor(x), w, moves, None, scales, offset_groups=2)
-        check.dot(result, expected, magnitude)
+        result = ops.deform_conv(small.tensor(x), w, moves, None, scales, offset_groups=2).numpy()
+    check.dot(result, expected, magnitude)
 
 
 @case()
