@@ -117,7 +117,7 @@ def _modernized(step, arrays):
     """ONNX Runtime starts at opset 7, so older nodes are restated as their documents say."""
     if step.opset >= 7:
         return step, arrays
-    name, attributes, x = step.operator, dict(step.attributes), arrays[0]
+    name, attributes, x = step.operator, dict(step.attributes), next(iter(arrays), None)
     version = schema_of(name, step.opset).since_version
     for hint in ("consumed_inputs", "is_test", "output_sequence", "spatial"):
         attributes.pop(hint, None)

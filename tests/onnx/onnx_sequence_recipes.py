@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 from onnx import helper
 from onnx_generator import Unfit
-from onnx_oracle import _run, _with, exception
+from onnx_oracle import _evaluator, _run, _with, exception
 from onnx_recipes import F32, FLAG, code_of, recipe, window
 
 from devmem_conformance.cases import _random as random
@@ -273,9 +273,10 @@ def col2im(n):
 
 
 @exception("Col2Im")
-def _col2im(step, x, *others, **_):
-    """ONNX Runtime has it only for floats."""
-    return _run(step, [x.astype(F32), *others])[0].astype(x.dtype)
+def _col2im(step, x, shape, size, **_):
+    """ONNX Runtime has it only for floats, and misplaces some padded blocks of three axes."""
+    run = _run if len(shape) < 3 else _evaluator
+    return run(step, [x.astype(F32), shape, size])[0].astype(x.dtype)
 
 
 @recipe("MaxRoiPool")
