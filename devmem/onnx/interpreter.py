@@ -61,6 +61,7 @@ class Interpreter:
         self._model = model
         self._expansions = expansions
         self._steps = self._depth = 0
+        self._callers = ""
         self._sources: dict[int, tuple[Value, frozenset[str]]] = {}
 
     def run(self, inputs: Mapping[str, Value]) -> list[Value]:
@@ -130,7 +131,7 @@ class Interpreter:
                 return host.fold(rule, node, inputs)
             if (folded := fold_sizes(rule, node, inputs)) is not None:
                 return folded
-            results = rule.apply(node, inputs, DEVICE)
+            results = rule.apply(node, inputs, DEVICE, self._callers)
             return results if isinstance(results, tuple | list) else [results]
         if node.name in _SUMMED_IN_F32 and inputs[0].dtype == "float16":
             wide = [
@@ -147,11 +148,13 @@ class Interpreter:
         if key not in self._expansions:
             self._expansions[key] = self._expand(node, types, opsets)
         body = self._expansions[key]
+        outer, self._callers = self._callers, f"{self._callers}{','.join(node.outputs)}/"
         self._depth += 1
         try:
             return self._body(body, dict(zip(body.inputs, inputs, strict=False)))
         finally:
             self._depth -= 1
+            self._callers = outer
 
     def _expand(self, node: Node, types: Sequence[bytes], opsets: Opsets) -> Body:
         if function := self._model.function_of(node):

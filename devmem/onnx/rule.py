@@ -30,7 +30,7 @@ from devmem.ops.general.exact import mixed_power, reduce_exactly
 from devmem_shaders.sizes import varies
 
 F = TypeVar("F", bound=Callable[..., Any])
-_SUPPLIED = {"lib", "node", "outputs"}
+_SUPPLIED = {"lib", "outputs", "path"}
 """Parameters of a rule that are no attributes."""
 
 
@@ -137,13 +137,18 @@ class Rule:
                 known |= get_args(parameter.annotation)[0].__annotations__.keys()
         return [name for name in node.attributes if name not in known - _SUPPLIED]
 
-    def apply(self, node: Node, inputs: Sequence[Value | None], lib: Library) -> Any:
-        """A parameter named `outputs` is told which of the node's outputs are used."""
+    def apply(
+        self, node: Node, inputs: Sequence[Value | None], lib: Library, callers: str = ""
+    ) -> Any:
+        """A parameter named `outputs` is told which of the node's outputs are used.
+
+        One named `path` gets a name that differs for each node, and for each call of a function.
+        """
         named = dict(node.attributes)
         if "outputs" in self.signature.parameters:
             named["outputs"] = [bool(name) for name in node.outputs]
-        if "node" in self.signature.parameters:
-            named["node"] = node
+        if "path" in self.signature.parameters:
+            named["path"] = callers + ",".join(node.outputs)
         if "lib" in self.signature.parameters:
             named["lib"] = lib
         try:

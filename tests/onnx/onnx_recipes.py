@@ -664,7 +664,7 @@ def dynamic_quantize(n):
 
 @recipe("ConvInteger QLinearConv")
 def integer_conv(n):
-    x, linear = n.first(3, 4, empty="batch"), n.operator == "QLinearConv"
+    x, linear = n.first(3, 5, empty="batch"), n.operator == "QLinearConv"
     _, shape = _filters(n, x)
     if linear:
         step_and_zero(n, x.dtype)

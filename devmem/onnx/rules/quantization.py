@@ -29,7 +29,8 @@ from devmem.onnx.rules.windows import (
     with_rank,
 )
 from devmem.onnx.tensors import dtype_of
-from devmem.ops.checks import axis_of
+from devmem.ops.checks import axis_of, slides_of
+from devmem.ops.neural.volumes import sum_of_planes
 from devmem_shaders.sizes import ceil_divide
 
 _FLOAT32 = np.dtype("float32")
@@ -126,7 +127,16 @@ def conv_integer(
     group: int = 1,
     **geometry: Unpack[Geometry],
 ) -> Tensor:
-    zeros, options = (parameter(x_zero), parameter(w_zero)), window(x.shape, w.shape[2:], geometry)
+    zeros = parameter(x_zero), parameter(w_zero)
+    if x.ndim == 5:
+
+        def convolve(images: Tensor, tap: int, **options: Any) -> Tensor:
+            return ops.quantized_conv2d(images, w[:, :, tap], *zeros, groups=group, **options)
+
+        size = w.shape[2:]
+        slides = slides_of("ConvInteger", 3, size, **window(x.shape, size, geometry, 3))
+        return sum_of_planes(x, slides, convolve, zeros[0])
+    options = window(x.shape, w.shape[2:], geometry)
     total = ops.quantized_conv2d(planar(x), planar(w), *zeros, groups=group, **options)
     return with_rank(x.ndim, total)
 

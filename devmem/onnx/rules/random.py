@@ -1,4 +1,4 @@
-"""Random numbers. A node without a seed takes one from the name of its output."""
+"""Random numbers. A node without a seed takes one from its place in the model."""
 
 import zlib
 from collections.abc import Sequence
@@ -8,15 +8,14 @@ from onnx import TensorProto
 
 from devmem import ops
 from devmem.memory.tensor import Tensor
-from devmem.onnx.model import Node
 from devmem.onnx.rule import Data, Value, rule
 from devmem.onnx.tensors import dtype_of
 from devmem.spec import Dtype
 
 
-def _seed(node: Node, seed: float | None) -> int:
+def _seed(path: str, seed: float | None) -> int:
     if seed is None:
-        return 1 << 32 | zlib.crc32(node.outputs[0].encode())
+        return 1 << 32 | zlib.crc32(path.encode())
     return int(np.float32(seed).view(np.uint32))
 
 
@@ -35,10 +34,10 @@ def random_normal(
     mean: float = 0.0,
     scale: float = 1.0,
     seed: float | None = None,
-    node: Node,
+    path: str,
 ) -> Tensor:
     shape = shape if like is None else like.shape
-    key = _seed(node, seed)
+    key = _seed(path, seed)
     return ops.random_normal(shape, key, mean=mean, scale=scale, dtype=_dtype(dtype, like))
 
 
@@ -51,18 +50,16 @@ def random_uniform(
     low: float = 0.0,
     high: float = 1.0,
     seed: float | None = None,
-    node: Node,
+    path: str,
 ) -> Tensor:
     shape = shape if like is None else like.shape
-    key = _seed(node, seed)
+    key = _seed(path, seed)
     return ops.random_uniform(shape, key, low=low, high=high, dtype=_dtype(dtype, like))
 
 
 @rule("Bernoulli")
-def bernoulli(
-    p: Data, *, dtype: int | None = None, seed: float | None = None, node: Node
-) -> Tensor:
-    return ops.bernoulli(p, _seed(node, seed), dtype=_dtype(dtype, p))
+def bernoulli(p: Data, *, dtype: int | None = None, seed: float | None = None, path: str) -> Tensor:
+    return ops.bernoulli(p, _seed(path, seed), dtype=_dtype(dtype, p))
 
 
 @rule("Multinomial")
@@ -72,6 +69,6 @@ def multinomial(
     dtype: int = TensorProto.INT32,
     sample_size: int = 1,
     seed: float | None = None,
-    node: Node,
+    path: str,
 ) -> Tensor:
-    return ops.multinomial(logits, sample_size, _seed(node, seed), dtype=_dtype(dtype))
+    return ops.multinomial(logits, sample_size, _seed(path, seed), dtype=_dtype(dtype))

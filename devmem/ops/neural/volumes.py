@@ -1,6 +1,6 @@
 """Convolutions over three axes. The slices along the first are a batch for those over two."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from devmem.errors import ShapeError
@@ -37,7 +37,7 @@ def conv3d(
 ) -> Tensor:
     """As `conv2d`, of x (N, C, D, H, W) with w (M, C / groups, kd, kh, kw)."""
     slides, groups = checked_filters("conv3d", 3, x, w, bias, strides, pads, dilations, groups)
-    return _sum_of_planes(x, w, bias, slides, groups)  # type: ignore[arg-type]
+    return _convolved(x, w, bias, slides, groups)  # type: ignore[arg-type]
 
 
 def checked_filters(
@@ -66,7 +66,7 @@ def checked_filters(
     return slides, groups
 
 
-def geometry_of(slides: Sequence[Slide]) -> dict[str, Any]:
+def _geometry_of(slides: Sequence[Slide]) -> dict[str, Any]:
     """The options that give these slides."""
     return {
         "strides": [slide.stride for slide in slides],
@@ -76,27 +76,40 @@ def geometry_of(slides: Sequence[Slide]) -> dict[str, Any]:
 
 
 @composite
-def _sum_of_planes(
+def _convolved(
     x: Tensor, w: Tensor, bias: Tensor | None, slides: Sequence[Slide], groups: int
 ) -> Tensor:
-    (batch, channels, depth, *size), (along, *plane) = x.shape, slides
-    outputs, filters = along.outputs(depth), cast_to(w, "float32")
-    volume = transpose(cast_to(x, "float32"), (0, 2, 3, 4, 1))
-    if along.before or along.after:
-        volume = pad(volume, [(0, 0), (along.before, along.after), *[(0, 0)] * 3])
+    filters, addend = cast_to(w, "float32"), None if bias is None else cast_to(bias, "float32")
 
-    def share(tap: int, bias: Tensor | None) -> Tensor:
+    def convolve(images: Tensor, tap: int, **options: Any) -> Tensor:
+        return conv2d(images, filters[:, :, tap], None if tap else addend, groups=groups, **options)
+
+    return cast_to(sum_of_planes(cast_to(x, "float32"), slides, convolve), x.dtype)
+
+
+def sum_of_planes(
+    x: Tensor, slides: Sequence[Slide], convolve: Callable[..., Tensor], zero: Any = None
+) -> Tensor:
+    """Add up `convolve(images, tap, **options)` for each tap along the depth of x.
+
+    Integers may have a `zero` point, which then is their padding.
+    """
+    (batch, channels, depth, *size), (along, *plane) = x.shape, slides
+    outputs, volume = along.outputs(depth), transpose(x, (0, 2, 3, 4, 1))
+    if along.before or along.after:
+        widths = [(0, 0), (along.before, along.after), *[(0, 0)] * 3]
+        volume = pad(volume, widths) if zero is None else pad(volume - zero, widths) + zero
+
+    def share(tap: int) -> Tensor:
         first = tap * along.dilation
         slices = volume[:, first : first + (outputs - 1) * along.stride + 1 : along.stride]
         images = slices.reshape(batch * outputs, *size, channels)
-        options = geometry_of(plane)
-        return conv2d(images, filters[:, :, tap], bias, groups=groups, layout="nhwc", **options)
+        return convolve(images, tap, layout="nhwc", **_geometry_of(plane))
 
-    total = share(0, None if bias is None else cast_to(bias, "float32"))
+    total = share(0)
     for tap in range(1, along.size):
-        total = share(tap, None) + total
-    result = cast_to(total, x.dtype).reshape(batch, outputs, *total.shape[1:])
-    return transpose(result, (0, 4, 1, 2, 3))
+        total = share(tap) + total
+    return transpose(total.reshape(batch, outputs, *total.shape[1:]), (0, 4, 1, 2, 3))
 
 
 def conv_transpose3d(
@@ -149,7 +162,7 @@ def _overlapped_planes(
         filters.reshape(channels, along.size * w.shape[1], *w.shape[3:]),
         output_padding=extra[1:],
         groups=groups,
-        **geometry_of(plane),
+        **_geometry_of(plane),
     )
     size = list(planes.shape[2:])
     taps = transpose(planes, (0, 2, 3, 1))
