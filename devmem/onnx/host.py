@@ -55,8 +55,7 @@ def infer(node: Node, inputs: Mapping[str, Value], opsets: Opsets) -> list[TypeP
     except onnx.checker.ValidationError as error:
         raise InvalidModel(str(error)) from error
     except (onnx.shape_inference.InferenceError, RuntimeError, ValueError, IndexError) as error:
-        shapes = ", ".join(f"{value.dtype}{list(value.shape)}" for value in inputs.values())
-        raise ShapeError(f"It cannot take {shapes}: {error}") from error
+        raise ShapeError(str(error)) from error
     return list(found.values())
 
 

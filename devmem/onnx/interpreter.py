@@ -15,6 +15,7 @@ from devmem.compiler.tracing import MAX_NODES
 from devmem.errors import Error, InvalidModel, LimitExceeded, Unsupported
 from devmem.memory.context import NodeName, active
 from devmem.onnx import doubles, host, rules  # noqa: F401  (importing the rules registers them)
+from devmem.onnx.lenient import standard_inputs
 from devmem.onnx.model import Body, Model, Node, Opsets, Reader, opsets_of
 from devmem.onnx.rule import DEVICE, Deferred, NeedsValue, Value, on_device, on_host, rule_for
 from devmem.onnx.sizes import fold_sizes
@@ -118,6 +119,7 @@ class Interpreter:
         if self._model.function_of(node):
             return self._call(node, inputs, opsets)
         _require_inputs(node, inputs)
+        inputs = standard_inputs(node, inputs)
         # A function passes on the optional inputs that its caller left out.
         node = _without_missing(node, inputs)
         given = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}

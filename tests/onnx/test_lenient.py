@@ -52,6 +52,27 @@ def test_as_in_onnx_runtime(cpu, name):
     np.testing.assert_allclose(result, expected, 1e-5, 1e-5, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("node", "shapes"),
+    [
+        ("Concat<axis=1>(a, b)", [(2, 3, 4), (1, 0, 4)]),
+        ("Concat<axis=-2>(a, b)", [(1, 0, 7), (2, 3, 4)]),
+        ("Gemm(a, b)", [(4,), (4, 5)]),
+        ("Pad(a, row)", [(2, 3)]),
+        ("Squeeze(a, none)", [(1, 3, 1)]),
+        ("Squeeze(a, twice)", [(1, 3, 1)]),
+        ("ReduceSum(a, twice)", [(2, 3)]),
+        ("BatchNormalization(a, b, b, b, b)", [(5,), (1,)]),
+    ],
+)
+def test_what_onnx_runtime_takes_where_it_knows_no_shapes(node, shapes):
+    feed = {name: abs(normal(*shape)) for name, shape in zip("ab", shapes, strict=False)}
+    text = f"({', '.join(f'float[] {name}' for name in feed)}) => (float[] y) {{ y = {node} }}"
+    model = parse(text, row=[[0, 1, 0, 2]], none=np.int64([]), twice=[0, 0])
+    (y,) = devmem.onnx.InferenceSession(model, device="cpu").run(None, feed)
+    np.testing.assert_allclose(y, *reference(model, **feed), 1e-5, 1e-5, strict=True)
+
+
 def test_a_domain_that_is_not_imported(cpu):
     model = parse("(float[2, 3, 4] x) => (float[] y) { y = com.microsoft.Gelu(x) }")
     del model.opset_import[1:]

@@ -110,10 +110,11 @@ def batch_norm(
 ) -> Tensor:
     """`momentum` concerns only training, which older opsets ask for with further outputs."""
     require(not training_mode and len(outputs) == 1, "training")
-    tensors = x, scale, bias, mean, variance
+    tensors = x[:, None] if x.ndim == 1 else x, scale, bias, mean, variance
     common = np.result_type(*(each.dtype for each in tensors))
     widened: Any = (cast_to(each, common) for each in tensors)
-    return cast_to(ops.batch_norm(*widened, epsilon=epsilon), x.dtype)  # type: ignore[misc]
+    y = cast_to(ops.batch_norm(*widened, epsilon=epsilon), x.dtype)  # type: ignore[misc]
+    return y[:, 0] if x.ndim == 1 else y
 
 
 @rule("LayerNormalization")

@@ -92,6 +92,7 @@ def _reduce(
     noop_with_empty_axes: int = 0,
     lib: Library,
 ) -> Tensor:
+    axes = [*dict.fromkeys(axes or ())]  # ONNX Runtime lets an axis repeat
     chosen = axes_of("axes", axes or (() if noop_with_empty_axes else None), x.ndim)
     return (of_floats if x.dtype.kind == "f" else of_integers)(lib, x, chosen, bool(keepdims))
 
