@@ -26,7 +26,6 @@ from devmem_shaders.sizes import (
     at_most,
     capped,
     ceil_divide,
-    even_share,
     example,
     is_multiple,
     larger,
@@ -283,4 +282,7 @@ def _blocks(out: Tensor, x: Tensor, tile: Tile, step: int) -> tuple[Tile, tuple[
 
 
 def _share(total: int, most: int) -> int:
-    return 1 if same(total, 1) else even_share(larger(total, 1), most)
+    """`even_share`, with divisors that need no condition to be positive."""
+    if same(total, 1):
+        return 1
+    return larger(ceil_divide(total, larger(ceil_divide(total, larger(most, 1)), 1)), 1)
