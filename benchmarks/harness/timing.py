@@ -70,7 +70,7 @@ def race(runs: Mapping[str, Run], check: Check | None, seconds: float) -> dict[s
         for name, timing in timings.items():
             if timing.problem:
                 continue
-            _wait_until_idle()
+            wait_until_idle()
             samples, result = _take_turn(runs[name], batches[name], seconds / _ROUNDS)
             timing.samples += samples
             try:
@@ -106,7 +106,7 @@ def _take_turn(run: Run, batch: int, seconds: float) -> tuple[list[float], Any]:
         del result  # Holding it would make the next call find fresh memory.
 
 
-def _wait_until_idle() -> None:
+def wait_until_idle() -> None:
     """Let the last contender's worker threads stop spinning, so they steal no core."""
     deadline = time.perf_counter() + _LONGEST_IDLE_WAIT
     while time.perf_counter() < deadline:
