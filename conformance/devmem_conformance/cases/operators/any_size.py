@@ -30,7 +30,8 @@ def _convolution(
     rng: Generator, shape: tuple[int, ...], dtype: str = "float32", **options: Any
 ) -> _Layer:
     w, bias = sample(rng, shape, dtype), sample(rng, shape[:1], dtype)
-    function, reference = (partial(f, w=w, bias=bias, **options) for f in (ops.conv2d, correlation))
+    function = partial(ops.conv2d, w=w, bias=bias, **options)
+    reference = partial(correlation, w=w, bias=bias, **options)
     return _Layer(function, reference, shape[1] * options.get("groups", 1), dtype)
 
 
@@ -83,7 +84,7 @@ def _runs(
     device: Device, function: Callable[..., Any], inputs: Sequence[Sequence[Array]]
 ) -> Iterator[Any]:
     """The first shapes are only compiled for. After the second, none may need a trace."""
-    traces = []
+    traces: list[None] = []
 
     def counted(*tensors: Tensor) -> Any:
         traces.append(None)
