@@ -39,6 +39,19 @@ def test_products_of_extreme_bytes_are_exact(cpu, instruction, vector_bytes, dty
     np.testing.assert_array_equal(product, (a.astype(int) - 5) @ b)
 
 
+@pytest.mark.parametrize(("instruction", "vector_bytes"), ON_THIS_HOST)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_products_with_unsigned_blocks_are_exact(cpu, instruction, vector_bytes, bits):
+    random = np.random.default_rng(0)
+    x = random.choice(np.float32([-127, 127]), (7, 64))
+    w = random.choice(np.uint8([0, 255]), (33, 8 * bits))
+    values = np.where(w, 2**bits - 1, 0).repeat(8 // bits, 1) - 2 ** (bits - 1)
+    with cpu.reopen(byte_dot=instruction, vector_bytes=vector_bytes) as device:
+        scales = np.ones((33, 2), np.float32)
+        product = ops.block_matmul(device.tensor(x), w, scales, bits=bits, quantize_x=True).numpy()
+    np.testing.assert_array_equal(product, x @ values.T)
+
+
 @kl.Kernel
 def one_dot(out, values, words):
     lanes = kl.target().lanes()
@@ -79,6 +92,22 @@ def test_a_total_of_twice_the_lanes_gets_pairs_of_products(device):
     dot_in_pairs(total, device.tensor(values), words, grid=1)
     expected = np.arange(8) + (weights.astype(int) * values).reshape(8, 2).sum(1)
     np.testing.assert_array_equal(total.numpy(), expected)
+
+
+@devmem.kernel
+def unsigned_dot(out, values, words):
+    out.store(0, kl.dot(values.load(0, 4), words.load(0, 4), out.load(0, 4)))
+
+
+def test_words_of_u32_hold_unsigned_bytes(device):
+    values = np.array([-128, 127, -128, 3], np.int8)
+    weights = np.random.default_rng(0).choice(np.array([0, 1, 128, 255], np.uint8), (4, 4))
+    total, words = (
+        device.tensor(np.ones(4, np.int32)),
+        device.tensor(weights.view(np.uint32).ravel()),
+    )
+    unsigned_dot(total, device.tensor(values), words, grid=1)
+    np.testing.assert_array_equal(total.numpy(), 1 + weights.astype(int) @ values)
 
 
 def test_dot_refuses_other_types(cpu):

@@ -41,6 +41,7 @@ _INTRINSICS = {
     "round": ("", "", "roundeven"),
 }
 _PMADDWD = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
+_PMADDUBSW = {8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}
 _SCALARS = {"bool": "i1", "f16": "half", "f32": "float"}
 _COLUMN = {"i": 0, "u": 1, "b": 1, "f": 2}
 
@@ -242,10 +243,14 @@ class _Renderer:
         parts = f"<{2 * lanes} x i16>" if node.attr == "pmaddwd" else f"<{4 * lanes} x i8>"
         factors = [self._let(f"bitcast {type} {factor} to {parts}") for factor in factors]
         result = self._name(total)
+        if node.attr != "pmaddwd" and values.type.kind == "i":
+            factors.reverse()  # the unsigned one comes first
+        if node.attr == "pmaddubsw":
+            pairs = f"<{2 * lanes} x i16>"
+            sums = self._let(self._call(pairs, _PMADDUBSW[lanes], *[(parts, x) for x in factors]))
+            sums = self._call(type, _PMADDWD[lanes], (pairs, sums), (pairs, "splat (i16 1)"))
+            return self._let(f"add {type} {result}, {self._let(sums)}")
         if node.attr == "vnni":
-            factors = (
-                factors[::-1] if values.type.kind == "i" else factors
-            )  # the unsigned one first
             name = f"x86.avx512.vpdpbusd.{32 * lanes}"
             return self._let(self._call(type, name, (type, result), *[(parts, x) for x in factors]))
         # Even and odd bytes are widened in turn, since the instruction for bytes would saturate.

@@ -150,7 +150,8 @@ def _like(x: Tensor) -> list[int] | None:
 def _tiling() -> Tiling:
     machine = target()
     if machine.serial:
-        return Tiling(machine.lanes(), 2, machine.registers // 4, 64)
+        sums = 8 if machine.registers >= 32 else 6
+        return Tiling(machine.lanes(), 2, sums, 8 * sums)
     return Tiling(machine.lanes(), 2 if machine.emulated else 1, 8, 32)
 
 

@@ -23,6 +23,7 @@ from devmem.ops.checks import (
     one_of,
     ranks_from,
 )
+from devmem_shaders.dot_products import unsigned_dot
 from devmem_shaders.kernels import blocks as kernels
 from devmem_shaders.kernels.blocks import Format
 from devmem_shaders.kernels.product import Tile
@@ -174,8 +175,7 @@ def _tile(rows: int, columns: int) -> Tile:
 
 def _has_dot(format: Format) -> bool:
     """Other processors multiply floats as fast as bytes."""
-    instruction = target().byte_dot
-    fast = instruction == "vnni" or (instruction == "sdot" and format.bits < 8)
+    fast = unsigned_dot(target(), format.bits) is not None
     return fast and format.block <= _LONGEST_BLOCK_OF_BYTES and format.block.bit_count() == 1
 
 

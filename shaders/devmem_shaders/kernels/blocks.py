@@ -211,17 +211,16 @@ class _Panel:
         sums = [
             [kl.variable(at, kl.i32.with_lanes(lanes)) for _ in range(vectors)] for at in starts
         ]
-        # Values of fewer than 8 bits are the same with and without a sign.
-        element = kl.i32 if kl.target().byte_dot == "sdot" and format.bits < 8 else kl.u32
 
         def use(word: kl.Value, start: kl.Value) -> None:
             for first in range(0, format.per_word, 4):
                 mask = (2 * format.middle - 1) * 0x01010101
-                four = (word.cast(kl.u32) >> _shift(first, format.bits) & mask).cast(element)
+                four = word.cast(kl.u32) >> _shift(first, format.bits) & mask
                 for row, totals in zip(rows, sums, strict=True):
                     values = self._x.load((row, start + first), 4)
                     for k, total in enumerate(totals):
-                        total.set(kl.dot(values, four[k * lanes : (k + 1) * lanes], total))
+                        weights = four[k * lanes : (k + 1) * lanes]
+                        total.set(kl.dot(values, weights, total, bits=format.bits))
 
         self._words(block, use)
         results = []
