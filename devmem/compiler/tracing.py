@@ -179,14 +179,16 @@ class Graph(Context):
 
     def _labels(self) -> Iterator[str]:
         """One for each node, and the same at all sizes, since choices are kept under them."""
-        counts = Counter[str]()
+        parts, counts = Counter(node.source for node in self.nodes), Counter[tuple[str, str]]()
         for number, node in enumerate(self.nodes):
-            if isinstance(node.source, NodeName):
-                counts[node.source] += 1
-                count = counts[node.source]
-                yield f"{node.source}, step {count}" if count > 1 else f"{node.source:s}"
+            source, name = key = node.source, node.operator.name
+            counts[key] += 1
+            if not isinstance(source, NodeName):
+                yield f"{name} {number}"
+            elif parts[source] == 1:
+                yield f"{source:s}"
             else:
-                yield f"{node.operator.name} {number}"
+                yield f"{source}, {name}" + f" {counts[key]}" * (counts[key] > 1)
 
     def _new_value(self, like: Tensor, varies: bool) -> Tensor:
         slot = Slot(like.nbytes, "temporary", "value", varies=varies)
