@@ -8,6 +8,7 @@ from devmem.compiler.passes.attention import fuse_attention
 from devmem.compiler.passes.blocks import keep_blocks_packed
 from devmem.compiler.passes.siblings import join_sibling_products
 from devmem.compiler.passes.transformers import fuse_between_products
+from devmem.compiler.passes.unit_axes import delay_reshapes
 from devmem.compiler.tracing import Graph, Node
 from devmem.compiler.user_kernel import launch_in_place
 from devmem.launch.expression import Expression
@@ -31,6 +32,7 @@ def fuse(graph: Graph) -> None:
     keep_blocks_packed(graph)
     fuse_attention(graph)
     fuse_between_products(graph)
+    delay_reshapes(graph)
     _fold_channel_scales(graph)
     _Fuser(graph).run()
     join_sibling_products(graph)
