@@ -13,7 +13,7 @@ JOBS ?= 4
 NVIDIA := $(if $(shell command -v nvidia-smi),cuda)
 GPU_BACKENDS := import devmem; print(*{f"--backend={d.backend}": 0 for d in devmem.devices() if d.kind == "gpu"})
 
-.PHONY: demo test test-onnx test-packaging test-systems oclgrind lint bench gpu
+.PHONY: demo test test-onnx test-packaging test-saved test-systems oclgrind lint bench gpu
 .NOTPARALLEL:
 
 demo: $(call environment,all $(NVIDIA))
@@ -29,6 +29,10 @@ test-onnx: $(call environment,test $(NVIDIA))
 # Installs the last commit from a wheel and from a git URL, plain and with each extra.
 test-packaging: $(call environment,test)
 	.ci/packaging $(PYTHON)
+
+# Builds a classifier for a Cortex-A76, and runs it under QEMU without LLVM, and from C.
+test-saved: $(call environment,test)
+	.ci/saved $(PYTHON)
 
 # The whole conformance suite, a small network and the demo under Wine, under QEMU and on current
 # drivers, or on SYSTEMS="windows cortex-a53". It takes long, unless ARGS=--quick. See .ci/systems.

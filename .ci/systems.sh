@@ -94,17 +94,24 @@ unpack_arm64_debian() {
     [[ -e $folder/lib ]] || ln -s usr/lib "$folder/lib"
 }
 
-arm_python() {
-    local root=$work/$system-root part=$1 version
+# Defines `run` for a processor with this part number, and sets the `version` of its Python.
+arm_system() {
+    local root=$work/$system-root part=$1
     once arm64 unpack_arm64_debian
     version=$(readlink "$store/arm64/usr/bin/python3")
-    dependencies aarch64-manylinux_2_28 "${version#python}" --extra demo
-    # LLVM reads the model from this file, which QEMU leaves as the host's.
+    version=${version#python}
+    # The model comes from this file, which QEMU leaves as the host's.
     mkdir -p "$root/proc"
     ln -s "$store"/arm64/{lib,usr} "$root"
     printf 'processor\t: 0\nCPU implementer\t: 0x41\nCPU part\t: %s\n' "$part" >"$root/proc/cpuinfo"
-    export PYTHONPATH=$work/installed:$site
     emulate "$root/usr" qemu-aarch64-static -cpu "$system" -L "$root" "$root/usr/bin/python3"
+}
+
+arm_python() {
+    local version
+    arm_system "$1"
+    dependencies aarch64-manylinux_2_28 "$version" --extra demo
+    export PYTHONPATH=$work/installed:$site
 }
 
 use_cortex-a76() {

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from devmem.compiler.program import Program, compile
     from devmem.compiler.user_kernel import kernel
     from devmem.memory.planning import Plan, plan
+    from devmem.runtime.saved.loading import load
 
 __all__ = [
     "Buffer",
@@ -35,6 +36,7 @@ __all__ = [
     "device",
     "devices",
     "kernel",
+    "load",
     "ops",
     "plan",
     "unavailable",
@@ -46,6 +48,7 @@ _LAZY_PACKAGES = ("ops", "dask", "onnx")
 _LAZY_NAMES = {
     "Plan": "memory.planning",
     "plan": "memory.planning",
+    "load": "runtime.saved.loading",
     "Program": "compiler.program",
     "compile": "compiler.program",
     "kernel": "compiler.user_kernel",

@@ -22,7 +22,7 @@ from devmem.vendor import (
     aligned_host_memory,
 )
 from devmem_cpu.detection import host_processor
-from devmem_cpu.images import Image, build_images, kernel_source
+from devmem_cpu.images import Image, build_images, build_object, kernel_source
 from devmem_cpu.loader import Code
 from devmem_cpu.processors import Processor
 from devmem_cpu.team import Command, CommandTable, Kernel, Team, Work
@@ -105,6 +105,11 @@ class CpuDriver(BinaryDriver[Block, Kernel, None]):
         sources = [kernel_source(module, self._processor) for module in modules]
         pairs = zip(modules, build_images(sources, self._processor, cores=self._cores), strict=True)
         return [Binary.of(x, image.packed(), scratch_bytes(x.function)) for x, image in pairs]
+
+    def object_file(self, name: str, dispatches: Sequence[Dispatch]) -> bytes:
+        from devmem_cpu.export import linkable_source
+
+        return build_object(linkable_source(name, dispatches, self._processor), self._processor)
 
     def load(self, binaries: Sequence[Binary]) -> list[Kernel]:
         pairs = ((binary, Code(Image.unpack(binary.code))) for binary in binaries)

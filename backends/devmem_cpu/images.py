@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from devmem.vendor import BuildFailed, Lock, Unsupported
 from devmem_cpu.processors import Processor
 
 if TYPE_CHECKING:
     from devmem.vendor import Module
-    from devmem_cpu.linker import Sections
+    from devmem_cpu.compiler import Compiler
 
+T = TypeVar("T")
 _FORMAT = 1
 """Rises when the compiler's options or the linker change what a source becomes."""
 _compiling = Lock()
@@ -87,7 +88,7 @@ def build_images(
 
         objects = compiled_apart(missing, processor, optimise, cores)
         if left := [source for source in missing if source not in objects]:
-            objects |= _compiled_here(left, processor, optimise)
+            objects |= _in_llvm(processor, optimise, lambda x: {s: x.sections(s) for s in left})
         return [Image(*link(objects[source])).packed() for source in missing]
 
     key = f"{toolchain()} {_FORMAT} {processor} {optimise}"
@@ -95,12 +96,17 @@ def build_images(
     return [*map(Image.unpack, entries)]
 
 
-def _compiled_here(sources: list[str], processor: Processor, optimise: bool) -> dict[str, Sections]:
+def build_object(source: str, processor: Processor) -> bytes:
+    """An ELF object, as it is."""
+    toolchain()
+    return _compiling.call(lambda: _in_llvm(processor, False, lambda x: x.object(source)))
+
+
+def _in_llvm(processor: Processor, optimise: bool, work: Callable[[Compiler], T]) -> T:
     from devmem_cpu.compiler import Compiler, Rejected, release_llvm
 
     try:
-        compiler = Compiler(processor, optimise)
-        return {source: compiler.sections(source) for source in sources}
+        return work(Compiler(processor, optimise))
     except Rejected as error:
         raise BuildFailed(str(error)) from error
     finally:

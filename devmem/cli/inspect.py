@@ -6,30 +6,34 @@ from typing import Any
 
 import devmem
 from devmem.cli._commands import add_command
-from devmem.errors import InvalidState, LimitExceeded, OutOfDeviceMemory
+from devmem.cli._models import add_shapes, described, is_saved
+from devmem.errors import (
+    BackendUnavailable,
+    DeviceMismatch,
+    InvalidArgument,
+    InvalidState,
+    LimitExceeded,
+    OutOfDeviceMemory,
+)
 
 
 def register(commands: Any) -> None:
-    summary = "show the memory that an ONNX model needs, and whether it fits each device"
+    summary = "show the memory that a model needs, and whether it fits each device"
     parser = add_command(commands, "inspect", summary, run)
     add = parser.add_argument
-    add("model", metavar="MODEL", help="an ONNX file")
+    add("model", metavar="MODEL", help="an ONNX file or a saved program")
     add("--device", action="append", metavar="NAME", help="only this device (repeatable)")
     add("--memory-limit", type=int, metavar="N", help="keep the pool within N bytes")
-    add(
-        "--shape",
-        action="append",
-        default=[],
-        type=_shape,
-        metavar="INPUT=1x3x224x224",
-        help="the shape of an input with symbolic sizes (repeatable)",
-    )
+    add_shapes(parser)
     add("--html", metavar="FILE", help="write the memory map for the first device that it fits")
 
 
 def run(options: argparse.Namespace) -> int:
     """The status is 1 if the model fits no device."""
-    from devmem.onnx.loading import load, runnable
+    if is_saved(options.model):
+        return _inspect_saved(options)
+    from devmem.onnx import load
+    from devmem.onnx.compiling import runnable
 
     model = runnable(options.model)
     devices = options.device or [devmem.device(), *devmem.devices()]
@@ -55,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
 def _describe(program: devmem.Program) -> bool:
     device, memory = program.device, program.memory
     fits = memory.first_run_bytes <= device.limits.memory
-    lines = [f"input {name}: {x.dtype}{list(x.shape)}" for name, x in program.inputs.items()]
+    lines = [f"input {name}: {described(x)}" for name, x in program.inputs.items()]
     lines += str(memory).splitlines()
     share = f"{memory.first_run_bytes / device.limits.memory:.1%} of {device.limits.memory:,} bytes"
     lines.append(f"{'Fits' if fits else 'Does not fit'}: {share}.")
@@ -63,9 +67,28 @@ def _describe(program: devmem.Program) -> bool:
     return fits
 
 
-def _shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, sizes = text.rpartition("=")
-    extents = sizes.lower().replace(",", "x").split("x")
-    if not name or not all(map(str.isdecimal, extents)):
-        raise argparse.ArgumentTypeError(f"write a shape as image=1x3x224x224, not {text!r}")
-    return name, tuple(map(int, extents))
+def _inspect_saved(options: argparse.Namespace) -> int:
+    from devmem.runtime.saved.archive import opened
+    from devmem.runtime.saved.loading import SavedProgram, device_for
+
+    if options.shape or options.memory_limit is not None:
+        raise InvalidArgument("A saved program keeps the shapes and the limit of its build.")
+    with opened(options.model) as archive:
+        built, content, running = archive.device, archive.content(), []
+        kernels = {step.kernel for each in content.executables for step in each.steps}
+        lines = [f"input {name}: {described(x)}" for name, x in content.inputs.items()]
+        lines += [f"output {name}" for name in content.attributes.get("outputs", ())]
+        lines.append(f"executables: {len(content.executables)}, kernels: {len(kernels)}")
+        lines += str(content.memory or "").splitlines()
+        title = f"Built for {built['backend']}  {built['name']} ({built['driver']})"
+        print(title, *lines, sep="\n  ", end="\n\n", flush=True)
+        for name in options.device or [None]:
+            try:
+                running.append(device := device_for(archive, name))
+                print(f"Runs on {device.id} ({device.name}).")
+            except (BackendUnavailable, DeviceMismatch) as error:
+                print(f"Does not run here. {error}")
+    if options.html and running:
+        title = f"{Path(options.model).name} on {running[0].id}"
+        SavedProgram(content, running[0]).memory_map(title).save(options.html)
+    return 0 if running else 1

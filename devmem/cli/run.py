@@ -1,34 +1,39 @@
-"""`devmem run`: an ONNX model on pictures or .npy files."""
+"""`devmem run`: an ONNX model or a saved program on pictures or .npy files."""
 
 from __future__ import annotations
 
 import argparse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 from zipfile import ZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 
+import devmem
 from devmem.cli._commands import add_command
+from devmem.cli._models import is_saved
 from devmem.errors import InvalidArgument, ShapeError
+from devmem.runtime.trees import tensors_in
 
 if TYPE_CHECKING:
     from devmem.onnx.interface import Input
+    from devmem.runtime.program import BuiltProgram
 
 _SHOWN_CLASSES = 5
 
 
 def register(commands: Any) -> None:
-    summary = "run an ONNX model on pictures or .npy files"
+    summary = "run an ONNX model or a saved program on pictures or .npy files"
     parser = add_command(commands, "run", summary, run)
     parser.add_argument("model", metavar="MODEL", type=Path)
     parser.add_argument(
         "inputs", metavar="INPUT", nargs="*", help="FILE in the model's order, or NAME=FILE"
     )
     parser.add_argument("--device", help="default: a GPU if there is one, else cpu")
-    parser.add_argument("--precision", choices=("float32", "float16"), default="float32")
+    parser.add_argument("--precision", choices=("float32", "float16"), help="default: float32")
     parser.add_argument(
         "--memory-limit", type=int, metavar="N", help="keep the pool within N bytes"
     )
@@ -45,30 +50,48 @@ def register(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from devmem.onnx.loading import load, runnable
-
-    model = runnable(options.model)
-    arrays = {
-        name: _read(path, name, model.inputs[name], options.pixels)
-        for name, path in _files(options.inputs, model.inputs).items()
-    }
-    shapes = {name: array.shape for name, array in arrays.items()}
-    program = load(
-        model,
-        options.device,
-        shapes=shapes,
-        precision=options.precision,
-        memory_limit=options.memory_limit,
-    )
-    tensors = program(**arrays)
-    tensors = tensors if len(program.outputs) > 1 else [tensors]
-    results: dict[str, Any] = {n: x.numpy() for n, x in zip(program.outputs, tensors, strict=True)}
+    program, arrays = (_saved if is_saved(options.model) else _compiled)(options)
+    tensors = tensors_in(program(**arrays))
+    names = program.attributes().get("outputs") or map(str, range(len(tensors)))
+    results: dict[str, Any] = {name: x.numpy() for name, x in zip(names, tensors, strict=True)}
     labels = _labels(options.labels)
     print(f"Ran on {program.device.id} in a pool of {program.memory.pool_bytes:,} bytes.")
     for name, result in results.items():
         print(f"{name}: {result.dtype}{list(result.shape)}", *_summary(result, labels), sep="\n")
     if options.output:
         _save(options.output, results)
+
+
+def _compiled(options: argparse.Namespace) -> tuple[BuiltProgram, dict[str, NDArray[Any]]]:
+    from devmem.onnx import load
+    from devmem.onnx.interface import UnknownRank
+
+    settings = {"precision": options.precision or "float32", "memory_limit": options.memory_limit}
+    try:
+        program = load(options.model, options.device, **settings)
+    except UnknownRank:
+        from devmem.onnx.compiling import runnable
+
+        arrays = _arrays(options, (model := runnable(options.model)).inputs)
+        shapes = {name: array.shape for name, array in arrays.items()}
+        return load(model, options.device, shapes=shapes, **settings), arrays
+    return program, _arrays(options, program.declared)
+
+
+def _saved(options: argparse.Namespace) -> tuple[BuiltProgram, dict[str, NDArray[Any]]]:
+    if options.precision or options.memory_limit is not None:
+        raise InvalidArgument("A saved program keeps the precision and the limit of its build.")
+    program, declared = devmem.load(options.model, options.device), {}
+    for name, spec in program.inputs.items():
+        free = dict(spec.ranges)
+        shape = tuple("?" if axis in free else n for axis, n in enumerate(spec.shape))
+        declared[name] = SimpleNamespace(dtype=spec.dtype, shape=shape)
+    return program, _arrays(options, declared)
+
+
+def _arrays(options: argparse.Namespace, declared: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+    files = _files(options.inputs, declared)
+    return {name: _read(path, name, declared[name], options.pixels) for name, path in files.items()}
 
 
 def _save(path: Path, results: Mapping[str, NDArray[Any]]) -> None:

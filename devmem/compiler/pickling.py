@@ -23,6 +23,7 @@ from devmem.memory.device import Device
 from devmem.memory.manager import MemoryManager
 from devmem.memory.tensor import Tensor
 from devmem.runtime import registry
+from devmem.runtime.program import BuiltProgram
 from devmem_shaders import Kernel
 
 _MOST_PROGRAMS = 8
@@ -50,6 +51,7 @@ class Recipe:
 
     @classmethod
     def of(cls, program: Portable) -> Recipe:
+        program = _compiled(program)
         try:
             content = _Pickler.dumps(program, by_value=True)
         except InvalidArgument:  # a module may hold a lock, say, and the receiver can import it
@@ -86,8 +88,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, FixedFunction):
             return FixedFunction, (obj.restored(by_value=self.by_value), obj.first)
-        if isinstance(obj, Portable):
-            return _compile, (obj.remake,)
+        if isinstance(obj, BuiltProgram) and isinstance(program := _compiled(obj), Portable):
+            return _compile, (program.remake,)
         if isinstance(obj, Device):
             return registry.device, ()
         if isinstance(obj, Tensor):
@@ -98,6 +100,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, Kernel) and (name := _importable_name(obj, obj.function)):
             return _find, name
         return super().reducer_override(obj)
+
+
+def _compiled(program: Any) -> Any:
+    """A model from the cache makes its compiler on demand."""
+    return program.compiler() if hasattr(program, "compiler") else program
 
 
 def _importable_name(wrapper: object, function: Any) -> tuple[str, str] | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 import sys
+from abc import ABC
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -33,16 +34,15 @@ from devmem.errors import (
 from devmem.hal.locks import Lock
 from devmem.launch.generalising import UNBOUNDED, Axis, Bounds, Generalised, History, generalised
 from devmem.launch.schedule import Schedule
-from devmem.memory.context import require_device
 from devmem.memory.device import Device
 from devmem.memory.manager import MemoryManager
 from devmem.memory.tensor import Tensor
-from devmem.runtime import registry
 from devmem.runtime.executable import Executable
 from devmem.runtime.inputs import InputData, Signatures, gather, on_device
 from devmem.runtime.matching import flattened
 from devmem.runtime.pools import Managers
 from devmem.runtime.program import BuiltProgram, Configuration, signatures_of
+from devmem.runtime.registry import manager_for
 from devmem.spec import Spec, checked_precision, host_array, whole_number
 from devmem_shaders.symbolic import size_of
 from devmem_shaders.symbols import Symbols
@@ -53,7 +53,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("devmem")
 
 
-class Program(BuiltProgram, Portable):
+class Program(BuiltProgram, Portable, ABC):
     """Call it with arrays or tensors. Sizes that change become symbols, so few shapes compile.
 
     Arrays, tensors and numbers that the function uses besides its arguments keep the values that
@@ -104,6 +104,12 @@ class Program(BuiltProgram, Portable):
         self._lock = Lock(before=self.device.connection.building)
         self._initial_shape_error: Error | None = None
         self._compile_examples(examples, tentative)
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> Any:
+        """A model from the cache is one too, though it makes its compiler only when it needs it."""
+        deferred = issubclass(other, BuiltProgram) and hasattr(other, "compiler")
+        return (cls is Program and deferred) or NotImplemented
 
     def _compile_examples(self, examples: Sequence[Spec], tentative: bool) -> None:
         signatures = signatures_of(examples)
@@ -334,13 +340,3 @@ def _input_names(function: Callable[..., Any], count: int) -> list[str]:
             f"compile needs a function, and an example for each of its inputs: {error}."
         ) from None
     return names if len(names) == count else []
-
-
-def manager_for(device: Device | str | None, manager: MemoryManager | None) -> MemoryManager:
-    if manager is None:
-        return MemoryManager(registry.device(device))
-    if not isinstance(manager, MemoryManager):
-        raise DtypeError(f"Expected a MemoryManager, not {manager!r}.")
-    if device is not None:
-        require_device(manager.device, registry.device(device))
-    return manager

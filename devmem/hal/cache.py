@@ -5,10 +5,11 @@ diskcache would add about 14 ms of imports to each process, and keeps no checksu
 
 import hashlib
 import os
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from pathlib import Path
+
+from devmem.hal.files import replacing
 
 MAX_BYTES = 512 << 20
 _SHELVES = 64
@@ -17,9 +18,17 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def cache_folder() -> Path:
+    if chosen := os.environ.get("DEVMEM_CACHE"):
+        return Path(chosen)
     import platformdirs
 
-    return Path(os.environ.get("DEVMEM_CACHE") or platformdirs.user_cache_dir("devmem"))
+    return Path(platformdirs.user_cache_dir("devmem"))
+
+
+def private_folder(name: str) -> Path | None:
+    """A folder of the cache, unless it cannot be trusted."""
+    folder = cache_folder() / name
+    return folder if _make_private(folder) else None
 
 
 def cached_builds(
@@ -78,23 +87,22 @@ def _store(path: Path, binary: bytes) -> None:
     if room < 0:
         return
     path.parent.mkdir(mode=0o700, exist_ok=True)
-    _evict(path.parent, room)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+    evict(path.parent, room)
+    with replacing(path, disposable=True) as file:
+        file.write(content)
 
 
-def _evict(shelf: Path, room: int) -> None:
-    """Keep what was used last. The drafts of killed processes go like any entry."""
+def evict(shelf: Path, room: int, least: int = 0, keep: Container[Path] = ()) -> None:
+    """Leave `room` bytes of what was used last, besides `keep`. Each file counts for `least`.
+
+    The drafts of killed processes go like any entry.
+    """
     entries = []
     for path in shelf.iterdir():
         with suppress(FileNotFoundError):  # other processes evict and rename too
             status = path.stat()
-            entries.append((status.st_atime, status.st_size, path))
+            if path not in keep:
+                entries.append((status.st_atime, max(status.st_size, least), path))
     for _, size, path in sorted(entries, reverse=True):
         room -= size
         if room < 0:

@@ -302,6 +302,14 @@ class Driver(ABC, Generic[BlockT, KernelT, TokenT]):
         """
         raise Unsupported("This backend loads no binaries.")
 
+    def object_file(self, name: str, dispatches: Sequence[Dispatch]) -> bytes:
+        """An object for the system's linker. Like `binaries`, this runs beside other hooks.
+
+        Its `void name(void *const blocks[], void *scratch)` runs the dispatches in order. Their
+        kernels are `Binary`s, and their blocks are indices into `blocks`.
+        """
+        raise Unsupported("This backend writes no object files for C. The cpu backend does.")
+
     def release(self, kernel: KernelT) -> None:
         """Free a kernel after its last launch has ended. No recording of it is replayed again."""
 

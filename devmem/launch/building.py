@@ -85,13 +85,22 @@ def _executable(
         schedule.signatures,
         map_tensors(lambda x: Result(slot_of(x), x.shape, x.dtype), schedule.results),
         steps,
-        [step for (step,) in preparation],
+        _for_packer(device, [step for (step,) in preparation], schedule.preparation),
         plan,
         flags,
         distinct_inputs=plan is not None or any(map(_rereads_an_input, launches)),
         unshared_bytes=schedule.unshared_bytes,
     )
     return executable, schedule.preparation + launches
+
+
+def _for_packer(device: Device, steps: list[Step], launches: Sequence[Launch]) -> list[Step]:
+    """A device that only builds has the same kernels run by another."""
+    if device.packer is device or not steps:
+        return steps
+    modules = [launch.build.module for launch in launches]
+    binaries = device.packer.connection.build(lambda driver: driver.binaries(modules)) or []
+    return [replace(step, kernel=x) for step, x in zip(steps, binaries, strict=True)]
 
 
 def _rereads_an_input(launch: Launch) -> bool:

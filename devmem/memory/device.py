@@ -65,6 +65,7 @@ class Device:
         self.builds: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
         self.recent_builds: Lru[Any] = Lru(_MOST_BUILDS)
         self.eager: Lru[Any] = Lru(_MOST_EAGER_CALLS)
+        self._packer: Device | None = None
         self.guarded = _debugging() if guarded is None else guarded
         """Whether every access of every kernel is checked. `DEVMEM_DEBUG=1` turns it on."""
         if self.guarded:
@@ -84,6 +85,15 @@ class Device:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def packer(self) -> Device:
+        """The device that packs this one's weights: itself, unless it only builds."""
+        if self._packer is None and self.adapter.packer:
+            self._packer = Device(
+                self.backend, self.number, self.plugin, self.adapter.packer, False
+            )
+        return self._packer or self
 
     def allocate(self, nbytes: int, alignment: int = 1, *, name: str = "a region") -> Region:
         """Bytes with unspecified contents, from the caching allocator."""

@@ -18,8 +18,12 @@ _ALIGNMENT = 64
 _PIECE_BYTES = 4 << 20
 
 
-class _Spill(mmap.mmap):
+class Spill(mmap.mmap):
     """Unlike a user's mapping, it is known to hold nothing that its file lacks."""
+
+    @classmethod
+    def of(cls, descriptor: int) -> "Spill":
+        return cls(descriptor, 0, access=mmap.ACCESS_READ)
 
 
 def spilled(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
@@ -36,7 +40,7 @@ def in_memory(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def is_spilled(array: NDArray[Any]) -> bool:
-    return isinstance(_owner(array), _Spill)
+    return isinstance(_owner(array), Spill)
 
 
 def _owner(array: NDArray[Any]) -> Any:
@@ -61,14 +65,14 @@ def _in_a_file(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
             file.write(array.ravel().view(np.uint8).data)
             file.write(bytes(round_up(array.nbytes, _ALIGNMENT) - array.nbytes))
         file.flush()
-        spill = _Spill(file.fileno(), 0, access=mmap.ACCESS_READ)
+        spill = Spill.of(file.fileno())
     return [np.ndarray(x.shape, x.dtype, spill, at) for x, at in zip(arrays, offsets, strict=True)]
 
 
 def pieces(array: NDArray[Any]) -> Iterator[tuple[int, NDArray[np.uint8]]]:
     """Its bytes, with their offsets. Each piece of a spilled array leaves memory after its turn."""
     content, owner = array.ravel().view(np.uint8), _owner(array)
-    if not (isinstance(owner, _Spill) and hasattr(owner, "madvise")):  # Windows lacks it
+    if not (isinstance(owner, Spill) and hasattr(owner, "madvise")):  # Windows lacks it
         yield 0, content
         return
     for start in range(0, content.size, _PIECE_BYTES):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import mmap
 import os
 import weakref
+import zlib
 from collections.abc import Iterator
 from functools import cached_property
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
 
@@ -23,15 +24,15 @@ class WeightFile:
 
     def __init__(self, file: IO[bytes], name: str) -> None:
         self.name = name
-        self._descriptor = os.dup(file.fileno())
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self.nbytes = os.fstat(self._descriptor).st_size
+        self.descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self.nbytes = os.fstat(self.descriptor).st_size
 
     @cached_property
     def mapped(self) -> Bytes:
         """The whole file. Processes share its pages, and only those that are used take memory."""
         # Drivers import only writable memory.
-        pages = mmap.mmap(self._descriptor, self.nbytes, access=mmap.ACCESS_COPY)
+        pages = mmap.mmap(self.descriptor, self.nbytes, access=mmap.ACCESS_COPY)
         return np.frombuffer(pages, np.uint8)
 
     def read_into(self, offset: int, out: Bytes) -> None:
@@ -48,20 +49,27 @@ class WeightFile:
             self.read_into(offset + start, piece := buffer[: nbytes - start])
             yield start, piece
 
+    def checksum(self, offset: int, nbytes: int) -> int:
+        """The CRC-32 of these bytes."""
+        checksum = 0
+        for _, piece in self.pieces(offset, nbytes):
+            checksum = zlib.crc32(piece.data, checksum)
+        return checksum
+
     def _read_some(self, offset: int, out: Bytes) -> int:
         if hasattr(os, "preadv"):
-            return os.preadv(self._descriptor, [out.data], offset)
+            return os.preadv(self.descriptor, [out.data], offset)
         # Windows lacks it, and a seek would move the position for all threads.
         start, stop = offset & -mmap.ALLOCATIONGRANULARITY, min(offset + out.size, self.nbytes)
         if stop <= offset:
             return 0
-        with mmap.mmap(self._descriptor, stop - start, access=mmap.ACCESS_READ, offset=start) as x:
+        with mmap.mmap(self.descriptor, stop - start, access=mmap.ACCESS_READ, offset=start) as x:
             out[: stop - offset] = np.frombuffer(x, np.uint8)[offset - start :]
         return stop - offset
 
 
-class Stored(NamedTuple):
+class Stored:
     """Where a constant's packed bytes start. The offset is a multiple of the device's granule."""
 
-    file: WeightFile
-    offset: int
+    def __init__(self, file: WeightFile, offset: int) -> None:
+        self.file, self.offset = file, offset

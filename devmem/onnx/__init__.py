@@ -9,7 +9,7 @@ from devmem.errors import Unsupported
 if importlib.util.find_spec("onnx") is None:
     raise Unsupported("Reading ONNX models needs the onnx package: `pip install onnx`.")
 
-from devmem.onnx.loading import ModelProgram, load
+from devmem.onnx.loading import load
 from devmem.onnx.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -21,6 +21,7 @@ from devmem.onnx.options import (
     get_device,
     set_default_logger_severity,
 )
+from devmem.onnx.program import ModelProgram
 from devmem.onnx.session import InferenceSession
 
 __all__ = [

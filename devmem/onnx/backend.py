@@ -14,17 +14,17 @@ import numpy as np
 from onnx import ModelProto, NodeProto, helper
 from onnx.backend import base
 
-from devmem.compiler.program import manager_for
 from devmem.errors import Error, InvalidArgument
 from devmem.lru import Lru
 from devmem.memory.device import Device
 from devmem.onnx import host
+from devmem.onnx.compiling import CompiledModel, runnable
 from devmem.onnx.interface import check_input
-from devmem.onnx.loading import ModelProgram, runnable
 from devmem.onnx.model import NEWEST_OPSET
 from devmem.onnx.rule import NeedsValue
 from devmem.onnx.tensors import Array
 from devmem.runtime import registry
+from devmem.runtime.registry import manager_for
 from devmem.spec import MAX_RANK
 
 _MOST_PROGRAMS = 16
@@ -36,7 +36,7 @@ class PreparedModel(base.BackendRep):
         self._model = runnable(model, options.pop("constants", None))
         self._manager = manager_for(device, None)
         self._options = options
-        self._programs: Lru[ModelProgram] = Lru(_MOST_PROGRAMS)
+        self._programs: Lru[CompiledModel] = Lru(_MOST_PROGRAMS)
         self.specialised: set[str] = set()
         """The inputs whose values are built into the programs."""
 
@@ -63,7 +63,7 @@ class PreparedModel(base.BackendRep):
             check_input(name, declared[name], array)
         return arrays
 
-    def _program(self, arrays: Mapping[str, Array]) -> ModelProgram:
+    def _program(self, arrays: Mapping[str, Array]) -> CompiledModel:
         while True:
             key = tuple(
                 (array.shape, array.tobytes()) if name in self.specialised else array.ndim
@@ -82,14 +82,14 @@ class PreparedModel(base.BackendRep):
             known.append(program)
             return program
 
-    def _compile(self, arrays: Mapping[str, Array]) -> ModelProgram:
+    def _compile(self, arrays: Mapping[str, Array]) -> CompiledModel:
         model = self._model
         fixed = {name: arrays[name].copy() for name in self.specialised}
         graph = replace(model.graph, constants=model.graph.constants | fixed)
         inputs = {name: each for name, each in model.inputs.items() if name not in fixed}
         shapes = {name: arrays[name].shape for name in inputs}
         specialised = replace(model, graph=graph, inputs=inputs)
-        return ModelProgram(specialised, self._manager, shapes, **self._options)
+        return CompiledModel(specialised, self._manager, shapes, **self._options)
 
 
 def _is_parameter(array: Array) -> bool:

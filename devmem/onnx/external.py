@@ -5,14 +5,16 @@ from pathlib import Path, PurePath
 import numpy as np
 from onnx import TensorProto
 
+from devmem.hal.files import Stamp, stamp_of
+
 
 class ExternalData:
     def __init__(self, model: Path) -> None:
         self._folder = model.parent
         # In Hugging Face's cache, the model and its data are both links into one other folder.
         self._allowed = self._folder.resolve(), model.resolve().parent
-        self.files: set[Path] = set()
-        """Those that were read."""
+        self.files: dict[str, Stamp] = {}
+        """Those that were read, by their locations, and their state before that."""
 
     def read(self, tensor: TensorProto, most: int) -> memoryview:
         """Return up to `most` bytes, unless the tensor gives a length. Errors name the cause."""
@@ -27,5 +29,5 @@ class ExternalData:
         remaining = path.stat().st_size - start
         if start < 0 or not 0 <= length <= remaining:
             raise ValueError(f"{location} does not hold {length:,} bytes at {start:,}.")
-        self.files.add(path)
+        self.files.setdefault(str(location), stamp_of(path.stat()))
         return np.fromfile(path, np.uint8, length or min(most, remaining), offset=start).data

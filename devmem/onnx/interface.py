@@ -46,6 +46,13 @@ class Interface:
     """Weights that the file also lists as inputs."""
     metadata: ModelMetadata
 
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> Interface:
+        """The reverse of `dataclasses.asdict`."""
+        names = "inputs", "outputs", "overridable"
+        inputs, outputs, overridable = ([NodeArg(**x) for x in fields[name]] for name in names)
+        return cls(inputs, outputs, overridable, ModelMetadata(**fields["metadata"]))
+
 
 class UnknownRank(ShapeError):
     """A model cannot be compiled before the ranks of its inputs are given."""

@@ -1,96 +1,32 @@
-"""`load`: a model as a `Program`."""
+"""`load`: a model as a program. The compiler is imported only for what the cache lacks."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import DTypeLike
 
-from devmem.compiler.fixed_function import FixedFunction
-from devmem.compiler.program import Program, manager_for
-from devmem.errors import InvalidArgument, InvalidModel, LimitExceeded
+from devmem.hal.locks import Lock
 from devmem.memory.device import Device
 from devmem.memory.manager import MemoryManager
-from devmem.memory.tensor import Tensor
-from devmem.onnx.interface import Input, UnknownRank, check_input
-from devmem.onnx.interpreter import Interpreter, check_support
-from devmem.onnx.model import Body, Model, ModelSource, read
-from devmem.onnx.patterns import join_normalizations
+from devmem.onnx.cache import Entry
+from devmem.onnx.interface import Input, Interface
+from devmem.onnx.program import ModelProgram
+from devmem.runtime.inputs import InputData, Signatures
+from devmem.runtime.pools import Managers
+from devmem.runtime.program import BuiltProgram, Configuration
+from devmem.runtime.registry import manager_for
+from devmem.runtime.report import MemoryReport
+from devmem.runtime.saved.archive import Content
 from devmem.spec import Spec
-from devmem_shaders.sizes import example
 
-_FIRST_SIDE = 224
-_FIRST_LENGTH = 128
-
-
-class ModelProgram(Program):
-    """A program that takes a model's inputs, by position or by name, and returns its outputs."""
-
-    def __init__(
-        self,
-        model: Model,
-        manager: MemoryManager,
-        shapes: Mapping[str, Sequence[int | range]],
-        **options: Any,
-    ) -> None:
-        if unknown := sorted(shapes.keys() - model.inputs.keys()):
-            raise InvalidArgument(
-                f"The model has no input {', '.join(unknown)}. It has {', '.join(model.inputs)}."
-            )
-        self.declared = model.inputs
-        """The dtype and shape of each input, with the names of its symbolic sizes."""
-        self.outputs = model.graph.outputs
-        """The names of the results. A model with one returns it bare, others return a tuple."""
-        self.interface = model.interface
-        examples = [_example(name, each, shapes.get(name)) for name, each in model.inputs.items()]
-        guessed = any(
-            name not in shapes and example.shape != declared.shape
-            for (name, declared), example in zip(model.inputs.items(), examples, strict=True)
-        )
-        function = FixedFunction(_Forward(model))
-        free = [
-            (number, axis)
-            for number, declared in enumerate(model.inputs.values())
-            for axis, size in enumerate(declared.shape or ())
-            if isinstance(size, str)
-        ]
-        super().__init__(
-            function,
-            examples,
-            manager,
-            [*model.inputs],
-            tentative=guessed,
-            free_axes=free,
-            **options,
-        )
-        options.pop("scratch_manager", None)
-        self.remake = partial(ModelProgram, model, shapes=dict(shapes), **options)
-
-
-class _Forward:
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._expansions: dict[Hashable, Body] = {}
-
-    def __call__(self, *tensors: Tensor) -> Any:
-        inputs = dict(zip(self._model.inputs, tensors, strict=True))
-        for name, tensor in inputs.items():
-            check_input(name, self._model.inputs[name], tensor)
-        _tie_named_sizes(self._model.inputs, inputs)
-        results = Interpreter(self._model, self._expansions).run(inputs)
-        return results[0] if len(results) == 1 else tuple(results)
-
-
-def _tie_named_sizes(declared: Mapping[str, Input], inputs: Mapping[str, Tensor]) -> None:
-    """Inputs' sizes of one name become one symbol. Exporters' names can lie, so they may differ."""
-    named: dict[int | str, tuple[str, int]] = {}
-    for name, tensor in inputs.items():
-        for label, size in zip(declared[name].shape or (), tensor.shape, strict=False):
-            owner, first = named.setdefault(label, (name, size))
-            if label != "?" and owner != name and example(first) == example(size):
-                _ = first == size  # which records it
+if TYPE_CHECKING:
+    from devmem.compiler.measuring.profile import Profile
+    from devmem.compiler.tracing import Graph
+    from devmem.launch.schedule import Schedule
+    from devmem.onnx.compiling import CompiledModel
+    from devmem.onnx.model import Model, ModelSource
 
 
 def load(
@@ -111,38 +47,90 @@ def load(
     which maps input names to shapes, or else for one picture of 224x224 or one sequence of 128.
     `constants` builds in the values of inputs, which calls then leave out, or replaces weights.
     """
-    return ModelProgram(
-        source if isinstance(source, Model) else runnable(source, constants),
-        manager_for(device, manager),
-        shapes or {},
-        memory_limit=memory_limit,
-        scratch_manager=scratch_manager,
-        precision=precision,
-        tune=tune,
-    )
+    shares_pools = manager is not None or scratch_manager is not None  # which shapes its plans
+    manager, shapes = manager_for(device, manager), dict(shapes or {})
+    options: dict[str, Any] = {"memory_limit": memory_limit, "precision": precision, "tune": tune}
+    entry = None if shares_pools else Entry.of(source, constants, manager.device, shapes, options)
+    if entry and (content := entry.content()):
+        return CachedModel(content, entry, manager, shapes, options)
+    from devmem.onnx.compiling import CompiledModel, read_model
+
+    model = read_model(source, constants, entry)
+    return CompiledModel(model, manager, shapes, entry, scratch_manager=scratch_manager, **options)
 
 
-def runnable(source: ModelSource, constants: Mapping[str, Any] | None = None) -> Model:
-    """The model as the interpreter takes it, or a refusal that names all that devmem lacks."""
-    model = read(source, constants)
-    check_support(model)
-    join_normalizations(model.graph)
-    return model
+class CachedModel(ModelProgram):
+    """Runs the executables that the cache had. For anything else it makes a `CompiledModel`."""
 
+    def __init__(
+        self,
+        content: Content,
+        entry: Entry,
+        manager: MemoryManager,
+        shapes: Mapping[str, Sequence[int | range]],
+        options: dict[str, Any],
+    ) -> None:
+        BuiltProgram.__init__(self, content.inputs, Managers(manager, manager))
+        self.declared = {
+            name: Input(*each) for name, each in content.attributes["declared"].items()
+        }
+        self.outputs = content.attributes["outputs"]
+        self.interface = Interface.of(content.attributes["interface"])
+        self._content, self._entry, self._shapes, self._options = content, entry, shapes, options
+        self._made: CompiledModel | None = None
+        self._making = Lock()
+        for executable in content.executables:
+            self.add(executable)
 
-def _example(name: str, declared: Input, shape: Sequence[int | range] | None) -> Spec:
-    if shape is not None:
-        example = Spec(shape, declared.dtype)
-        check_input(name, declared, example)
-        return example
-    if declared.shape is None:
-        raise UnknownRank(f"The model gives no rank for input {name}. Pass its shape in `shapes`.")
-    free = _FIRST_SIDE if len(declared.shape) == 4 else _FIRST_LENGTH
-    sizes = [
-        size if isinstance(size, int) else free if axis else 1
-        for axis, size in enumerate(declared.shape)
-    ]
-    try:
-        return Spec(sizes, declared.dtype)
-    except LimitExceeded as error:
-        raise InvalidModel(f"Input {name} has absurd dimensions. {error}") from None
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.compiler().__reduce__()
+
+    def compiler(self) -> CompiledModel:
+        """It shares this program's executables, weights and pool."""
+        return self._made or self._making.call(self._make_compiler)
+
+    @property
+    def memory(self) -> MemoryReport:
+        return (self._current is None and self._content.memory) or self._latest().memory
+
+    def profile(self, /, *inputs: Any, repeats: int = 5, **named: Any) -> Profile:
+        compiler = self._at_latest_shapes()
+        profile = compiler.profile(*inputs, repeats=repeats, **named)
+        self._current = compiler._current
+        return profile
+
+    def schedule(self) -> Schedule:
+        return self._at_latest_shapes().schedule()
+
+    def trace(self, *examples: Spec) -> Graph:
+        return self.compiler().trace(*examples)
+
+    def _make_compiler(self) -> CompiledModel:
+        from devmem.onnx.compiling import CompiledModel, cached_model
+
+        if self._made is None:
+            arguments = cached_model(self._entry), self.manager, self._shapes, self._entry
+            self._made = CompiledModel(*arguments, (self, self._content), **self._options)
+        return self._made
+
+    def _at_latest_shapes(self) -> CompiledModel:
+        compiler = self.compiler()
+        compiler._current = self._current or compiler._current
+        return compiler
+
+    def _existing(self, signatures: Signatures) -> Configuration | None:
+        return None if self._made else super()._existing(signatures)
+
+    def _configure(self, signatures: Signatures) -> Configuration:
+        return self.compiler().configuration(signatures)
+
+    def _first_run(self, found: Configuration, sources: list[InputData]) -> Any:
+        return self.compiler()._first_run(found, sources)
+
+    def _inline(self, inputs: Sequence[Any]) -> Any:
+        return self.compiler()._inline(inputs)
+
+    def _latest(self) -> Configuration:
+        first = self._content.signatures
+        known = self._current or (first is not None and super()._existing(first))
+        return known or self.compiler()._latest()

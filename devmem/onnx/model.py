@@ -16,6 +16,7 @@ from google.protobuf.message import Message
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from devmem.errors import DtypeError, InvalidArgument, InvalidModel, Unsupported
+from devmem.hal.files import Stamp
 from devmem.memory.spill import spilled
 from devmem.onnx.declarations import input_of, interface_of
 from devmem.onnx.external import ExternalData
@@ -111,7 +112,7 @@ class Model:
     functions: dict[tuple[str, str], FunctionProto]
     """By name and overload."""
     interface: Interface
-    files: list[Path]
+    files: dict[str, Stamp]
     """Those that hold its external data."""
     gaps: set[str]
     """The types that it uses and devmem lacks. With any, it cannot run."""
@@ -148,9 +149,7 @@ def read(source: ModelSource, constants: Mapping[str, Any] | None = None) -> Mod
     for body in bodies:
         body.constants = {name: next(copies) for name in body.constants}
     interface = interface_of(proto, inputs, graph.constants)
-    return Model(
-        graph, inputs, functions, interface, sorted(external.files if external else ()), gaps
-    )
+    return Model(graph, inputs, functions, interface, external.files if external else {}, gaps)
 
 
 def _parsed(source: ModelSource) -> tuple[ModelProto, RawData, ExternalData | None]:

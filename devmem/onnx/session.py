@@ -25,8 +25,8 @@ from devmem.runtime import registry
 from devmem.spec import Dtype
 
 if TYPE_CHECKING:
-    from devmem.onnx.loading import ModelProgram
     from devmem.onnx.model import ModelSource
+    from devmem.onnx.program import ModelProgram
 
 _WITHOUT_EFFECT = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
 
@@ -58,7 +58,7 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
         """Load the model again, for the device of these providers."""
-        from devmem.onnx.loading import load, runnable
+        from devmem.onnx.loading import load
 
         options = dict(self._options)
         named = options.pop("device", None)
@@ -68,6 +68,8 @@ class InferenceSession:
             self.program: ModelProgram | None = load(self._source, device, **options)
             """If the file leaves a rank open, it is that of the latest run."""
         except UnknownRank:
+            from devmem.onnx.compiling import runnable
+
             self.program, model = None, runnable(self._source, options.pop("constants", None))
             self._load = partial(load, model, device, **options)
             self._interface, declared = model.interface, model.inputs

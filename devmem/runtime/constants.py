@@ -32,6 +32,14 @@ _WORTH_A_BLOCK = 1 << 20
 _WORTH_A_TRIM = 32 << 20
 
 
+class FilingStore(WeakValueDictionary[Hashable, Region]):
+    """`file` sees each executable first, and may give its constants their `stored`."""
+
+    def __init__(self, file: Callable[[Executable], None]) -> None:
+        super().__init__()
+        self.file = file
+
+
 class _UsesSlots(Protocol):
     """A step, or the launch that will become one."""
 
@@ -63,13 +71,16 @@ def prepare(
     device: Device, executable: Executable, store: Store, run: Callable[..., None]
 ) -> dict[Slot, Region]:
     """Make the constants that `store` does not have yet. `run` takes a step and its regions."""
+    if isinstance(store, FilingStore):
+        store.file(executable)
     kept, keys = executable.slots("constant"), keys_of(executable)
     found = {slot: region for slot in kept if (region := store.get(keys[slot])) is not None}
     mapped = _map(device, [slot for slot in kept if slot not in found])
     made = _allocate(device, [slot for slot in kept if slot not in found and slot not in mapped])
-    for slot, region in made.items():
+    filled = {} if device.adapter.packer else made  # a device that only builds never reads them
+    for slot, region in filled.items():
         _upload(region, slot)
-    computed = [slot for slot in made if not slot.stored]
+    computed = [slot for slot in filled if not slot.stored]
     for _ in _compute(device, made, _computing(computed, executable.preparation), run):
         pass
     if made and device.queues.several:
@@ -123,7 +134,7 @@ def keys_of(executable: Executable) -> dict[Slot, Hashable]:
         parts = step.kernel, step.arguments, tuple(part.words for part in step.parts), sources
         recipe = _recipes.setdefault(parts, _Recipe(parts))
         keys |= {slot: (recipe, k) for k, slot in enumerate(step.written)}
-    return keys | {slot: (slot.stored, slot.nbytes) for slot in kept if slot.stored}
+    return keys | {slot: (x.file, x.offset, slot.nbytes) for slot in kept if (x := slot.stored)}
 
 
 class _Recipe:
@@ -178,7 +189,7 @@ def _map(device: Device, slots: list[Slot]) -> dict[Slot, Region]:
     if device.kind != "cpu" or not (multiple := device.limits.import_alignment):
         return {}
     multiple, runs = max(multiple, device.allocator.granule), list[_Run]()
-    places = [(slot, *slot.stored) for slot in slots if slot.stored]
+    places = [(slot, x.file, x.offset) for slot in slots if (x := slot.stored)]
     for slot, file, offset in sorted(places, key=lambda place: (id(place[1]), place[2])):
         start = offset // multiple * multiple
         stop = round_up(offset + device.allocator.padded(slot.nbytes), multiple)

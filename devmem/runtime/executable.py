@@ -111,6 +111,10 @@ class Executable:
     unshared_bytes: int = 0
     arithmetic: Arithmetic = field(default_factory=Arithmetic)
 
+    def changed_inputs(self) -> list[int]:
+        written = {slot for step in self.steps for slot in step.written}
+        return [k for k, slot in enumerate(self.inputs) if slot in written]
+
     def slots(self, role: str) -> list[Slot]:
         used = (slot for step in self.steps for slot in step.slots if slot.role == role)
         return list(dict.fromkeys(used))

@@ -17,7 +17,7 @@ from devmem.memory.slot import Slot
 from devmem.memory.tensor import dense_tensor
 from devmem.runtime.arithmetic import Values, value_of
 from devmem.runtime.dispatches import dispatches_of
-from devmem.runtime.executable import Result, Step
+from devmem.runtime.executable import Executable, Result, Step
 from devmem.runtime.inputs import InputData
 from devmem.runtime.pools import Pools
 from devmem.runtime.recordings import Places, Recordings
@@ -53,6 +53,10 @@ class Instance:
         self._numbers: Any = None
         # Recording a step takes about as long as one run from the table.
         self._runs_from_table = len(loaded.executable.steps) if values else 0
+
+    @property
+    def executables(self) -> Sequence[Executable]:
+        return self.loaded.executables
 
     @property
     def memory(self) -> MemoryReport:

@@ -57,8 +57,7 @@ class LoadedExecutable:
         """The slots whose memory each run is given, and their order."""
         self.synchronous = device.connection.call(self._new_stand_in) is not None
         """Whether a run has finished when the driver's call returns."""
-        written = {slot for step in executable.steps for slot in step.written}
-        self.changed = [k for k, slot in enumerate(executable.inputs) if slot in written]
+        self.changed = executable.changed_inputs()
         # An array may be a view of a tensor that the run writes, and guards follow only copies.
         self.stand_ins = {} if self.changed or guard else self._make_stand_ins()
         self.constants = prepare(device, executable, store, guard or partial(run_now, device))

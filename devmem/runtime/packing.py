@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, MutableMapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import IO, TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+import numpy as np
 
 from devmem.memory.slot import Slot
 from devmem.memory.spill import unnamed_file
@@ -18,27 +22,69 @@ if TYPE_CHECKING:
 
 Packed = MutableMapping[Hashable, Stored]
 """The constants that already lie in a file, by what they were computed from."""
+_WORTH_A_FILE = 1 << 20
+_FIRST_BYTES = 256
+
+
+class Filer:
+    """Moves the constants of one program's executables to files, if they are worth one."""
+
+    def __init__(self, device: Device, earlier: Sequence[Executable]) -> None:
+        """The constants of `earlier` ones came from a file, so only their bytes identify them."""
+        self._device = device
+        self._known: Packed = WeakValueDictionary()
+        self._earlier: dict[tuple[int, bytes], list[Stored]] = {}
+        slots = (slot for executable in earlier for slot in executable.slots("constant"))
+        for slot in {x.stored.offset: x for x in slots if x.stored}.values():
+            assert slot.stored
+            self._earlier.setdefault(_outline(slot.stored, slot.nbytes), []).append(slot.stored)
+
+    def __call__(self, executable: Executable) -> None:
+        keys = keys_of(executable)
+        slots = [slot for slot in executable.slots("constant") if not slot.stored]
+        new = [slot for slot in slots if keys[slot] not in self._known]
+        if sum(slot.nbytes for slot in new) >= _WORTH_A_FILE:
+            with suppress(OSError):  # they can lie in memory too
+                move_to_file(self._device, executable, self._known)
+        for slot in new if self._earlier else ():
+            if slot.stored and (equal := self._equal_to(slot.stored, slot.nbytes)):
+                self._known[keys[slot]] = equal
+        for slot in slots:
+            slot.stored = self._known.get(keys[slot])
+
+    def _equal_to(self, stored: Stored, nbytes: int) -> Stored | None:
+        for other in self._earlier.get(_outline(stored, nbytes), ()):
+            pairs = zip(*(x.file.pieces(x.offset, nbytes) for x in (stored, other)), strict=True)
+            if all(np.array_equal(own, theirs) for (_, own), (_, theirs) in pairs):
+                return other
+        return None
+
+
+def _outline(stored: Stored, nbytes: int) -> tuple[int, bytes]:
+    stored.file.read_into(stored.offset, first := np.empty(min(nbytes, _FIRST_BYTES), np.uint8))
+    return nbytes, first.tobytes()
 
 
 def move_to_file(device: Device, executable: Executable, known: Packed) -> None:
     """Give each constant its `stored`. Those that are not `known` go into a new, unnamed file."""
     keys = keys_of(executable)
     slots = [slot for slot in executable.slots("constant") if not slot.stored]
-    if new := [slot for slot in slots if keys[slot] not in known]:
+    places = {keys[slot]: stored for slot in slots if (stored := known.get(keys[slot]))}
+    if new := [slot for slot in slots if keys[slot] not in places]:
         with unnamed_file() as file:
             offsets = write_weights(file, device, [(executable, new)])
             file.flush()
             weights = WeightFile(file, "The file of packed weights")
-        known.update({keys[slot]: Stored(weights, offsets[slot]) for slot in new})
+        places |= {keys[slot]: Stored(weights, offsets[slot]) for slot in new}
     for slot in slots:
-        slot.stored = known[keys[slot]]
+        slot.stored = known[keys[slot]] = places[keys[slot]]
 
 
 def write_weights(
     file: IO[bytes], device: Device, wanted: Sequence[tuple[Executable, list[Slot]]]
 ) -> dict[Slot, int]:
     """Write each distinct constant once, and return their offsets from the first."""
-    granule, size = device.allocator.granule, 0
+    device, granule, size = device.packer, device.allocator.granule, 0
     starts: dict[Hashable, int] = {}
     offsets: dict[Slot, int] = {}
     for executable, slots in wanted:

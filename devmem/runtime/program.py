@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,9 +11,9 @@ from devmem.errors import DtypeError, InvalidArgument, InvalidState, ShapeError
 from devmem.lru import Lru
 from devmem.memory.context import active
 from devmem.runtime.constants import Store
+from devmem.runtime.deferred import DeferredExecutable, Loader
 from devmem.runtime.executable import Executable
 from devmem.runtime.inputs import InputData, Signatures, gather
-from devmem.runtime.loaded import LoadedExecutable
 from devmem.runtime.pools import Managers
 from devmem.runtime.report import MemoryReport
 from devmem.runtime.variants import Runnable, Variants, call
@@ -56,16 +57,38 @@ class BuiltProgram:
         self.variants = Variants(_MOST_VARIANTS)
         self._managers = managers
         self._store: Store = weakref.WeakValueDictionary()
+        self._loader = Loader(managers, self._store)
         self._configurations: Lru[Configuration] = Lru(_MOST_CONFIGURATIONS)
         self._current: Configuration | None = None
 
     def add(self, executable: Executable) -> None:
-        """Load an executable of this function, and keep it."""
-        loaded = LoadedExecutable(self.device, executable, self._store, self._managers)
-        self.variants.add(loaded, kept=True)
+        """Keep an executable of this function. It is loaded for the first shapes that match."""
+        self.variants.add(DeferredExecutable(executable, self._loader), kept=True)
+
+    def share_constants(self, store: Store) -> None:
+        """From now on, use another program's store."""
+        store.update(self._loader.store)
+        self._store = self._loader.store = store
 
     def executables(self) -> list[Executable]:
         return [executable for variant in self.variants for executable in variant.executables]
+
+    def attributes(self) -> dict[str, Any]:
+        """Plain data that a saved copy keeps as its attributes."""
+        return {}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write all that it has compiled into one file, for `devmem.load`."""
+        from devmem.runtime.saved.archive import Content, save
+
+        executables, latest = self.executables(), self._latest()
+        # Sizes beyond a symbolic executable's limits have one of their own.
+        own = latest.built().executables
+        executables += [x for x in own if not any(x is other for other in executables)]
+        content = Content(
+            self.inputs, executables, latest.signatures, latest.memory, self.attributes()
+        )
+        save(path, self.device, content)
 
     @property
     def memory(self) -> MemoryReport:

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar, cast
 
-from devmem.errors import BackendUnavailable, Error
+from devmem.errors import BackendUnavailable, DtypeError, Error
 from devmem.hal.driver import API_VERSION, Backend
 from devmem.hal.forks import starting
 from devmem.hal.locks import Lock
+from devmem.memory.context import require_device
 from devmem.memory.device import Device
+from devmem.memory.manager import MemoryManager
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -51,9 +53,12 @@ def device(name: "str | Device | None" = None) -> Device:
     return _default() if name is None else _named(name, _load)
 
 
-def device_for_loading(name: "str | Device") -> Device:
-    """The same, but its backend may lack a compiler."""
-    return name if isinstance(name, Device) else _named(name, _discovered)
+def devices_for_loading(name: "str | Device") -> list[Device]:
+    """That device, or all of that backend's. They may lack a compiler."""
+    if isinstance(name, Device):
+        return [name]
+    first = _named(name, _discovered)
+    return [first] if ":" in name else cast(list[Device], _discovered(first.backend))
 
 
 def _named(name: str, load: Callable[[str], list[Device] | BackendUnavailable]) -> Device:
@@ -68,6 +73,16 @@ def _named(name: str, load: Callable[[str], list[Device] | BackendUnavailable]) 
             return candidate
     choices = ", ".join(f"{candidate.id} ({candidate.name})" for candidate in found)
     raise BackendUnavailable(f"There is no device {name!r}. Choose from {choices}.")
+
+
+def manager_for(name: Device | str | None, manager: MemoryManager | None) -> MemoryManager:
+    if manager is None:
+        return MemoryManager(device(name))
+    if not isinstance(manager, MemoryManager):
+        raise DtypeError(f"Expected a MemoryManager, not {manager!r}.")
+    if name is not None:
+        require_device(manager.device, device(name))
+    return manager
 
 
 def _default() -> Device:

@@ -90,7 +90,7 @@ def test_a_read_only_folder_is_still_read(folder, monkeypatch):
         raise PermissionError
 
     built("a")
-    monkeypatch.setattr("tempfile.mkstemp", refuse)
+    monkeypatch.setattr(cache, "replacing", refuse)
     assert built("a", "b") == built("a", "b") == ["b"]
 
 

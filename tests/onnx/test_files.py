@@ -62,13 +62,14 @@ def test_weights_are_read_once_and_then_leave_memory(cpu, path):
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux reports each mapping's resident bytes")
-def test_packing_leaves_no_weights_resident_and_no_named_file(cpu, path, monkeypatch):
+def test_packing_leaves_one_copy_resident_and_no_named_file(cpu, path, monkeypatch):
     cache = path.with_name("cache")
     monkeypatch.setenv("DEVMEM_CACHE", str(cache))
     program = devmem.onnx.load(path, cpu)
     check(program)
-    (mapping,) = (x for x in psutil.Process().memory_maps() if x.path.startswith(str(cache)))
-    assert mapping.size >= W.nbytes and mapping.rss == 0
+    mappings = (x for x in psutil.Process().memory_maps() if x.path.startswith(str(cache)))
+    originals, packed = sorted(mappings, key=lambda x: x.rss)
+    assert originals.size >= W.nbytes and originals.rss == 0 and packed.rss < 1.1 * W.nbytes
     assert not any(each.is_file() for each in cache.iterdir())
 
 

@@ -10,9 +10,9 @@ from onnx_compare import check
 from onnx_generator import DTYPES
 from onnx_oracle import schema_of
 
+from devmem.onnx.compiling import runnable
 from devmem.onnx.host import FOLDED, MOST_FOLDED
 from devmem.onnx.interpreter import Interpreter
-from devmem.onnx.loading import runnable
 from devmem.onnx.rule import RULES
 
 ROUNDS = int(os.environ.get("DEVMEM_ONNX_ROUNDS", "1"))

@@ -33,9 +33,10 @@ def test_constants_come_from_a_file_and_count_like_any_others(device):
         manager = devmem.MemoryManager(own)
         loaded = BuiltProgram(program.inputs, Managers(manager, manager))
         loaded.add(executable)
-        assert WEIGHTS.nbytes <= own.stats().in_use <= program.memory.constant_bytes + 4096
         expected = layers(X, lambda x: np.maximum(x, 0))
         np.testing.assert_allclose(loaded(X).numpy(), expected, atol=1e-4)
+        (held,) = (x.nbytes for x in own.holders() if x.name == "constants")
+        assert WEIGHTS.nbytes <= held <= program.memory.constant_bytes + 4096
 
 
 @pytest.mark.parametrize("preadv", [True, False])

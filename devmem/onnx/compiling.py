@@ -1,0 +1,203 @@
+"""A model in the compiler's hands. What it compiles goes into the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from devmem.compiler.fixed_function import FixedFunction
+from devmem.compiler.program import Program
+from devmem.errors import InvalidArgument, InvalidModel, InvalidState, LimitExceeded
+from devmem.hal.locks import Lock
+from devmem.memory.manager import MemoryManager
+from devmem.memory.tensor import Tensor
+from devmem.onnx import model_copy
+from devmem.onnx.cache import Entry
+from devmem.onnx.interface import Input, UnknownRank, check_input
+from devmem.onnx.interpreter import Interpreter, check_support
+from devmem.onnx.model import Body, Model, ModelSource, read
+from devmem.onnx.patterns import join_normalizations
+from devmem.onnx.program import ModelProgram
+from devmem.runtime.constants import FilingStore
+from devmem.runtime.executable import Executable
+from devmem.runtime.inputs import InputData, Signatures
+from devmem.runtime.packing import Filer
+from devmem.runtime.program import BuiltProgram, Configuration
+from devmem.runtime.saved.archive import Content
+from devmem.spec import Spec
+from devmem_shaders.sizes import example
+
+_FIRST_SIDE = 224
+_FIRST_LENGTH = 128
+_MOST_CACHED = 8
+"""An entry grows to so many executables. Each addition writes all its weights again."""
+
+
+class CompiledModel(ModelProgram, Program):
+    def __init__(
+        self,
+        model: Model,
+        manager: MemoryManager,
+        shapes: Mapping[str, Sequence[int | range]],
+        entry: Entry | None = None,
+        cached: tuple[BuiltProgram, Content] | None = None,
+        **options: Any,
+    ) -> None:
+        """`cached` is a program that came from the entry, and that this one goes on from."""
+        if unknown := sorted(shapes.keys() - model.inputs.keys()):
+            raise InvalidArgument(
+                f"The model has no input {', '.join(unknown)}. It has {', '.join(model.inputs)}."
+            )
+        self.declared, self.outputs = model.inputs, model.graph.outputs
+        self.interface = model.interface
+        self._model, self._entry, self._cached = model, entry, cached
+        self._in_cache = cached[1].executables if cached else []
+        self._caching = Lock(before=manager.device.connection.building)
+        examples = [_example(name, each, shapes.get(name)) for name, each in model.inputs.items()]
+        guessed = any(
+            name not in shapes and example.shape != declared.shape
+            for (name, declared), example in zip(model.inputs.items(), examples, strict=True)
+        )
+        function = FixedFunction(_Forward(model))
+        free = [
+            (number, axis)
+            for number, declared in enumerate(model.inputs.values())
+            for axis, size in enumerate(declared.shape or ())
+            if isinstance(size, str)
+        ]
+        super().__init__(
+            function,
+            examples,
+            manager,
+            [*model.inputs],
+            tentative=guessed,
+            free_axes=free,
+            **options,
+        )
+        options.pop("scratch_manager", None)
+        self.remake = partial(CompiledModel, model, shapes=dict(shapes), **options)
+
+    def configuration(self, signatures: Signatures) -> Configuration:
+        found = super().configuration(signatures)
+        self._caching.call(self._update_cache)
+        return found
+
+    def executables(self) -> list[Executable]:
+        found = super().executables()
+        self._caching.call(self._update_cache)
+        return found
+
+    def _first_run(self, found: Configuration, sources: list[InputData]) -> Any:
+        results = super()._first_run(found, sources)
+        self._caching.call(self._update_cache)
+        return results
+
+    def _compile_examples(self, examples: Sequence[Spec], tentative: bool) -> None:
+        """A model's packed weights go to a file, so that only those in use take memory."""
+        if self._entry:
+            self._store = self._lowering.store = FilingStore(Filer(self.device, self._in_cache))
+        if self._cached:
+            (program, content), self._cached = self._cached, None
+            self.variants, self._first = program.variants, (content.signatures, content.memory)
+            program.share_constants(self._store)
+            for signatures in (executable.signatures for executable in self._in_cache):
+                if all(type(n) is int for shape, _, _ in signatures for n in shape):
+                    self._history.note(tuple(signatures))
+            return
+        super()._compile_examples(examples, tentative)
+        first = self._current
+        self._first = (first.signatures, first.memory) if first else (None, None)
+        self._caching.call(self._update_cache)
+
+    def _latest(self) -> Configuration:
+        if self._current is None and self._initial_shape_error is None:  # it came from the cache
+            if (first := self._first[0]) is None:
+                super()._compile_examples([*self.inputs.values()], True)
+            else:
+                self._current = self.configuration(first)
+        return super()._latest()
+
+    def _update_cache(self) -> None:
+        if not self._entry or len(self._in_cache) >= _MOST_CACHED:
+            return
+        known = {*map(id, self._in_cache)}
+        if new := [x for x in BuiltProgram.executables(self) if id(x) not in known]:
+            self._in_cache = [*self._in_cache, *new]
+            attributes = self.attributes() | {"interface": asdict(self.interface)}
+            content = Content(self.inputs, self._in_cache, *self._first, attributes)
+            if not self._entry.store(self.device, content, partial(model_copy.write, self._model)):
+                self._entry = None
+
+
+class _Forward:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._expansions: dict[Hashable, Body] = {}
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        inputs = dict(zip(self._model.inputs, tensors, strict=True))
+        for name, tensor in inputs.items():
+            check_input(name, self._model.inputs[name], tensor)
+        _tie_named_sizes(self._model.inputs, inputs)
+        results = Interpreter(self._model, self._expansions).run(inputs)
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+def _tie_named_sizes(declared: Mapping[str, Input], inputs: Mapping[str, Tensor]) -> None:
+    """Inputs' sizes of one name become one symbol. Exporters' names can lie, so they may differ."""
+    named: dict[int | str, tuple[str, int]] = {}
+    for name, tensor in inputs.items():
+        for label, size in zip(declared[name].shape or (), tensor.shape, strict=False):
+            owner, first = named.setdefault(label, (name, size))
+            if label != "?" and owner != name and example(first) == example(size):
+                _ = first == size  # which records it
+
+
+def read_model(
+    source: ModelSource | Model, constants: Mapping[str, Any] | None, entry: Entry | None
+) -> Model:
+    if isinstance(source, Model):
+        return source
+    if entry and (model := entry.read_copy(model_copy.read)):
+        return model
+    model = runnable(source, constants)
+    if entry:
+        entry.note_read(model.files)
+    return model
+
+
+def cached_model(entry: Entry) -> Model:
+    """The model that the entry's program was made from."""
+    if model := entry.read_copy(model_copy.read):
+        return model
+    if entry.path and entry.unchanged():
+        return runnable(entry.path, entry.constants)
+    raise InvalidState("The cache's copy of this model was damaged. Load the model again.")
+
+
+def runnable(source: ModelSource, constants: Mapping[str, Any] | None = None) -> Model:
+    """The model as the interpreter takes it, or a refusal that names all that devmem lacks."""
+    model = read(source, constants)
+    check_support(model)
+    join_normalizations(model.graph)
+    return model
+
+
+def _example(name: str, declared: Input, shape: Sequence[int | range] | None) -> Spec:
+    if shape is not None:
+        example = Spec(shape, declared.dtype)
+        check_input(name, declared, example)
+        return example
+    if declared.shape is None:
+        raise UnknownRank(f"The model gives no rank for input {name}. Pass its shape in `shapes`.")
+    free = _FIRST_SIDE if len(declared.shape) == 4 else _FIRST_LENGTH
+    sizes = [
+        size if isinstance(size, int) else free if axis else 1
+        for axis, size in enumerate(declared.shape)
+    ]
+    try:
+        return Spec(sizes, declared.dtype)
+    except LimitExceeded as error:
+        raise InvalidModel(f"Input {name} has absurd dimensions. {error}") from None

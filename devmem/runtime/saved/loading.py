@@ -1,0 +1,132 @@
+"""`devmem.load`: a program from its file, with no compiler."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from devmem.errors import DeviceMismatch, InvalidArgument, ShapeError
+from devmem.memory.device import Device
+from devmem.memory.manager import MemoryManager
+from devmem.memory.region import Region
+from devmem.runtime import registry
+from devmem.runtime.inputs import InputData, Signatures
+from devmem.runtime.pools import Managers
+from devmem.runtime.program import BuiltProgram, Configuration
+from devmem.runtime.report import MemoryReport
+from devmem.runtime.saved.archive import Archive, Content, Path, opened
+from devmem.runtime.saved.compatibility import obstacle
+from devmem.runtime.trees import tensors_in
+from devmem.runtime.variants import Runnable
+
+
+class SavedProgram(BuiltProgram):
+    """It is called like the program that was saved, and never compiles."""
+
+    def __init__(self, content: Content, device: Device) -> None:
+        manager = MemoryManager(device)
+        super().__init__(content.inputs, Managers(manager, manager))
+        self._content = content
+        vars(self).update(content.attributes)
+        for executable in content.executables:
+            self.add(executable)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise InvalidArgument(
+            "A loaded program cannot be pickled. Load its file in each process, which shares the "
+            "weights."
+        )
+
+    def attributes(self) -> dict[str, Any]:
+        return self._content.attributes
+
+    @property
+    def memory(self) -> MemoryReport:
+        """For the shapes of the latest call, or those that it was saved with."""
+        return (self._current is None and self._content.memory) or self._latest().memory
+
+    def _latest(self) -> Configuration:
+        return self._current or self.configuration(self._content.signatures or ())
+
+    def _existing(self, signatures: Signatures) -> Configuration | None:
+        aligned = tuple((shape, dtype, True) for shape, dtype, _ in signatures)
+        if not (instance := self.variants.find(aligned)):
+            return super()._existing(signatures)
+        if aligned != signatures or self.device.guarded:
+            moved = [k for k, signature in enumerate(signatures) if not signature[2]]
+            instance = _Adapted(self, instance, moved)
+        return Configuration(signatures, instance)
+
+    def _configure(self, signatures: Signatures) -> Configuration:
+        served = [executable.signatures for executable in self.executables()]
+        for k, (name, example) in enumerate(self.inputs.items()):
+            ranges = dict(example.ranges)
+            for axis, extent in enumerate(signatures[k][0]):
+                built = [each[k][0][axis] for each in served]
+                if axis in ranges and extent not in ranges[axis]:
+                    raise _outside(name, axis, extent, _described(ranges[axis]))
+                if all(type(n) is int for n in built) and extent not in built:
+                    raise _outside(name, axis, extent, ", ".join(map(str, sorted({*built}))))
+        return super()._configure(signatures)
+
+
+class _Adapted:
+    """Copies inputs that are not aligned, and tells guards what they cannot see being written."""
+
+    def __init__(self, program: BuiltProgram, instance: Runnable, moved: list[int]) -> None:
+        self._device, self._instance, self._moved = program.device, instance, moved
+        self._changed = {k for x in program.executables() for k in x.changed_inputs()}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._instance, name)
+
+    def run(self, inputs: list[InputData], pools: Sequence[Region] = ()) -> Any:
+        given: list[Any] = [*inputs]
+        originals = {k: given[k] for k in self._moved}
+        for k, original in originals.items():
+            given[k] = self._device.allocate(original.nbytes, name="an aligned input")
+            given[k].copy_from(original)
+        results = self._instance.run(given, pools)
+        for k in self._changed.intersection(originals):
+            originals[k].copy_from(given[k])
+        for tensor in tensors_in(results) if self._device.guarded else ():
+            tensor.region.address()
+        return results
+
+
+def load(path: Path, device: Device | str | None = None) -> SavedProgram:
+    """Open a file of `program.save` or `devmem build`. It holds code, so load only what you trust.
+
+    Without a `device`, it takes the first one of the file's backend that can run it.
+    """
+    with opened(path) as archive:
+        chosen = device_for(archive, device)
+        return SavedProgram(archive.content(), chosen)
+
+
+def device_for(archive: Archive, wanted: Device | str | None) -> Device:
+    built = archive.device
+    if wanted is None:
+        default = os.environ.get("DEVMEM_DEVICE", "").strip().lower()
+        wanted = default if default.partition(":")[0] == built["backend"] else built["backend"]
+    candidates = registry.devices_for_loading(wanted)
+    for candidate in candidates:
+        if not obstacle(built, candidate):
+            return candidate
+    device = candidates[0]
+    raise DeviceMismatch(
+        f"{archive.name} was built for {built['backend']} ({built['name']}), but {device.id} "
+        f"({device.name}) {obstacle(built, device)}. Build it again for that device."
+    )
+
+
+def _described(extents: range) -> str:
+    return f"{extents[0]} to {extents[-1]}" + f" in steps of {extents.step}" * (extents.step != 1)
+
+
+def _outside(name: str, axis: int, extent: int, served: str) -> ShapeError:
+    return ShapeError(
+        f"Axis {axis} of input {name} is {extent}, but the program was saved for {served}. "
+        "Build it with a range that covers this shape."
+    )
