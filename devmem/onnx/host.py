@@ -11,7 +11,7 @@ from devmem.errors import Error, InvalidModel, ShapeError
 from devmem.onnx.model import Node, Opsets
 from devmem.onnx.rule import HOST, Rule, Value
 from devmem.onnx.tensors import Array
-from devmem_shaders.sizes import example, varies
+from devmem_shaders.sizes import example, pinned, same, varies
 
 MOST_FOLDED = 4096
 """Larger constants are computed by the device, once, and need no second copy on the host."""
@@ -26,20 +26,24 @@ FOLDED = frozenset(
 )
 
 
-def type_of(value: Value | None) -> TypeProto:
+def type_of(value: Value | None, trial: tuple[int, int] = (0, 0)) -> TypeProto:
+    """Extents that vary are unknown, except that a `trial` gives one size a value."""
     if value is None:
         return TypeProto()
-    shape = [None if varies(n) else example(n) for n in value.shape]
+    size, tried = trial
+    shape = [(tried if same(n, size) else None) if varies(n) else example(n) for n in value.shape]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
 
 
-def infer(node: Node, inputs: Mapping[str, Value], opsets: Opsets) -> list[TypeProto]:
+def infer(
+    node: Node, inputs: Mapping[str, Value], opsets: Opsets, trial: tuple[int, int] = (0, 0)
+) -> list[TypeProto]:
     """Refuse what the operator's schema forbids, so that rules need not. Gives the output types."""
     # Exporters, and onnx's own functions, give Range vectors of one element, which onnx refuses.
     # They also give STFT a signal of rank 2, and TopK a k of 0.
     if node.schema is None or node.bodies or node.name in ("Range", "STFT", "TopK"):
         return []
-    types = {name: type_of(value) for name, value in inputs.items()}
+    types = {name: type_of(value, trial) for name, value in inputs.items()}
     data = {
         name: numpy_helper.from_array(value)
         for name, value in inputs.items()
@@ -57,6 +61,16 @@ def infer(node: Node, inputs: Mapping[str, Value], opsets: Opsets) -> list[TypeP
     except (onnx.shape_inference.InferenceError, RuntimeError, ValueError, IndexError) as error:
         raise ShapeError(str(error)) from error
     return list(found.values())
+
+
+def pin_what_the_schema_fixes(node: Node, inputs: Mapping[str, Value], opsets: Opsets) -> None:
+    """For one of onnx's functions, whose nodes may take sizes that the operator does not."""
+    for size in filter(varies, (n for value in inputs.values() for n in value.shape)):
+        infer(node, inputs, opsets, (size, example(size)))
+        try:
+            infer(node, inputs, opsets, (size, example(size) + 1))
+        except ShapeError:
+            pinned(size)
 
 
 def foldable(node: Node, inputs: Mapping[str, Value], results: Sequence[TypeProto]) -> bool:

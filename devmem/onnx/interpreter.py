@@ -135,6 +135,7 @@ class Interpreter:
                 return folded
             results = rule.apply(node, inputs, DEVICE, self._callers)
             return results if isinstance(results, tuple | list) else [results]
+        host.pin_what_the_schema_fixes(node, given, opsets)
         if node.name in _SUMMED_IN_F32 and inputs[0].dtype == "float16":
             wide = [
                 _cast(x, "float32") if x is not None and x.dtype == "float16" else x for x in inputs

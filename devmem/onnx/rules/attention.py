@@ -387,6 +387,12 @@ def _rotated(
     return ops.rotary_embedding(x, cos[:, None], sin[:, None], interleaved=bool(interleaved))
 
 
+def _pairs(length: int) -> int:
+    if length % 2:
+        raise ShapeError(f"It turns pairs of elements, and so cannot take {length}.")
+    return length // 2
+
+
 @rule("RotaryEmbedding")
 def rotary_embedding(
     x: Data,
@@ -399,7 +405,7 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
 ) -> Tensor:
     heads = _with_heads(x, num_heads)
-    pairs = (rotary_embedding_dim or heads.shape[3]) // 2
+    pairs = _pairs(rotary_embedding_dim or heads.shape[3])
     if min(cos.shape[-1], sin.shape[-1]) < pairs:
         raise ShapeError(f"Tables of the shape {cos.shape} lack values for {pairs} pairs.")
     y = _rotated(heads, cos[..., :pairs], sin[..., :pairs], positions, interleaved)
@@ -422,6 +428,7 @@ def indexed_rotary_embedding(
     """ONNX Runtime ignores `scale`, and `is_packed_batching` only lifts one of its checks."""
     if positions.ndim < 2:  # that of the first token
         positions = positions.reshape(1, 1) + ops.arange(x.shape[-2], dtype=positions.dtype)
+    _pairs(rotary_embedding_dim or x.shape[-1])
     turned = rotary_embedding_dim or 2 * cos.shape[-1]
     heads = num_heads or x.shape[-1] // turned
     options = {"interleaved": interleaved, "num_heads": heads, "rotary_embedding_dim": turned}

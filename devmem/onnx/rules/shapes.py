@@ -172,6 +172,8 @@ def split(
     if split is None:
         if num_outputs not in (0, count):
             raise InvalidModel(f"num_outputs is {num_outputs}, but it has {count} outputs.")
+        if not num_outputs and varies(extent) and extent % count:  # onnx checks plain extents
+            raise ShapeError(f"An extent of {extent} has no {count} equal parts.")
         split = [ceil_divide(extent, count)] * count
     elif len(split) != count or sum(split) != extent or any(n < 0 for n in split):
         raise ShapeError(f"Cannot split an extent of {extent} into {split}.")
@@ -290,6 +292,8 @@ def matches(indices: Tensor, depth: int, axis: int) -> Tensor:
 
 @rule("OneHot")
 def one_hot(indices: Data, depth: Int, values: Data, *, axis: int = -1) -> Tensor:
+    if values.size != 2:
+        raise ShapeError(f"It needs two values, not {values.size}.")
     whole = ops.cast(on_device(unsqueeze(indices, [axis])), "int64")
     depth = depth if varies(depth) else int(depth)
     if indices.dtype.kind != "u":
