@@ -7,6 +7,8 @@ import pytest
 
 import devmem
 from devmem import Spec, ops
+from devmem_conformance import check
+from devmem_conformance.cases import _attention as reference
 
 
 def normal(rng, *shape):
@@ -92,6 +94,22 @@ def test_weights_that_are_returned_are_stored(cpu):
     x = normal(np.random.default_rng(0), 20, 8)
     weights, result = devmem.compile(both, x, device=cpu)(x)
     np.testing.assert_allclose(result.numpy(), weights.numpy() @ x, 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("limits", "keys", "depth"),
+    [({"max_binding": 1 << 16}, 3000, 8), ({"units": 64}, 700, 8), ({}, 9, 1500)],
+)
+def test_long_rows_and_idle_cores_change_only_the_schedule(cpu, limits, keys, depth):
+    rng = np.random.default_rng(0)
+    q, (k, v), mask = (
+        normal(rng, 2, 40, depth),
+        normal(rng, 2, 2, keys, depth),
+        normal(rng, 40, keys),
+    )
+    with cpu.reopen(**limits) as device:
+        result = ops.attention(device.tensor(q), k, v, mask).numpy()
+    check.dot(result, *reference.attention(reference.products(q, k) / depth**0.5 + mask, v))
 
 
 def test_one_executable_serves_all_lengths_in_linear_memory(cpu, caplog):

@@ -13,7 +13,7 @@ from devmem.memory.tensor import Tensor
 from devmem.ops.checks import axes_of
 from devmem.ops.general.indexing import tile
 from devmem.ops.general.views import broadcast_to, reshape, sliced, transpose
-from devmem.ops.neural.attention import OWN_BINDINGS, attend
+from devmem.ops.neural.attention import OWN_BINDINGS, WIDEST_HEAD, attend
 from devmem.ops.neural.linear import matrix_product
 from devmem.ops.neural.normalization import normalized
 from devmem.spec import Shape
@@ -22,8 +22,6 @@ from devmem_shaders.kernels.formula import Apply
 from devmem_shaders.kernels.normalization import SOFTMAX, SOFTMAX_IN_HALVES
 from devmem_shaders.sizes import same, varies
 
-_WIDEST_HEAD = 512
-"""Beyond it a tile's queries leave the cache, and plain products are faster."""
 _MOST_TERMS = 48
 _MOST_TENSORS = 3
 _MOST_NUMBERS = 6
@@ -84,7 +82,7 @@ def _is_plain(product: Node) -> bool:
 
 
 def _is_head(extent: int) -> bool:
-    return not varies(extent) and 0 < extent <= _WIDEST_HEAD
+    return not varies(extent) and 0 < extent <= WIDEST_HEAD
 
 
 def _fits(links: Links, scoring: Expression) -> bool:

@@ -1,7 +1,7 @@
 """Attention, and the rotation that gives its queries and keys their positions."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import devmem_shaders as kl
 from devmem.errors import OutOfRange, ShapeError
@@ -24,11 +24,13 @@ from devmem.memory.tensor import Tensor
 from devmem.ops.checks import FLOATS, TensorLike, check_tensor, positive, ranks_from, real
 from devmem_shaders.kernels import attention as kernels
 from devmem_shaders.kernels.attention import Problem, Tiling, Zeroed
-from devmem_shaders.kernels.formula import Output
+from devmem_shaders.kernels.formula import Input, Output
 from devmem_shaders.sizes import ceil_divide, example, larger, pinned, same, smaller
 
 OWN_BINDINGS = 3
 """The result, the keys and the values. The queries can do without one."""
+WIDEST_HEAD = 512
+"""Beyond it a tile's queries leave the cache."""
 _FEWEST_KEYS_OF_A_SPLIT = 128
 _MOST_SPLITS_FOR_SPEED = 32
 
@@ -121,24 +123,54 @@ def attend(
     )
     views = [broadcast(x, (*outer, queries, columns)) for x in stored.views(out)]
     masks = [broadcast(x, (*outer, queries, keys)) for x in masks]
-    operands: Any = *map(kl.shaped, (q, k, v)), scoring.input(masks, kl.shaped), kl.runtime(scale)
-    diagonal = kl.shaped(keys - queries) if causal else None
-    problem = Problem(*operands, group, zeroed, diagonal, None)  # type: ignore[call-arg]
-    final = stored.output(views, kl.shaped)
+    problem = Problem(
+        q=kl.shaped(q),
+        k=kl.shaped(k),
+        v=kl.shaped(v),
+        scoring=_built_in(scoring, masks),
+        scale=kl.runtime(scale),
+        group=group,
+        zeroed=zeroed,
+        diagonal=kl.shaped(keys - queries) if causal else None,
+    )
+    _schedule(stored.output(views, kl.shaped), views, problem, q, k, v, masks)
+    return out
+
+
+def _built_in(scoring: Expression, masks: list[Tensor]) -> Input:
+    """Its floats are constants, which leaves a launch's words to the sizes."""
+    formula, operands = scoring.input(masks, kl.shaped)
+    pairs = zip(scoring.operands, operands, strict=True)
+    return Input(formula, tuple(own if isinstance(own, float) else x for own, x in pairs))
+
+
+def _schedule(
+    final: Output,
+    views: list[Tensor],
+    problem: Problem,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    masks: list[Tensor],
+) -> None:
+    (*rows, depth), columns, tiling = q.shape, v.shape[-1], _tiling()
     splits, span = _splits(q, k, v, masks)
+    tiled = max(depth, columns) <= WIDEST_HEAD and all(
+        _fits_a_binding(x, smaller(tiling.width, rows[-1])) for x in (q, *views, *masks)
+    )
     room = target().bindings - OWN_BINDINGS - len(masks)
     if same(splits, 1) and room >= len(views):
-        _launch(final, (*outer, queries), problem, columns)
-        return out
-    partial = empty((splits, *outer, queries, max(columns + 2, 0 if room else depth)), "float32")
+        _launch(final, rows, problem, columns, tiled)
+        return
+    shape = splits, *rows, max(columns + 2, 0 if room else depth)
+    partial = empty(shape, "float32", [*range(1, q.ndim), 0, q.ndim])
     if not room:
-        assign(narrowed(partial, partial.ndim - 1, range(depth)), q)
+        assign(narrowed(partial, q.ndim, range(depth)), q)
     problem = problem._replace(q=problem.q if room else None, span=kl.shaped(span))
-    _launch(Output(kl.shaped(partial), 0, (None,)), partial.shape[:-1], problem, columns)
-    lanes = vector_lanes(columns, target().lanes())
-    grid = *outer, queries, ceil_divide(columns, lanes)
-    launch(kernels.join_splits, grid, final, kl.shaped(partial), zeroed, lanes)
-    return out
+    _launch(Output(kl.shaped(partial), 0, (None,)), shape[:-1], problem, columns, tiled)
+    lanes = vector_lanes(columns, tiling.lanes)
+    grid = *rows, ceil_divide(columns, lanes)
+    launch(kernels.join_splits, grid, final, kl.shaped(partial), problem.zeroed, lanes)
 
 
 def _like(x: Tensor) -> list[int] | None:
@@ -155,10 +187,10 @@ def _tiling() -> Tiling:
     return Tiling(machine.lanes(), 2 if machine.emulated else 1, 8, 32)
 
 
-def _launch(out: Output, rows: tuple[int, ...], problem: Problem, columns: int) -> None:
+def _launch(out: Output, rows: Sequence[int], problem: Problem, columns: int, tiled: bool) -> None:
     """A few queries after the last whole tile go one by one. So no length needs a condition."""
     (*outer, queries), tiling = rows, _tiling()
-    tiles = (queries + tiling.width - 1 - tiling.width // 4) // tiling.width
+    tiles = (queries + tiling.width - 1 - tiling.width // 4) // tiling.width if tiled else 0
     launch(kernels.attend_in_tiles, (*outer, tiles), out, problem, tiling)
     top = tiles * tiling.width
     tiling = tiling._replace(vectors=vector_lanes(ceil_divide(columns, tiling.lanes), 4))
@@ -175,7 +207,7 @@ def _splits(q: Tensor, k: Tensor, v: Tensor, masks: list[Tensor]) -> tuple[int, 
         invocations = larger(heads * ceil_divide(q.shape[-2], tiling.width), 1)
         useful = smaller(enough // invocations, keys // _FEWEST_KEYS_OF_A_SPLIT)
         splits = larger(smaller(useful, _MOST_SPLITS_FOR_SPEED), 1)
-    limits = [bindable_extent(x, -2) for x in (k, v) if _exceeds_a_binding(x)]
+    limits = [bindable_extent(x, -2) for x in (k, v) if not _fits_a_binding(x, keys)]
     if machine.loop_budget:
         passes = 16 + (k.shape[-1] + v.shape[-1]) // 2 + 2 * len(masks)  # for a key, at most
         limits.append(machine.loop_budget // passes - 2 * tiling.block)
@@ -184,8 +216,8 @@ def _splits(q: Tensor, k: Tensor, v: Tensor, masks: list[Tensor]) -> tuple[int, 
     return splits, ceil_divide(keys, splits)
 
 
-def _exceeds_a_binding(x: Tensor) -> bool:
-    return x.shape[-2] * abs(x.strides[-2]) * x.dtype.itemsize > x.device.limits.max_binding // 2
+def _fits_a_binding(x: Tensor, rows: int) -> bool:
+    return rows * abs(x.strides[-2]) * x.dtype.itemsize <= x.device.limits.max_binding // 2
 
 
 def rotary_embedding(

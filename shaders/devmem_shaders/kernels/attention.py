@@ -49,8 +49,16 @@ class Problem(NamedTuple):
     zeroed: Zeroed
     diagonal: kl.Index | None
     """Query i sees the keys up to i + diagonal."""
-    span: kl.Index | None
+    span: kl.Index | None = None
     """The keys of each split."""
+
+    @property
+    def scores(self) -> Input:
+        """`scoring`, with traced values for the floats that are built in."""
+        formula, operands = self.scoring
+        return Input(
+            formula, (*(kl.constant(x, kl.f32) if isinstance(x, float) else x for x in operands),)
+        )
 
 
 class Tiling(NamedTuple):
@@ -216,7 +224,7 @@ class _Tile:
 
     def score(self, scores: kl.Buffer, first: kl.Value, count: kl.Value) -> kl.Value:
         """Apply the formula to the products, and return each query's highest score."""
-        (formula, operands), width = self.problem.scoring, self.tiling.width
+        (formula, operands), width = self.problem.scores, self.tiling.width
         readers = [self._operand(each, scores, first, count) for each in operands]
         highest = kl.variable(-math.inf, kl.f32.with_lanes(width))
         for key in kl.loop(count):
@@ -346,7 +354,7 @@ def attend_by_rows(out: Output, problem: Problem, tiling: Tiling, top: kl.Index)
                         kl.fma(k.load((*head.key(key + j), at), lanes, count=length), part, total)
                     )
             place, keys = (*head.in_scores, row, key), key + kl.lane_numbers(lanes)
-            value = problem.scoring.load(place, lanes, head.stop - key, _lane_sums(products))
+            value = problem.scores.load(place, lanes, head.stop - key, _lane_sums(products))
             value = kl.select(keys < head.stop, _visible(value, row, keys, problem), -math.inf)
             scores.store((number, 0), value)
             highest.set(kl.maximum(highest, value))
