@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import devmem
-from benchmarks.harness import Bench, Run, close_to
+from benchmarks.harness import Bench, Prepare, Run, Table, close_to
 from devmem import ops
 
 Array = NDArray[Any]
@@ -41,15 +41,21 @@ def run(bench: Bench) -> None:
             for case in cases(size == "large"):
                 name = f"{case.name} {'x'.join(map(str, case.inputs[0].shape))}"
                 if bench.wants(name):
-                    peer = onnx_runtime(case, bench.threads)
-                    expected = peer()
-                    scale = max(1.0, float(np.abs(expected, dtype=np.float64).max()))
-                    table.compare(
-                        name,
-                        ours=partial(with_devmem, case, device),
-                        peers={"ONNX Runtime": partial(lambda ready: ready, peer)},
-                        check=close_to(expected, _TOLERANCE * scale),
-                    )
+                    compare(table, name, case, device, bench.threads)
+
+
+def compare(
+    table: Table, name: str, case: Case, device: devmem.Device, threads: int, **peers: Prepare
+) -> None:
+    peer = onnx_runtime(case, threads)
+    expected = peer()
+    scale = max(1.0, float(np.abs(expected, dtype=np.float64).max()))
+    table.compare(
+        name,
+        ours=partial(with_devmem, case, device),
+        peers={"ONNX Runtime": lambda: peer, **peers},
+        check=close_to(expected, _TOLERANCE * scale),
+    )
 
 
 def with_devmem(case: Case, device: devmem.Device) -> Run:
@@ -64,11 +70,14 @@ def with_devmem(case: Case, device: devmem.Device) -> Run:
     return call
 
 
-def onnx_runtime(case: Case, threads: int) -> Run:
-    import onnxruntime
+def _feeds(case: Case) -> dict[str, Array]:
+    return {f"x{k}": array for k, array in enumerate(case.inputs)}
+
+
+def onnx_model(case: Case) -> bytes:
     from onnx import helper, numpy_helper
 
-    feeds = {f"x{k}": array for k, array in enumerate(case.inputs)}
+    feeds = _feeds(case)
     names = ["" if value is None else f"c{k}" for k, value in enumerate(case.constants)]
     graph = helper.make_graph(
         [helper.make_node(case.onnx_type, [*feeds, *names], ["y"], **case.attributes)],
@@ -86,10 +95,16 @@ def onnx_runtime(case: Case, threads: int) -> Run:
     )
     opsets = [helper.make_opsetid("", _OPSET)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
-    options = onnxruntime.SessionOptions()
+    return bytes(model.SerializeToString())
+
+
+def onnx_runtime(case: Case, threads: int) -> Run:
+    import onnxruntime
+
+    feeds, options = _feeds(case), onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        onnx_model(case), options, providers=["CPUExecutionProvider"]
     )
     return lambda: session.run(None, feeds)[0]
 

@@ -1,168 +1,167 @@
-"""Shapes that change on every call, beside ONNX Runtime: their time, and the growth they cause."""
+"""Products and convolutions of awkward shapes, beside ONNX Runtime and OpenVINO.
 
-import gc
-import logging
-import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+Each is a model of one node, so images come and go as NCHW, and every runtime pays for its own
+layout. Weights are constants.
+"""
+
+import tempfile
+from collections.abc import Iterator
 from functools import partial
-from itertools import product
-from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import psutil
 
-import devmem
-from benchmarks import zoo
-from benchmarks.harness import Bench, Table, WrongResult
-from benchmarks.harness.table import OURS, Row
-from benchmarks.harness.timing import wait_until_idle
-from benchmarks.runtimes.with_onnxruntime import session
-from benchmarks.zoo import agreement, samples
-from benchmarks.zoo.cases import embedding_inputs
-from benchmarks.zoo.samples import Feed
-from devmem.demo import networks
-from devmem.onnx import InferenceSession
+from benchmarks import runtimes
+from benchmarks.harness import Bench, Run
+from benchmarks.operators import Array, Case, compare, onnx_model
+from devmem import ops
 
-_PEER = "ONNX Runtime"
-_EARLIER_SHAPES = 5
-_ROUNDS = 2
-_SETTLED, _MANY = 50, 5000
-
-
-class Stream(NamedTuple):
-    name: str
-    count: int
-    model: Callable[[], Path]
-    sizes: Sequence[Any]
-    """All that may come. None comes twice."""
-    feed: Callable[[Any], Feed]
-
-    def feeds(self, count: int) -> Iterator[Feed]:
-        order = np.random.default_rng(0).permutation(len(self.sizes))[:count]
-        return (self.feed(self.sizes[k]) for k in order)
-
-
-def _sentences(size: tuple[int, int]) -> Feed:
-    batch, length = size
-    return {name: x.repeat(batch, 0) for name, x in embedding_inputs(length, length).items()}
-
-
-def _noise(size: tuple[int, int]) -> Feed:
-    return {"image": np.random.default_rng(size).standard_normal((1, 3, *size), np.float32)}
-
-
-def _streams(bench: Bench) -> list[Stream]:
-    resnet = partial(networks.model_path, "resnet18", seeded=bench.seeded_weights)
-    minilm = partial(zoo.path, "minilm")
-
-    def grid(*bounds: int) -> list[Any]:
-        return [*product(range(*bounds), repeat=2)]
-
-    def ocr(part: str, count: int, what: str, sizes: Sequence[Any]) -> Stream:
-        model, name = partial(zoo.path, f"ppocr_{part}"), f"PP-OCR, {count} {what}"
-        return Stream(name, count, model, sizes, lambda size: {"x": samples.page(*size)})
-
-    streams = [
-        Stream("ResNet-18, 30 picture sizes", 30, resnet, grid(160, 400), _noise),
-        Stream(f"ResNet-18, {_MANY:,} small sizes", _MANY, resnet, grid(24, 100), _noise),
-        Stream("MiniLM, 200 lengths", 200, minilm, [*product([1], range(4, 209))], _sentences),
-        ocr("recognition", 100, "line widths", [*product([48], range(64, 960))]),
-        ocr("detection", 30, "page sizes", grid(320, 800, 32)),
-    ]
-    return [
-        x
-        for x in streams
-        if bench.wants(x.name) and (x.model is resnet or not bench.seeded_weights)
-    ]
+Pair = tuple[int, int]
 
 
 def run(bench: Bench) -> None:
     for device in bench.devices:
-        streams = bench.table(f"New shapes, after {_EARLIER_SHAPES} others", device)
-        growth = bench.table(f"Growth after the first {_SETTLED} shapes", device, unit="MiB")
-        for stream in _streams(bench):
-            if stream.count == _MANY:
-                _grow(stream, device, growth, bench.threads)
-            else:
-                streams.rows.append(_flow(stream, device, bench.threads))
+        table = bench.table("Shapes of products", device)
+        for kind, make in KINDS.items():
+            for case in make():
+                if bench.wants(name := f"{kind}: {case.name}"):
+                    peer = partial(openvino, case, bench.threads)
+                    compare(table, name, case, device, bench.threads, OpenVINO=peer)
 
 
-@contextmanager
-def _compiles() -> Iterator[list[logging.LogRecord]]:
-    """Collect devmem's reports of compiling during a call."""
-    logger, handler = logging.getLogger("devmem"), BufferingHandler(capacity=1 << 30)
-    level = logger.level
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield handler.buffer
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
+def openvino(case: Case, threads: int) -> Run:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        path.write_bytes(onnx_model(case))
+        return runtimes.openvino_cpu(path, list(case.inputs), threads)
 
 
-def _seconds(runner: Any, feed: Feed) -> float:
-    start = time.perf_counter()
-    runner.run(None, feed)
-    return time.perf_counter() - start
+def _normal(*shape: int) -> Array:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def _flow(stream: Stream, device: devmem.Device, threads: int) -> Row:
-    """Each round starts new sessions. A shape runs twice in a row: as new, and then as known."""
-    feeds, path = [*stream.feeds(_EARLIER_SHAPES + stream.count)], stream.model()
-    starts = {
-        OURS: partial(InferenceSession, path, device=device),
-        _PEER: partial(session, path, threads),
+def _product(rows: int, depth: int, columns: int) -> Case:
+    w, name = _normal(depth, columns), f"{rows}x{depth} by weights of {columns}"
+    return Case(name, partial(ops.matmul, b=w), "MatMul", [_normal(rows, depth)], [w])
+
+
+def _batched(batch: int, rows: int, depth: int, columns: int) -> Case:
+    inputs = _normal(batch, rows, depth), _normal(batch, depth, columns)
+    return Case(f"{batch} of {rows}x{depth} by {depth}x{columns}", ops.matmul, "MatMul", inputs)
+
+
+def _convolution(
+    x: tuple[int, ...],
+    filters: int,
+    size: Pair,
+    stride: int = 1,
+    groups: int = 1,
+    dilation: int = 1,
+    transposed: bool = False,
+) -> Case:
+    channels = (x[1], filters // groups) if transposed else (filters, x[1] // groups)
+    w, bias = _normal(*channels, *size) / np.float32(8), _normal(filters)
+    options: dict[str, Any] = {
+        "strides": [stride] * 2,
+        "dilations": [dilation] * 2,
+        "pads": [(n - stride) // 2 if transposed else n // 2 * dilation for n in size] * 2,
     }
-    runners, times, compiled = {}, {name: [] for name in starts}, 0
-    for _, (name, start) in product(range(_ROUNDS), starts.items()):
-        runner = runners[name] = start()
-        for feed in feeds[:_EARLIER_SHAPES]:
-            runner.run(None, feed)
-        wait_until_idle()
-        with _compiles() as reports:
-            twice = [[_seconds(runner, x), _seconds(runner, x)] for x in feeds[_EARLIER_SHAPES:]]
-        times[name].append(twice)
-        compiled = max(compiled, len(reports))
-    try:
-        for feed in feeds:
-            agreement.elementwise(*(runner.run(None, feed) for runner in runners.values()))
-    except WrongResult as error:
-        return Row(stream.name, problems={OURS: f"wrong result: {error}"})
-    totals = {name: float(np.sum(rounds, 1)[:, 0].min()) for name, rounds in times.items()}
-    new, known = np.min(times[OURS], 0).T
-    notes = {
-        "new over known": f"{new.sum() / known.sum() - 1:+.1%}",
-        "median": f"{statistics.median(new - known) * 1e3:+.3f} ms",
-        "compiles": str(compiled),
-    }
-    return Row(stream.name, totals, notes=notes)
+    details = {"stride": stride, "groups": groups, "dilation": dilation}
+    name = f"{'x'.join(map(str, x))} to {filters}, {size[0]}x{size[1]}"
+    return Case(
+        name + "".join(f", {what} {n}" for what, n in details.items() if n > 1),
+        partial(
+            ops.conv_transpose2d if transposed else ops.conv2d,
+            w=w,
+            bias=bias,
+            groups=groups,
+            **options,
+        ),
+        "ConvTranspose" if transposed else "Conv",
+        [_normal(*x)],
+        [w, bias],
+        {"group": groups, **options},
+    )
 
 
-def _grow(stream: Stream, device: devmem.Device, table: Table, threads: int) -> None:
-    """The largest size is among the first, since a pool may grow for it."""
+def _narrow() -> Iterator[Case]:
+    yield _convolution((1, 256, 512, 1), 512, (5, 1))
+    yield _convolution((1, 64, 300, 2), 64, (3, 3))
+    yield _convolution((1, 128, 200, 3), 128, (3, 3), groups=128)
+    yield _convolution((1, 128, 1000, 1), 128, (7, 1), groups=128)
+    yield _product(5000, 64, 2)
+    yield _product(2000, 300, 5)
+    yield _product(4000, 3, 64)
 
-    def resident() -> float:
-        gc.collect()
-        return psutil.Process().memory_info().rss / (1 << 20)
 
-    def kernels() -> int:
-        return len({step.kernel for each in ours.program.executables() for step in each.steps})
+def _flat() -> Iterator[Case]:
+    yield _convolution((1, 128, 1, 1000), 128, (1, 7), dilation=3)
+    yield _convolution((1, 32, 1, 8000), 1, (1, 7))
+    yield _convolution((1, 1, 1, 16000), 64, (1, 255), stride=128)
+    yield _product(1, 1024, 1000)
+    yield _product(3, 768, 768)
+    yield _product(8, 20000, 16)
 
-    ours, theirs = InferenceSession(stream.model(), device=device), session(stream.model(), threads)
-    growth, counts = {}, []
-    for runner in ours, theirs:
-        for number, feed in enumerate(stream.feeds(stream.count), 1):
-            runner.run(None, feed)
-            if number == _SETTLED:
-                runner.run(None, stream.feed(stream.sizes[-1]))
-                before = resident()
-            if runner is ours and number in (_SETTLED, stream.count // 10, stream.count):
-                counts.append(f"{kernels()} at {number:,}")
-        growth[runner] = round(resident() - before, 1)
-    notes = {_PEER: f"{growth[theirs]} MiB", "kernels": ", ".join(counts)}
-    table.add(stream.name, ours=growth[ours], peers={}, notes=notes)
+
+def _tiny() -> Iterator[Case]:
+    yield _convolution((1, 256, 2, 2), 256, (3, 3))
+    yield _convolution((64, 64, 2, 2), 64, (3, 3))
+    yield _convolution((1, 512, 1, 1), 128, (1, 1))
+    yield _batched(500, 4, 4, 4)
+    yield _batched(48, 49, 32, 49)
+    yield _batched(64, 3, 64, 3)
+
+
+def _prime() -> Iterator[Case]:
+    yield _convolution((1, 17, 61, 67), 19, (3, 3))
+    yield _convolution((1, 67, 29, 31), 37, (1, 1))
+    yield _convolution((1, 7, 53, 59), 5, (5, 5))
+    yield _product(101, 257, 67)
+    yield _batched(7, 97, 61, 101)
+
+
+def _few_channels() -> Iterator[Case]:
+    yield _convolution((1, 3, 128, 128), 3, (3, 3))
+    yield _convolution((1, 1, 128, 128), 8, (5, 5))
+    yield _convolution((1, 32, 128, 128), 1, (3, 3))
+    yield _convolution((1, 32, 128, 128), 2, (1, 1))
+    yield _convolution((1, 8, 128, 128), 8, (3, 3))
+
+
+def _grouped() -> Iterator[Case]:
+    yield _convolution((1, 128, 28, 28), 128, (3, 3), groups=32)
+    yield _convolution((1, 96, 28, 28), 96, (3, 3), groups=32)
+    yield _convolution((1, 256, 14, 14), 256, (3, 3), groups=32)
+    yield _convolution((1, 240, 28, 28), 240, (1, 1), groups=3)
+    yield _convolution((1, 192, 28, 28), 192, (3, 3), groups=8)
+    yield _convolution((1, 96, 28, 28), 96, (7, 7), groups=96)
+    yield _convolution((1, 32, 28, 28), 32, (31, 31), groups=32)
+    yield _convolution((1, 3, 200, 200), 3, (1, 41), groups=3)
+
+
+def _strided() -> Iterator[Case]:
+    yield _convolution((1, 3, 224, 224), 96, (4, 4), stride=4)
+    yield _convolution((1, 3, 224, 224), 192, (16, 16), stride=16)
+    yield _convolution((1, 128, 28, 28), 256, (1, 1), stride=2)
+    yield _convolution((1, 64, 33, 33), 64, (3, 3), dilation=12)
+    yield _convolution((1, 64, 56, 56), 64, (5, 5), stride=2, groups=64)
+
+
+def _transposed() -> Iterator[Case]:
+    yield _convolution((1, 24, 96, 128), 1, (2, 2), stride=2, transposed=True)
+    yield _convolution((1, 32, 64, 64), 16, (2, 2), stride=2, transposed=True)
+    yield _convolution((1, 64, 32, 32), 3, (4, 4), stride=2, transposed=True)
+    yield _convolution((1, 21, 16, 16), 21, (16, 16), stride=8, transposed=True)
+
+
+KINDS = {
+    "narrow": _narrow,
+    "flat": _flat,
+    "tiny": _tiny,
+    "prime": _prime,
+    "few channels": _few_channels,
+    "grouped": _grouped,
+    "strided": _strided,
+    "transposed": _transposed,
+}
