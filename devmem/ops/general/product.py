@@ -131,11 +131,11 @@ def vectors_in_a_tile() -> int:
 
 
 def panel_vectors(filters: int) -> int:
-    """A tile's vectors on a serial target: the usual number, unless three leave fewer unused."""
+    """A tile's vectors on a serial target: the usual number, unless more leave fewer unused."""
     usual, needed = vectors_in_a_tile(), ceil_divide(filters, target().lanes())
     if varies(needed) or target().registers < 32:
         return capped(needed, usual)
-    return min(min(usual, needed), 3, key=lambda vectors: round_up(needed, vectors))
+    return min(min(usual, needed), 3, 5, key=lambda vectors: round_up(needed, vectors))
 
 
 def _serial_tile(filters: int) -> Tile:
@@ -226,7 +226,8 @@ def _pack(filters: Tensor, bias: Tensor | None, width: int) -> Tensor:
     lanes = width if target().serial else target().lanes()
     # Packing that is repeated on every run is worth a build of its own.
     operands = [x if is_constant(filters) else kl.shaped(x) for x in (packed, filters)]
-    launch(kernels.pack_filters, (*packed.shape[:3], width // lanes), *operands, bias, lanes)
+    parts = [width // lanes] if lanes < width else []  # a last axis of 1 would slow a serial target
+    launch(kernels.pack_filters, (*packed.shape[:3], *parts), *operands, bias, lanes)
     return broadcast(packed, (groups, *shape))
 
 

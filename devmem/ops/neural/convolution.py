@@ -21,7 +21,10 @@ from devmem.ops.neural import winograd
 from devmem.ops.neural.grouped import correlate_groups, in_planes, slides
 from devmem.ops.quantized.integer_convolution import correlate_fixed_point
 from devmem.ops.quantized.integer_product import check_terms
-from devmem_shaders.kernels.window import Window
+from devmem_shaders.kernels.window import Slide, Window
+from devmem_shaders.sizes import same
+
+_SWAP_ROWS_AND_COLUMNS = 0, 2, 1, 3
 
 
 def conv2d(
@@ -78,9 +81,15 @@ def correlate(
     batch, height, width, _ = x.shape
     shape = batch, window.y.outputs(height), window.x.outputs(width), weights.shape[0]
     filters = permuted(split(weights, 0, groups), (0, 3, 4, 2, 1))
+    # Kernels work along rows, so an image of one column is taken as one row.
+    is_column = same(width, 1) and same(window.x, Slide())
+    axes = _SWAP_ROWS_AND_COLUMNS if is_column else range(4)
+    x, filters = permuted(x, axes), permuted(filters, (*axes, 4))
+    window = Window(window.x, window.y) if is_column else window
     out = new_result(shape, epilogue.dtype, CHANNELS_FIRST if in_planes(x, filters) else None)
     result = out if channels_last else permuted(out, CHANNELS_FIRST)
     views = [v if channels_last else permuted(v, CHANNELS_LAST) for v in epilogue.views(result)]
+    views = [permuted(each, axes) for each in views]
     if (
         method == "auto"
         and not slides(filters)

@@ -28,7 +28,7 @@ def slides(filters: Tensor) -> bool:
 
 def in_planes(x: Tensor, filters: Tensor) -> bool:
     """Whether the result is best kept channels-first, as x is."""
-    return slides(filters) and filters.shape[3] == 1 and prefers_planes(x)
+    return slides(filters) and filters.shape[3] == 1 and prefers_planes(x, filters.shape[2])
 
 
 def with_bindable_pixels(x: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ def correlate_groups(
         patches, terms = ceil_divide(total, lanes), 1 + window.taps * depth
         packed = empty((1, patches, terms, lanes), filters.dtype)
         biases = None if bias is None else expanded(bias, [0])
-        launch(pack_filters, (*packed.shape[:3], 1), packed, side_by_side, biases, lanes)
+        launch(pack_filters, packed.shape[:3], packed, side_by_side, biases, lanes)
         return Filters(kl.fixed(packed), depth, count)
 
     planar = in_planes(x, filters) and not same(views[0].strides[3], 1)

@@ -130,7 +130,7 @@ def pool(
     to_last = [0, *range(2, x.ndim), 1]
     to_first = [0, x.ndim - 1, *range(1, x.ndim - 1)]
     x = x if channels_last else permuted(x, to_last)
-    planar = prefers_planes(x)
+    planar = prefers_planes(x, slides[-1].size)
     order = to_first if planar else None
     out = new_result((x.shape[0], *outputs, x.shape[-1]), epilogue.dtype, order)
     result = out if channels_last else permuted(out, to_first)

@@ -1,15 +1,24 @@
 """Transposed convolution, as one ordinary convolution for each phase of the stride."""
 
 from fractions import Fraction
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 
 from devmem.errors import LimitExceeded, ShapeError
 from devmem.launch.assignment import assign
 from devmem.launch.expression import Expression
-from devmem.launch.layout import CHANNELS_FIRST, CHANNELS_LAST, Indices, narrowed, permuted, split
+from devmem.launch.layout import (
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
+    Indices,
+    broadcast,
+    narrowed,
+    permuted,
+    picked,
+    split,
+)
 from devmem.launch.operator import operator
-from devmem.launch.primitives import new_result
+from devmem.launch.primitives import affords, empty, new_result, target
 from devmem.launch.reads import Reads, Use, slide_of
 from devmem.launch.traits import Arguments, Halving, ignoring, layer
 from devmem.memory.tensor import Tensor
@@ -23,9 +32,10 @@ from devmem.ops.checks import (
     slides_of,
 )
 from devmem.ops.general.geometry import Pair
+from devmem.ops.general.views import reshape
 from devmem.ops.neural.grouped import correlate_groups
 from devmem_shaders.kernels.window import Slide, Window
-from devmem_shaders.sizes import ceil_divide
+from devmem_shaders.sizes import at_most, ceil_divide
 
 _MOST_PHASES = 1 << 12
 
@@ -94,6 +104,38 @@ def _phases(slide: Slide, extent: int, size: int) -> list[_Phase]:
     return phases
 
 
+def _are_few(filters: Tensor, window: Window) -> bool:
+    """Whether the filters leave most of a vector empty, and all phases have one window."""
+    groups, *_, count = filters.shape
+    alike = all(slide.dilation == 1 and slide.size % slide.stride == 0 for slide in window)
+    few = groups == 1 and 2 * count <= target().lanes() and window.y.stride * window.x.stride > 1
+    return alike and few and target().serial
+
+
+def _all_phases(x: Tensor, filters: Tensor, bias: Tensor | None, window: Window) -> Tensor:
+    """The result before it is cropped, as (batch, y, x, phase of y, phase of x, filters)."""
+    (down, across), (depth, count) = window, filters.shape[3:]
+    taps = down.size // down.stride, across.size // across.stride
+    phases = down.stride, across.stride, count
+    by_phase = split(split(filters, 2, taps[1]), 1, taps[0])
+    for axis, number in zip((1, 3), taps, strict=True):
+        by_phase = narrowed(by_phase, axis, range(number)[::-1])
+    merged = reshape(permuted(by_phase, (0, 1, 3, 5, 2, 4, 6)), (1, *taps, depth, prod(phases)))
+    bias = None if bias is None else reshape(broadcast(bias, phases), (prod(phases),))
+    plain = Window(*(Slide(n, before=n - 1, after=n - 1) for n in taps))
+    size = plain.y.outputs(x.shape[1]), plain.x.outputs(x.shape[2])
+    sums = empty((x.shape[0], *size, prod(phases)), "float32")
+    correlate_groups([sums], Expression.result(sums.dtype), x, merged, bias, plain)
+    return split(split(sums, 3, down.stride), 4, across.stride)
+
+
+def _one_phase(sums: Tensor, window: Window, *phases: _Phase) -> Tensor:
+    for axis, slide, phase in zip((1, 2), window, phases, strict=True):
+        start, number = divmod(phase.first + slide.before, slide.stride)
+        sums = picked(narrowed(sums, axis, Indices(start, phase.outputs)), 3, number)
+    return sums
+
+
 def _halving(arguments: Arguments) -> Halving:
     x, weights, bias = (arguments[name] for name in ("x", "weights", "bias"))
     return layer(x, weights, bias, lambda _: weights.shape[1] * arguments["groups"])
@@ -129,10 +171,20 @@ def spread(
     def part(tensor: Tensor, axis: int, phase: _Phase) -> Tensor:
         return narrowed(tensor, axis, Indices(phase.first, phase.outputs, window[axis - 1].stride))
 
+    reach = [
+        (n - 1) * s.stride + s.span - s.before for n, s in zip(x.shape[1:3], window, strict=True)
+    ]
+    shares_window = _are_few(filters, window) and all(map(at_most, size, reach))
+    together = None
+    if shares_window and affords(4 * out.size):
+        together = _all_phases(x, filters, bias, window)
     for down in _phases(window.y, x.shape[1], size[0]):
         for across in _phases(window.x, x.shape[2], size[1]):
             to = [part(part(each, 1, down), 2, across) for each in views]
-            if down.taps and across.taps:
+            if together is not None:
+                sums = Expression.of(_one_phase(together, window, down, across))
+                assign(to[0], epilogue.with_tensors(to[1:]).inline(None, sums))
+            elif down.taps and across.taps:
                 taps = narrowed(narrowed(filters, 1, down.taps), 2, across.taps)
                 correlate_groups(to, epilogue, x, taps, bias, Window(down.slide, across.slide))
             else:

@@ -17,6 +17,7 @@ from devmem.launch.primitives import (
 )
 from devmem.memory.tensor import Tensor
 from devmem.ops.general import product
+from devmem.ops.general.slide import with_dense_channels
 from devmem.ops.neural.grouped import with_bindable_pixels
 from devmem_shaders.kernels import winograd as kernels
 from devmem_shaders.kernels.window import Window
@@ -54,9 +55,14 @@ def tile_size(x: Tensor, weights: Tensor, views: Sequence[Tensor], window: Windo
     # A direct tile binds all the transformed weights, with their padding.
     room = min(_MOST_WEIGHT_BYTES, x.device.limits.max_binding // 3)
 
+    # A serial target leaves out the taps over padding, which are most of a tiny image's.
+    taps = batch * (3 * height - 2) * (3 * width - 2)
+
     def pays(size: int) -> bool:
         points = (size + 2) ** 2
         if 4 * points * depth * filters > room or example(tiles[size]) < fewest_tiles:
+            return False
+        if machine.serial and 3 * points * example(tiles[size]) > 2 * example(taps):
             return False
         wide = min(filters, depth) >= _FEWEST_CHANNELS
         scratch = tiles[size] * points * (depth + filters) * 4
@@ -88,7 +94,10 @@ def convolve(
     size: int,
 ) -> None:
     """Whatever the dtype, all that is transformed is f32: halves would be too inexact."""
-    x, (batch, height, width, filters) = with_bindable_pixels(x), views[0].shape
+    x, (batch, height, width, filters) = (
+        with_bindable_pixels(with_dense_channels(x)),
+        views[0].shape,
+    )
     machine, depth, points, lanes = target(), x.shape[3], (size + 2) ** 2, target().lanes()
     down, across = ceil_divide(height, size), ceil_divide(width, size)
     grid, tiles = (batch * down, across), kernels.Tiles(size, kl.shaped(down))

@@ -82,7 +82,7 @@ class Packing:
 @kl.Kernel
 def pack_filters(packed: kl.Buffer, filters: kl.Buffer, bias: kl.Buffer | None, lanes: int) -> None:
     """`filters` is (groups, window height, window width, depth, filters)."""
-    group, panel, row, part = kl.position()
+    group, panel, row, part, *_ = *kl.position(), 0
     _, height, width, depth, total = filters.shape
     first = panel * packed.shape[3] + part * lanes
     value = kl.variable(0.0, kl.f32.with_lanes(lanes))

@@ -192,6 +192,10 @@ class _Tile:
         place = self._place(y, column, self.block // self._fold.filters)
         return self._x.load(place, lanes, count=count)
 
+    def scattered(self, y: kl.Value, columns: kl.Value) -> kl.Value:
+        """Any pixels of a plane's row."""
+        return self._x.gather(self._place(y, columns, self.block // self._fold.filters))
+
     def store(self, totals: Sequence[kl.Value], pixels: kl.Index) -> None:
         """A total for each pixel, of which so many exist, or a planar tile's one vector."""
         patch, channel = self._patch, self.block * self._patch.channels
@@ -270,10 +274,35 @@ def slide_planes(
 
 
 @kl.Kernel
+def slide_wide_planes(
+    out: Output, x: kl.Buffer, fold: Pooling | Filters, window: Window, patch: Patch, lanes: int
+) -> None:
+    """For scalar control flow and any window. Each tap reads its own vectors, of `lanes` each."""
+    tile, slide = _Tile(out, x, fold, window, patch), window.x
+    (total,), offsets = tile.start(1), kl.lane_numbers(lanes) * slide.stride
+    for first_tap, y in tile.rows():
+        for tap in kl.loop(slide.size):
+            values, are_inside = [], []
+            for first in range(0, patch.lanes, lanes):
+                left = tile.left + first * slide.stride + tap * slide.dilation
+                columns = left + offsets
+                are_inside.append((columns >= 0) & (columns < tile.width))
+                if slide.stride == 1:
+                    start = kl.clamp(left, 0, tile.width - 1)
+                    row = tile.row(y, start, lanes, tile.width - start)
+                    values.append(kl.permute(row, columns - start))
+                else:
+                    values.append(tile.scattered(y, kl.clamp(columns, 0, tile.width - 1)))
+            updated = fold.step(first_tap + tap, tile.block, patch)(total.get(), kl.join(values))
+            total.set(kl.select(kl.join(are_inside), updated, total))
+    tile.store([total.get()], tile.out_width - tile.first)
+
+
+@kl.Kernel
 def slide_masked(
     out: Output, x: kl.Buffer, fold: Pooling | Filters, window: Window, patch: Patch, unroll: bool
 ) -> None:
-    """For invocations in lockstep, and for wide windows. A planar tile has one lane."""
+    """For invocations in lockstep, whose planar tiles have one lane, and for wide windows."""
     tile, slide = _Tile(out, x, fold, window, patch), window.x
     totals = tile.start(patch.pixels)
     for first_tap, y in tile.rows():

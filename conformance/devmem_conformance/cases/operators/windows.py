@@ -61,6 +61,8 @@ def global_average_pool_of_channels_last(device: Device, rng: Generator) -> None
         "depthwise": ("nhwc", "float32", 21, (21, 1, 3, 3), {"pads": (1, 1, 1, 1)}),
         "planar": ("nchw", "float32", 3, (6, 1, 3, 5), {"pads": (2, 2, 2, 2), "strides": (1, 2)}),
         "halves": ("nhwc", "float16", 8, (16, 1, 2, 3), {"dilations": (2, 2), "strides": (2, 2)}),
+        "wide planes": ("nchw", "float32", 2, (2, 1, 2, 21), {"pads": (1, 10, 0, 13)}),
+        "wide": ("nchw", "float32", 17, (17, 1, 1, 18), {"pads": (0, 9, 0, 3), "strides": (1, 2)}),
         "fours": ("nhwc", "float32", 5, (20, 4, 3, 3), {"pads": (1, 0, 0, 1)}),
     },
     quick="first",
@@ -88,6 +90,24 @@ def transposed_convolution_has_phases_without_taps(device: Device, rng: Generato
     check.dot(
         ops.conv_transpose2d(device.tensor(x), w, bias, groups=2, **geometry), expected, magnitude
     )
+
+
+@case(pads={"cropped": (1, 2, 0, 1), "whole": (0, 0, 0, 0)})
+def transposed_convolution_to_few_channels(device: Device, rng: Generator, pads: Any) -> None:
+    x, w, bias = sample(rng, (2, 6, 4, 5)), sample(rng, (6, 2, 4, 3)), sample(rng, (2,))
+    x[1, 2, 3, 0] = np.nan
+    geometry: dict[str, Any] = {"strides": (2, 3), "pads": pads}
+    expected = neural.conv_transpose2d(x, w, bias, **geometry)
+    magnitude = neural.conv_transpose2d(abs(x), abs(w), abs(bias), **geometry)
+    check.dot(ops.conv_transpose2d(device.tensor(x), w, bias, **geometry), expected, magnitude)
+
+
+@case()
+def an_image_of_one_column_convolves(device: Device, rng: Generator) -> None:
+    x, geometry = sample(rng, (2, 6, 37, 1)), {"pads": (2, 0, 1, 0), "strides": (2, 1)}
+    for groups in (1, 6):
+        w, options = sample(rng, (6, 6 // groups, 5, 1)), dict[str, Any](geometry, groups=groups)
+        check.dot(ops.conv2d(device.tensor(x), w, **options), *correlation(x, w, **options))
 
 
 @case()
