@@ -1,6 +1,7 @@
 """A program for one set of plain shapes: a schedule until its first run, and then an executable."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from devmem.compiler.lowering import Lowering
 from devmem.hal.locks import Lock
@@ -8,7 +9,7 @@ from devmem.launch.building import instantiate
 from devmem.launch.launch import slot_of
 from devmem.launch.schedule import Schedule
 from devmem.memory.map import MemoryMap
-from devmem.runtime.executable import Executable
+from devmem.runtime.inputs import Signatures
 from devmem.runtime.instance import Instance
 from devmem.runtime.matching import Pattern
 from devmem.runtime.pools import Pools
@@ -54,10 +55,13 @@ class FixedConfiguration(Configuration):
 class FixedVariant:
     """Keeps an instance for when its shapes come again."""
 
-    def __init__(self, instance: Instance) -> None:
-        self._instance = instance
-        self.pattern: Pattern = instance.loaded.pattern
-        self.executables: Sequence[Executable] = instance.loaded.executables
+    def __init__(self, instance: Instance, signatures: Signatures | None = None) -> None:
+        """A segment goes by the `signatures` of its symbols, not by those of its inputs."""
+        self._instance, executable = instance, instance.loaded.executable
+        self.executables = [
+            replace(executable, signatures=signatures) if signatures else executable
+        ]
+        self.pattern = Pattern(self.executables[0].signatures)
 
     def instance(self, symbols: Sequence[int]) -> Instance:
         return self._instance

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from devmem.compiler.control import FlowGraph
 from devmem.compiler.snapshot import Snapshot
 from devmem.compiler.tracing import Graph
 from devmem.errors import Error, InvalidState
@@ -16,6 +17,7 @@ from devmem.launch.size_map import SizeMap, at_examples
 from devmem.memory.frozen import digest
 from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
+from devmem.runtime.flow_runner import Hints
 from devmem.runtime.trees import map_tensors
 from devmem.spec import Signature
 from devmem_shaders.sizes import example
@@ -43,18 +45,22 @@ class FixedFunction:
         self.first = first
 
     def trace(
-        self, device: Device, signatures: Sequence[Signature], symbols: Symbols | None = None
+        self,
+        device: Device,
+        signatures: Sequence[Signature],
+        symbols: Symbols | None = None,
+        hints: Hints | None = None,
     ) -> Graph:
         symbolic = bool(symbols and symbols.given)
         if symbolic and self._snapshot is None:
             with suppress(Error):  # the symbolic trace says more about it
                 self.trace(device, at_examples(signatures))
         function = self.restored()
-        graph = _traced(function, device, signatures, symbols)
-        self._require_unchanged(function, device, None if symbolic else graph)
+        graph = _traced(function, device, signatures, symbols, hints)
+        self._require_unchanged(function, device, None if symbolic or hints else graph)
         if symbolic and self._snapshot and self._snapshot.asks_for_types:
-            plain = _traced(function, device, at_examples(signatures))
-            if _digest(graph.mapped(SizeMap(example))) != _digest(plain):
+            plain = _traced(function, device, at_examples(signatures), None, hints)
+            if _digest(graph) != _digest(plain):
                 raise InvalidState("The function asks for `type(size)`, which only an int passes.")
         if self._snapshot is None:
             self._snapshot = Snapshot(function)
@@ -92,13 +98,15 @@ def _traced(
     device: Device,
     signatures: Sequence[Signature],
     symbols: Symbols | None = None,
+    hints: Hints | None = None,
 ) -> Graph:
-    graph = Graph(device, signatures, symbols)
+    graph = FlowGraph(device, signatures, symbols, hints)
     graph.trace(function)
     return graph
 
 
 def _digest(graph: Graph) -> bytes:
+    graph = graph.mapped(SizeMap(example)) if graph.symbols.given else graph
     numbers: dict[Slot, int] = {slot_of(x): k for k, x in enumerate(graph.inputs)}
 
     def describe(x: Tensor) -> str:

@@ -6,20 +6,25 @@ import inspect
 import logging
 import sys
 from abc import ABC
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import DTypeLike
 
 from devmem.compiler.configuration import FixedConfiguration, FixedVariant
+from devmem.compiler.control import FlowGraph
 from devmem.compiler.family import Family
 from devmem.compiler.fixed_function import FixedFunction
+from devmem.compiler.flow_compiler import FlowCompiler
 from devmem.compiler.lowering import Lowering
-from devmem.compiler.measuring.timing import time_launches
+from devmem.compiler.measuring.timing import Times, time_launches
 from devmem.compiler.pickling import Portable
 from devmem.compiler.ranges import cover, ranges_of
 from devmem.compiler.shrinking import fit
+from devmem.compiler.staging import TracedFlow, TracedRoutine, staged
+from devmem.compiler.state import WithState, probe, with_state
 from devmem.compiler.tracing import Graph
 from devmem.errors import (
     DtypeError,
@@ -32,17 +37,21 @@ from devmem.errors import (
     ShapeError,
 )
 from devmem.hal.locks import Lock
-from devmem.launch.generalising import UNBOUNDED, Axis, Bounds, Generalised, History, generalised
+from devmem.launch.generalising import UNBOUNDED, Bounds, Generalised, History, generalised
 from devmem.launch.schedule import Schedule
+from devmem.launch.size_map import at_examples
 from devmem.memory.device import Device
 from devmem.memory.manager import MemoryManager
 from devmem.memory.tensor import Tensor
 from devmem.runtime.executable import Executable
+from devmem.runtime.flow import Routine
+from devmem.runtime.flow_runner import FlowInstance, Hints, sizes_signature
 from devmem.runtime.inputs import InputData, Signatures, gather, on_device
 from devmem.runtime.matching import flattened
 from devmem.runtime.pools import Managers
 from devmem.runtime.program import BuiltProgram, Configuration, signatures_of
 from devmem.runtime.registry import manager_for
+from devmem.runtime.state import SizeNames, StatePlan, matching, plan_state
 from devmem.spec import Spec, checked_precision, host_array, whole_number
 from devmem_shaders.symbolic import size_of
 from devmem_shaders.symbols import Symbols
@@ -72,11 +81,13 @@ class Program(BuiltProgram, Portable, ABC):
         precision: DTypeLike = "float32",
         tune: bool = False,
         tentative: bool = False,
-        free_axes: Collection[Axis] = (),
+        size_names: SizeNames | None = None,
+        stateless: Program | None = None,
     ) -> None:
         """`tentative` examples are guesses: if their shapes do not fit, the first call decides.
 
-        `free_axes` all become symbols as soon as any size changes.
+        The axes of `size_names` all become symbols as soon as any size changes. A program that is
+        compiled for a state shares the weights of the `stateless` one, and starts with symbols.
         """
         inputs = dict(zip(names or map(str, range(len(examples))), examples, strict=True))
         scratch = manager_for(manager.device, scratch_manager or manager)
@@ -84,6 +95,8 @@ class Program(BuiltProgram, Portable, ABC):
         limit = None if memory_limit is None else whole_number(memory_limit, "memory_limit")
         precision = checked_precision(precision)
         self._lowering = Lowering(self._managers, self._store, limit, precision, tune)
+        if stateless:
+            self._store, self._lowering = stateless._store, stateless._lowering
         self._function = function
         self.remake = partial(
             Program,
@@ -94,16 +107,18 @@ class Program(BuiltProgram, Portable, ABC):
             precision=precision,
             tune=tune,
             tentative=tentative,
-            free_axes=free_axes,
+            size_names=size_names,
         )
         self._ranges = ranges_of(examples)
-        self._free = dict.fromkeys([*free_axes, *self._ranges], UNBOUNDED)
-        self._history = History()
+        self.size_names = {**self.size_names, **(size_names or {})}
+        self._free = dict.fromkeys(self.size_names, UNBOUNDED)
+        self._history = History(self._free if stateless else {})
         self._most_input_bytes = -1
         """Of the plain shapes that have run."""
         self._lock = Lock(before=self.device.connection.building)
         self._initial_shape_error: Error | None = None
-        self._compile_examples(examples, tentative)
+        if self._ranges or not stateless:
+            self._compile_examples(examples, tentative)
 
     @classmethod
     def __subclasshook__(cls, other: type) -> Any:
@@ -116,6 +131,8 @@ class Program(BuiltProgram, Portable, ABC):
         try:
             if self._ranges:
                 signatures = cover(examples, self._compile_ahead)
+            if self._routine and self._routine[1].flows:
+                self._routine[0].expected(self._routine[1])  # which builds it
             self._current = self._existing(signatures) or self._fixed(signatures)
         except (ShapeError, OutOfRange, LimitExceeded, OutOfDeviceMemory) as error:
             if not tentative:
@@ -128,7 +145,9 @@ class Program(BuiltProgram, Portable, ABC):
 
     def executables(self) -> list[Executable]:
         """All that it has compiled, built now if they have not run yet."""
-        if not self.variants and isinstance(latest := self._latest(), FixedConfiguration):
+        if not (self.variants or self._routine) and isinstance(
+            latest := self._latest(), FixedConfiguration
+        ):
             self._keep(latest)
         return super().executables()
 
@@ -140,13 +159,26 @@ class Program(BuiltProgram, Portable, ABC):
         if inputs or named:
             signatures, sources = gather(self.device, self._arrange(inputs, named))
             self._current = self.configuration(signatures)
-        schedule = self.schedule()
-        times = time_launches(schedule, self._managers, self._store, sources, repeats)
-        return Profile.of(self.device, times, schedule.shapes)
+        if isinstance(flow := self._latest().instance, FlowInstance) and sources is not None:
+            flow.run(sources)  # for its sizes. Its segments are then timed on zeros
+            sources = None
+        schedules = self._schedules()
+        parts = [time_launches(x, self._managers, self._store, sources, repeats) for x in schedules]
+        launches = {launch: x for part in parts for launch, x in part.launches.items()}
+        shapes = {name: x for schedule in schedules for name, x in schedule.shapes.items()}
+        return Profile.of(self.device, Times(launches, sum(x.whole for x in parts)), shapes)
 
     def schedule(self) -> Schedule:
         """The launches for the same shapes as `memory`. After a run they are made again."""
-        latest = self._latest()
+        first, *others = self._schedules()
+        return replace(first, launches=[x for each in (first, *others) for x in each.launches])
+
+    def _schedules(self) -> list[Schedule]:
+        if isinstance(flow := self._latest().instance, FlowInstance):
+            return self._lock.call(self._flows()[0].schedules, flow.used)
+        return [self._plain_schedule(self._latest())]
+
+    def _plain_schedule(self, latest: Configuration) -> Schedule:
         if isinstance(latest, FixedConfiguration):
             return latest.schedule or self._lock.call(
                 self._schedule, latest.signatures, latest.choices, latest.keep_pools
@@ -191,6 +223,8 @@ class Program(BuiltProgram, Portable, ABC):
                 self.variants.add(family if family.varies else FixedVariant(instance))
                 self._history.note(signatures)
                 return Configuration(signatures, instance)
+            if self._routine and (found := self._existing(signatures)):
+                return found
         try:
             fixed = self._fixed(signatures)
         except ShapeError as error:
@@ -209,19 +243,27 @@ class Program(BuiltProgram, Portable, ABC):
             return general, None, None
         try:
             graph = self._function.trace(self.device, general.signatures, symbols)
+            if graph.transfers:
+                self._add_flow(graph, general.template)
+                return general, None, None
             return general, Family(graph, general.template, self._lowering), None
         except Exception as error:
             return general, None, error
 
     def _compile_ahead(self, signatures: Signatures) -> tuple[Generalised, Error | None]:
         bounds = {axis: (sizes[0], sizes[-1]) for axis, sizes in self._ranges.items()}
-        general, family, _ = self._generalise(signatures, bounds)
+        general, family, failure = self._generalise(signatures, bounds)
         symbols = general.symbols
+        if self._routine and symbols.given and not (family or failure):
+            early = (x for x in symbols.conditions if not symbols.stage(x.polynomial))
+            symbols.conditions = dict.fromkeys(early, "")
+            return general, None
         if family and (instance := family.instance(symbols.examples)):
             self.variants.add(family if family.varies else FixedVariant(instance), kept=True)
             return general, None
         try:
-            self.variants.add(FixedVariant(self._fixed(signatures).built()), kept=True)
+            if isinstance(fixed := self._fixed(signatures), FixedConfiguration):
+                self.variants.add(FixedVariant(fixed.built()), kept=True)
         except (ShapeError, OutOfRange) as error:
             symbols.conditions = symbols.unshown or symbols.conditions
             return general, self._explained(error, signatures)
@@ -240,7 +282,7 @@ class Program(BuiltProgram, Portable, ABC):
             named = (symbols.symbol(f"axis {k} of input {name}", n) for k, n in enumerate(shape))
             sized.append((tuple(size_of(symbols, a) for a in named), dtype, aligned))
         try:
-            Graph(self.device, sized, symbols).trace(self._function.restored())
+            FlowGraph(self.device, sized, symbols).trace(self._function.restored())
         except ShapeError:
             cause = symbols.mismatch() or next((x.polynomial for x in reversed(symbols.latest)), ())
             found = [symbols.variables[k] for k in sorted(symbols.symbols_of(cause))]
@@ -250,14 +292,52 @@ class Program(BuiltProgram, Portable, ABC):
             pass
         return ""
 
-    def _fixed(self, signatures: Signatures) -> FixedConfiguration:
+    def _fixed(self, signatures: Signatures) -> Configuration:
         """Smaller inputs use the pools and weights that there are. Larger ones may get more."""
+        graph = self._function.trace(self.device, signatures)
+        if graph.transfers:
+            runner, routine = self._add_flow(graph, signatures)
+            return Configuration(signatures, runner.bound(routine, signatures))
         nbytes = sum(Spec(shape, dtype).nbytes for shape, dtype, _ in signatures)
         smaller = nbytes <= self._most_input_bytes
         keep_pools = smaller or self._managers.frozen
         choices = self._lowering.choices if smaller or self._ranges else {}
-        schedule = self._schedule(signatures, choices, keep_pools)
+        schedule = self._fit(graph, choices, keep_pools)
         return FixedConfiguration(schedule, self._lowering, keep_pools=keep_pools)
+
+    def _flows(self) -> tuple[FlowCompiler, Routine]:
+        if self._routine is None:
+            trace = partial(_trace_flow, self._function, self.device, self._free, [*self.inputs])
+            self._routine = (
+                FlowCompiler(self._lowering, trace),
+                TracedRoutine([], None, 0, self._history),
+            )
+        runner, routine = self._routine
+        assert isinstance(runner, FlowCompiler)
+        return runner, routine
+
+    def _add_flow(self, graph: Graph, template: Signatures) -> tuple[FlowCompiler, Routine]:
+        runner, routine = self._flows()
+        if not graph.failure:
+            routine.flows.append(staged(graph, template + sizes_signature(())))
+        return runner, routine
+
+    def _plan_state(self, mapping: Mapping[str, str | int]) -> StatePlan:
+        names, trace = [*self.inputs], partial(self._function.trace, self.device)
+        state = [number for pattern in mapping for number in matching(pattern, names)]
+        known = self._current.signatures if self._current else signatures_of(self.inputs.values())
+        graph = self._lock.call(probe, trace, known, state, self.size_names)
+        inputs = dict(zip(names, graph.signatures, strict=True))
+        plan = plan_state(
+            mapping, inputs, at_examples(graph.results), self.outputs, self.size_names
+        )
+        examples, size_names = with_state([*self.inputs.values()], self.size_names, plan.feeds)
+        function, scratch = (
+            FixedFunction(WithState(self._function, plan.feeds)),
+            self._managers.scratch,
+        )
+        options: Any = {"scratch_manager": scratch, "size_names": size_names, "stateless": self}
+        return plan._replace(program=Program(function, examples, self.manager, names, **options))
 
     def _first_run(self, found: Configuration, sources: list[InputData]) -> Any:
         results = super()._first_run(found, sources)
@@ -272,10 +352,27 @@ class Program(BuiltProgram, Portable, ABC):
             self._most_input_bytes, self._lowering.choices = fixed.input_bytes, fixed.choices
 
     def _schedule(self, signatures: Signatures, choices: Any, keep_pools: bool) -> Schedule:
-        graph = self._function.trace(self.device, signatures)
+        return self._fit(self._function.trace(self.device, signatures), choices, keep_pools)
+
+    def _fit(self, graph: Graph, choices: Any, keep_pools: bool) -> Schedule:
         bound, limit = self._lowering.optimise(graph), self._lowering.limit
         graph.choices = choices
         return fit(graph.schedule, self._managers, limit, bound=bound, keep_pools=keep_pools)
+
+
+def _trace_flow(
+    function: FixedFunction,
+    device: Device,
+    free: Bounds,
+    names: Sequence[str],
+    signatures: Signatures,
+    varying: Bounds,
+    hints: Hints,
+) -> TracedFlow:
+    symbols = Symbols(_recording_line if device.guarded else str)
+    general = generalised(signatures, {**varying, **free} if varying else {}, symbols, names)
+    graph = function.trace(device, general.signatures, symbols, hints)
+    return staged(graph, general.template + sizes_signature(()))
 
 
 def _recording_line() -> str:

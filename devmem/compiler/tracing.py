@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from devmem.errors import InvalidState, LimitExceeded
-from devmem.launch.assignment import as_output
+from devmem.launch.assignment import as_output, assign
 from devmem.launch.expression import Expression
 from devmem.launch.launch import live_bytes, slot_of
+from devmem.launch.layout import Indices, narrowed, view
 from devmem.launch.operator import Operator, operator
 from devmem.launch.primitives import empty
 from devmem.launch.schedule import Picks, Request, Schedule, ScheduleBuilder
@@ -28,7 +29,7 @@ from devmem.memory.shadow import calling_line, origin
 from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
 from devmem.runtime.trees import map_tensors, tensors_in
-from devmem.spec import Dtype, Shape, Signature, Spec
+from devmem.spec import Dtype, Shape, Signature, Spec, checked_shape, dense_strides
 from devmem_shaders.sizes import example
 from devmem_shaders.symbols import Symbols
 
@@ -45,6 +46,11 @@ class Node:
     results: Any
     origin: str = ""
     source: str = ""
+    stage: int = 0
+
+    @property
+    def transfers(self) -> bool:
+        return self.operator is transfer
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -81,6 +87,10 @@ class Graph(Context):
         self.signatures = signatures
         self.nodes: list[Node] = []
         self.results: Any = None
+        self.transfers = False
+        """Whether it reads, branches or loops, so that it must be cut into stages."""
+        self.failure: Exception | None = None
+        """What ended its trace, if other data might not have."""
         self.choices: dict[Hashable, Any] = {}
         """Those of an earlier schedule whose packed weights this one should use."""
         self.picks: Picks = {}
@@ -125,8 +135,16 @@ class Graph(Context):
         """A copy to schedule, with other sizes: of these symbols, or plain ones."""
         other = copy(self)
         parts = self.signatures, self.inputs, self.nodes, self.results
-        other.signatures, other.inputs, other.nodes, other.results = sizes(parts)
+        other.signatures, other.inputs, nodes, other.results = sizes(parts)
+        other.nodes, other._values = [*map(copy, nodes)], {*sizes([*self._values])}
         other.symbols = symbols or Symbols()
+        return other
+
+    def part(self, nodes: list[Node], inputs: list[Tensor], results: list[Tensor]) -> Graph:
+        other = copy(self)
+        other.nodes, other.inputs, other.results, other.transfers = nodes, inputs, results, False
+        other.signatures = [(x.shape, x.dtype, x.aligned) for x in inputs]
+        other._values = {slot_of(x) for node in nodes for x in node.inputs + node.outputs}
         return other
 
     def uses(self) -> Counter[Slot]:
@@ -154,9 +172,14 @@ class Graph(Context):
             dry.choices, dry.picks, dry.granted = builder.choices, builder.picks, granted
             dry.run(self._lower, dry, self.inputs)
             builder.placed = dry.placements.resolve(builder.affords)
-        return builder.lower(
-            self.signatures, lambda inputs: map_tensors(as_output, self._lower(builder, inputs))
-        )
+        in_place = {slot_of(node.results) for node in self.nodes if node.operator is append}
+        kept = (slot_of(x) in in_place for x in tensors_in(self.results))
+
+        def body(inputs: list[Tensor]) -> Any:
+            results = self._lower(builder, inputs)
+            return map_tensors(lambda x: x if next(kept) else as_output(x), results)
+
+        return builder.lower(self.signatures, body)
 
     def _lower(self, builder: ScheduleBuilder, inputs: list[Tensor]) -> Any:
         lowered = dict(zip(map(slot_of, self.inputs), inputs, strict=True))
@@ -217,3 +240,21 @@ class Graph(Context):
 @operator(without_sizes=ignoring("shape"))
 def uninitialised(shape: Shape, dtype: Dtype) -> Tensor:
     return empty(shape, dtype)
+
+
+@operator
+def transfer() -> None:
+    """Stands for a read, a branch or a loop, which no schedule holds."""
+
+
+@operator
+def append(state: Tensor, parts: Sequence[Tensor]) -> Tensor:
+    """Lengthen an input's first axis where it lies. A run makes room for that."""
+    start = state.shape[0] if parts else 0
+    shape = checked_shape((start + sum(x.shape[0] for x in parts), *state.shape[1:]))
+    grown = view(state, shape, dense_strides(shape)) if parts else state
+    slot_of(state).nbytes = grown.nbytes
+    for x in parts:
+        assign(narrowed(grown, 0, Indices(start, x.shape[0])), x)
+        start += x.shape[0]
+    return grown

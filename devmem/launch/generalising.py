@@ -25,17 +25,27 @@ class Generalised(NamedTuple):
 
 
 def generalised(
-    signatures: Signatures, bounds: Bounds, symbols: Symbols, names: Sequence[str] = ()
+    signatures: Signatures,
+    bounds: Bounds,
+    symbols: Symbols,
+    names: Sequence[str] = (),
+    *,
+    any_size: bool = False,
 ) -> Generalised:
-    """Extents of 0 and 1 stay plain: one row deserves other kernels than many do."""
+    """Extents of 0 and 1 stay plain, since one row deserves other kernels than many do.
+
+    With `any_size` they do not, and the last signature holds integers of either sign.
+    """
     shapes: list[list[Any]] = [[*shape] for shape, _, _ in signatures]
     template: list[list[Any]] = [[*shape] for shape in shapes]
     for (number, axis), (low, high) in sorted(bounds.items()):
-        if (extent := shapes[number][axis]) >= 2:
+        if axis < len(shapes[number]) and ((extent := shapes[number][axis]) >= 2 or any_size):
             template[number][axis] = Computed(len(symbols.given))
             name = f"{names[number] if names else f'input {number}'}.shape[{axis}]"
-            size = shapes[number][axis] = size_of(symbols, symbols.symbol(name, extent))
-            _ = size >= max(low, 2), high == inf or size <= high  # which records both
+            lowest = -inf if any_size and number == len(shapes) - 1 else 0
+            size = shapes[number][axis] = size_of(symbols, symbols.symbol(name, extent, lowest))
+            if not any_size:
+                _ = size >= max(low, 2), high == inf or size <= high  # which records both
     return Generalised(
         symbols, _with_shapes(signatures, shapes), _with_shapes(signatures, template)
     )
@@ -49,9 +59,13 @@ def _with_shapes(signatures: Signatures, shapes: list[list[int]]) -> Signatures:
 class History:
     """The axes whose extents have differed between calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, varied: Bounds | None = None) -> None:
         self._first: Signatures | None = None
-        self._varied: dict[Axis, tuple[int, float]] = {}
+        self._varied = dict(varied or {})
+
+    @property
+    def is_empty(self) -> bool:
+        return self._first is None
 
     def note(self, signatures: Signatures) -> None:
         """A call with these has succeeded."""
@@ -61,6 +75,6 @@ class History:
     def varying(self, signatures: Signatures) -> dict[Axis, tuple[int, float]]:
         varied = dict(self._varied)
         for number, (old, new) in enumerate(zip(self._first or (), signatures, strict=False)):
-            pairs = enumerate(zip(old[0], new[0], strict=True))
+            pairs = enumerate(zip(old[0], new[0], strict=False))
             varied |= {(number, axis): UNBOUNDED for axis, (a, b) in pairs if a != b}
         return varied

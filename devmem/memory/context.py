@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar, copy_context
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from numpy.typing import NDArray
 
-from devmem.errors import DeviceMismatch
+from devmem.errors import DeviceMismatch, InvalidState
 
 if TYPE_CHECKING:
     from devmem.memory.device import Device
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from devmem.spec import Spec
 
 R = TypeVar("R")
+Body = Callable[[int, list["Tensor"], list["Tensor"]], tuple[Any, list["Tensor"], Any]]
+"""From a trip's number, the carried tensors and rows: whether to go on, the former, and outputs."""
 
 _active: ContextVar[Context | None] = ContextVar("devmem context", default=None)
 active = _active.get
@@ -39,6 +41,25 @@ class Context(ABC):
 
     @abstractmethod
     def constant(self, device: Device, array: NDArray[Any]) -> Tensor: ...
+
+    def read(self, x: Tensor, guess: int) -> list[int]:
+        """Sizes for the integers in x."""
+        raise InvalidState("An operator cannot read a tensor. A function around it can.")
+
+    def branch(self, truth: int, if_false: Any, if_true: Any, operands: Any) -> tuple[Any] | None:
+        """The results, in a tuple. None leaves the choice to Python, as a condition."""
+        return None
+
+    def loop(
+        self,
+        body: Body,
+        trips: int,
+        carried: Sequence[Tensor],
+        scanned: Sequence[Tensor],
+        stops: bool,
+    ) -> tuple[list[Tensor], Any] | None:
+        """The carried tensors, and the stacked outputs. None leaves it to Python to unroll."""
+        return None
 
     def run(self, function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
         """Call a function whose operators come here. No exception can leave this context active."""

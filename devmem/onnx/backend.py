@@ -1,13 +1,8 @@
-"""ONNX's standard backend API.
-
-Unlike `load`, it accepts models whose inputs decide shapes or parameters, such as the target of a
-Reshape. It then compiles one program for each value of those inputs.
-"""
+"""ONNX's standard backend API."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,14 +16,11 @@ from devmem.onnx import host
 from devmem.onnx.compiling import CompiledModel, runnable
 from devmem.onnx.interface import check_input
 from devmem.onnx.model import NEWEST_OPSET
-from devmem.onnx.rule import NeedsValue
 from devmem.onnx.tensors import Array
 from devmem.runtime import registry
 from devmem.runtime.registry import manager_for
-from devmem.spec import MAX_RANK
 
 _MOST_PROGRAMS = 16
-_LONGEST_PARAMETER = 2 * MAX_RANK
 
 
 class PreparedModel(base.BackendRep):
@@ -37,8 +29,6 @@ class PreparedModel(base.BackendRep):
         self._manager = manager_for(device, None)
         self._options = options
         self._programs: Lru[CompiledModel] = Lru(_MOST_PROGRAMS)
-        self.specialised: set[str] = set()
-        """The inputs whose values are built into the programs."""
 
     def run(self, inputs: Any, **_: Any) -> tuple[Array, ...]:
         """Takes a list or dict of arrays. The results are found by position or by name."""
@@ -64,37 +54,11 @@ class PreparedModel(base.BackendRep):
         return arrays
 
     def _program(self, arrays: Mapping[str, Array]) -> CompiledModel:
-        while True:
-            key = tuple(
-                (array.shape, array.tobytes()) if name in self.specialised else array.ndim
-                for name, array in arrays.items()
-            )
-            if known := self._programs.entry(key):
-                return known[0]
-            try:
-                program = self._compile(arrays)
-            except NeedsValue as need:
-                wanted = need.sources - self.specialised
-                if not wanted or not all(_is_parameter(arrays[name]) for name in wanted):
-                    raise
-                self.specialised |= wanted
-                continue
-            known.append(program)
-            return program
-
-    def _compile(self, arrays: Mapping[str, Array]) -> CompiledModel:
-        model = self._model
-        fixed = {name: arrays[name].copy() for name in self.specialised}
-        graph = replace(model.graph, constants=model.graph.constants | fixed)
-        inputs = {name: each for name, each in model.inputs.items() if name not in fixed}
-        shapes = {name: arrays[name].shape for name in inputs}
-        specialised = replace(model, graph=graph, inputs=inputs)
-        return CompiledModel(specialised, self._manager, shapes, **self._options)
-
-
-def _is_parameter(array: Array) -> bool:
-    """Anything larger is data, which never stays on the host."""
-    return array.ndim <= 1 and array.size <= _LONGEST_PARAMETER
+        """One for each set of ranks, which a model may leave open."""
+        if not (known := self._programs.entry(*(x.ndim for x in arrays.values()))):
+            shapes = {name: array.shape for name, array in arrays.items()}
+            known.append(CompiledModel(self._model, self._manager, shapes, **self._options))
+        return known[0]
 
 
 class Backend(base.Backend):

@@ -61,19 +61,19 @@ class CompiledModel(ModelProgram, Program):
             for (name, declared), example in zip(model.inputs.items(), examples, strict=True)
         )
         function = FixedFunction(_Forward(model))
-        free = [
-            (number, axis)
+        free = {
+            (number, axis): size
             for number, declared in enumerate(model.inputs.values())
             for axis, size in enumerate(declared.shape or ())
             if isinstance(size, str)
-        ]
+        }
         super().__init__(
             function,
             examples,
             manager,
             [*model.inputs],
             tentative=guessed,
-            free_axes=free,
+            size_names=free,
             **options,
         )
         options.pop("scratch_manager", None)
@@ -107,7 +107,7 @@ class CompiledModel(ModelProgram, Program):
                     self._history.note(tuple(signatures))
             return
         super()._compile_examples(examples, tentative)
-        first = self._current
+        first = None if self._routine else self._current  # whose memory only a build can tell
         self._first = (first.signatures, first.memory) if first else (None, None)
         self._caching.call(self._update_cache)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +16,10 @@ from devmem.compiler.tracing import MAX_NODES
 from devmem.errors import Error, InvalidModel, LimitExceeded, Unsupported
 from devmem.memory.context import NodeName, active
 from devmem.onnx import doubles, host, rules  # noqa: F401  (importing the rules registers them)
+from devmem.onnx.control import CONTROL_FLOW
 from devmem.onnx.lenient import standard_inputs
 from devmem.onnx.model import Body, Model, Node, Opsets, Reader, opsets_of
-from devmem.onnx.rule import DEVICE, Deferred, NeedsValue, Value, on_device, on_host, rule_for
+from devmem.onnx.rule import DEVICE, Deferred, Value, on_device, rule_for
 from devmem.onnx.sizes import fold_sizes
 from devmem.onnx.tensors import detached
 
@@ -38,7 +40,7 @@ def _require_support(model: Model, nodes: Iterable[Node], others: Iterable[str] 
 
 
 def _gaps(model: Model, node: Node) -> list[str]:
-    if node.name == "If" or model.function_of(node):
+    if node.name in CONTROL_FLOW or model.function_of(node):
         return []
     if rule := rule_for(node):
         return [f"the attribute {name} of {node.name}" for name in rule.unknown_attributes(node)]
@@ -63,23 +65,18 @@ class Interpreter:
         self._expansions = expansions
         self._steps = self._depth = 0
         self._callers = ""
-        self._sources: dict[int, tuple[Value, frozenset[str]]] = {}
 
     def run(self, inputs: Mapping[str, Value]) -> list[Value]:
-        self._sources = {id(value): (value, frozenset([name])) for name, value in inputs.items()}
-        try:
-            results = self._body(self._model.graph, inputs)
-            if context := active():
-                context.source = ""
-        except NeedsValue as need:
-            need.sources = self._sources_of(need.value)
-            need.args = (f"{need} It depends on {', '.join(sorted(need.sources)) or 'a weight'}.",)
-            raise
+        results = self._body(self._model.graph, inputs)
+        if context := active():
+            context.source = ""
         return [value.tensor() if isinstance(value, Deferred) else value for value in results]
 
-    def _sources_of(self, value: Value | None) -> frozenset[str]:
-        """The model's inputs whose contents this value depends on."""
-        return self._sources.get(id(value), (None, frozenset[str]()))[1]
+    def subgraph(self, body: Body, outer: Mapping[str, Any]) -> list[Value]:
+        """It may be traced again long after the model."""
+        inner = copy(self)
+        inner._steps = 0
+        return inner._body(body, outer)
 
     def _body(self, body: Body, outer: Any) -> list[Value]:
         scope = ChainMap(dict[str, Any](body.constants), outer)
@@ -98,14 +95,11 @@ class Interpreter:
                 raise InvalidModel(
                     f"{node.given(inputs)} cannot take these inputs or its attributes: {error}"
                 ) from error
-            sources = frozenset[str]().union(*map(self._sources_of, inputs))
             for k, name in enumerate(node.outputs):
                 if name and (k >= len(results) or results[k] is None):
                     raise Unsupported(f"{node}: devmem does not implement its output {k}.")
                 if name:
                     scope[name] = results[k]
-                    if node.name not in ("Shape", "Size"):
-                        self._sources.setdefault(id(results[k]), (results[k], sources))
         return [scope.get(name) for name in body.outputs]  # type: ignore[misc]
 
     def _node(
@@ -114,8 +108,8 @@ class Interpreter:
         self._steps += 1
         if self._steps > MAX_NODES:
             raise LimitExceeded(f"The model expands to more than {MAX_NODES:,} nodes.")
-        if node.name == "If":
-            return self._body(_branch(node, inputs), scope)
+        if node.name in CONTROL_FLOW:
+            return CONTROL_FLOW[node.name](self.subgraph, node, inputs, scope)
         if self._model.function_of(node):
             return self._call(node, inputs, opsets)
         _require_inputs(node, inputs)
@@ -189,15 +183,6 @@ def _standard_function(node: Node, types: Sequence[bytes], opset: int) -> Functi
 
 def _cast(value: Value | None, dtype: str) -> Value | None:
     return None if value is None else ops.cast(on_device(value), dtype)
-
-
-def _branch(node: Node, inputs: Sequence[Any]) -> Body:
-    if len(inputs) != 1 or len(node.bodies) != 2 or on_host(inputs[0]).size != 1:
-        raise InvalidModel("It needs one condition and two branches.")
-    body = node.attributes.get("then_branch" if on_host(inputs[0]).item() else "else_branch")
-    if not isinstance(body, Body):
-        raise InvalidModel("It needs a then_branch and an else_branch.")
-    return body
 
 
 def _require_inputs(node: Node, inputs: list[Any]) -> None:

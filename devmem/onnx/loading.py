@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from devmem.launch.schedule import Schedule
     from devmem.onnx.compiling import CompiledModel
     from devmem.onnx.model import Model, ModelSource
+    from devmem.runtime.state import StatePlan
 
 
 def load(
@@ -104,6 +105,9 @@ class CachedModel(ModelProgram):
 
     def trace(self, *examples: Spec) -> Graph:
         return self.compiler().trace(*examples)
+
+    def _plan_state(self, mapping: Mapping[str, str | int]) -> StatePlan:
+        return self.compiler()._plan_state(mapping)
 
     def _make_compiler(self) -> CompiledModel:
         from devmem.onnx.compiling import CompiledModel, cached_model

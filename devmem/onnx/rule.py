@@ -26,10 +26,12 @@ from devmem.memory.tensor import Tensor
 from devmem.onnx import arrays
 from devmem.onnx.model import NEWEST_OPSET, Node
 from devmem.onnx.tensors import NARROW_INTEGERS, Array
+from devmem.ops.general.control import item, items
 from devmem.ops.general.exact import mixed_power, reduce_exactly
 from devmem_shaders.sizes import varies
 
 F = TypeVar("F", bound=Callable[..., Any])
+_MOST_PARAMETERS = 64
 _SUPPLIED = {"lib", "outputs", "path"}
 """Parameters of a rule that are no attributes."""
 
@@ -65,18 +67,6 @@ Value: TypeAlias = Tensor | Array | Deferred
 """Arrays are constants: weights, and the results of shape arithmetic."""
 
 
-class NeedsValue(Unsupported):
-    """A shape or a parameter depends on data, which only the device has."""
-
-    def __init__(self, value: Value) -> None:
-        super().__init__(
-            "A shape or a parameter must be a constant or follow from shapes, not from data."
-        )
-        self.value = value
-        self.sources = frozenset[str]()
-        """The model's inputs that it depends on."""
-
-
 def on_device(value: Value) -> Tensor:
     if isinstance(value, Tensor):
         return value
@@ -93,24 +83,36 @@ def on_device(value: Value) -> Tensor:
 
 
 def on_host(value: Any) -> Array:
+    """Each value that a run gives it then needs an executable of its own."""
     if isinstance(value, SizeArray):
         return np.array(value.numbers()).astype(value.dtype).reshape(value.shape)
     if isinstance(value, Tensor | Deferred):
-        raise NeedsValue(value)
+        x, context = on_device(value), active()
+        if x.size > _MOST_PARAMETERS or context is None:
+            raise Unsupported(f"A parameter of the shape {x.shape} must not depend on data.")
+        bits = f"i{x.dtype.itemsize}" if x.dtype.kind == "f" else x.dtype
+        numbers = context.read(x, int(np.ones((), x.dtype).view(bits)))
+        return np.array([*map(int, numbers)], bits).view(x.dtype).reshape(x.shape)
     return np.asarray(value)
 
 
+def _numbers(value: Any) -> list[Any]:
+    """Integers stay symbolic, also those that are read from the device."""
+    if isinstance(value, SizeArray):
+        return value.numbers()
+    if isinstance(value, Tensor) and value.dtype.kind != "f":
+        return [item(value)] if value.size == 1 else items(value)
+    return [*on_host(value).ravel().tolist()]
+
+
 def _integers(value: Any) -> list[int]:
-    numbers = value.numbers() if isinstance(value, SizeArray) else on_host(value).flat
-    return [number if varies(number) else int(number) for number in numbers]
+    return [number if varies(number) else int(number) for number in _numbers(value)]
 
 
 def one_number(value: Any) -> Any:
-    if isinstance(value, SizeArray) and len(numbers := value.numbers()) == 1:
-        return numbers[0]
-    if on_host(value).size != 1:
-        raise InvalidModel(f"Expected one number, but got the shape {on_host(value).shape}.")
-    return on_host(value).item()
+    if len(numbers := _numbers(value)) != 1:
+        raise InvalidModel(f"Expected one number, but got {len(numbers)}.")
+    return numbers[0]
 
 
 Data: TypeAlias = Annotated[Tensor, on_device]

@@ -16,7 +16,7 @@ from devmem.onnx.model import Node
 from devmem.onnx.rule import HOST, Rule, SizeArray, Value, on_device
 from devmem.onnx.tensors import Array, dtype_of
 from devmem.spec import Dtype
-from devmem_shaders.sizes import ceil_divide, larger, settled, smaller, varies
+from devmem_shaders.sizes import ceil_divide, depends_on_data, larger, settled, smaller, varies
 
 _MOST_SIZES = 64
 _EXACT_IN_F32 = 1 << 24
@@ -111,7 +111,7 @@ def _fractions(x: Array | Sizes) -> Sizes | None:
 
 def _is_exact(x: Array | Sizes) -> bool:
     """Whether its dtype holds it without wrapping or rounding. That becomes a condition."""
-    if not isinstance(x, Sizes) or x.dtype == np.int64:
+    if not isinstance(x, Sizes) or x.dtype in (np.int64, bool):
         return True
     if x.dtype.kind in "iu":
         low, high = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
@@ -124,6 +124,15 @@ def _truncated(a: int, b: int) -> int:
     return a // b if (a >= 0) == (b > 0) else -(-a // b)
 
 
+def _is_positive(n: int) -> int:
+    """1 or 0. A condition on data would trace the model again when a run first fails it."""
+    return smaller(larger(n, 0), 1) if depends_on_data(n) else int(n > 0)
+
+
+def _is_nonzero(n: int) -> int:
+    return _is_positive(larger(n, -n)) if depends_on_data(n) else int(n != 0)
+
+
 _OF_WHOLE_NUMBERS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -132,12 +141,15 @@ _OF_WHOLE_NUMBERS: dict[str, Callable[..., Any]] = {
     "Abs": lambda n: larger(n, -n),
     "Min": lambda *numbers: reduce(smaller, numbers),
     "Max": lambda *numbers: reduce(larger, numbers),
-    "Where": lambda condition, a, b: a if condition else b,
-    "Equal": operator.eq,
-    "Less": operator.lt,
-    "LessOrEqual": operator.le,
-    "Greater": operator.gt,
-    "GreaterOrEqual": operator.ge,
+    "Where": lambda truth, a, b: b + truth * (a - b),
+    "Not": lambda truth: 1 - truth,
+    "And": smaller,
+    "Or": larger,
+    "Equal": lambda a, b: 1 - _is_nonzero(a - b),
+    "Less": lambda a, b: _is_positive(b - a),
+    "LessOrEqual": lambda a, b: _is_positive(b - a + 1),
+    "Greater": lambda a, b: _is_positive(a - b),
+    "GreaterOrEqual": lambda a, b: _is_positive(a - b + 1),
 }
 _COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _REDUCTIONS = {"ReduceProd": "Mul", "ReduceSum": "Add", "ReduceMin": "Min", "ReduceMax": "Max"}
@@ -179,7 +191,7 @@ def _each(
 
 def _rounded(x: Sizes, name: str, dtype: Dtype) -> Array | Sizes | None:
     if dtype.kind == "b":
-        return _each(bool, [x], dtype)
+        return _each(_is_nonzero, [x], dtype)
     if dtype.kind == "f" and name.startswith("Cast"):
         return (
             Sizes(x.values, dtype, x.denominator)

@@ -64,6 +64,7 @@ from devmem.ops.general.arithmetic import (
     where,
 )
 from devmem.ops.general.bits import bitcast
+from devmem.ops.general.control import cond, item, scan, while_loop
 from devmem.ops.general.determinant import det
 from devmem.ops.general.elementwise import cast
 from devmem.ops.general.indexing import concat, gather, gather_elements, pad, stack, tile
@@ -190,6 +191,7 @@ __all__ = [
     "col2im",
     "compress",
     "concat",
+    "cond",
     "conv2d",
     "conv3d",
     "conv_transpose2d",
@@ -239,6 +241,7 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "item",
     "l2_normalize",
     "layer_norm",
     "leaky_relu",
@@ -296,6 +299,7 @@ __all__ = [
     "round",
     "rsqrt",
     "scale",
+    "scan",
     "scatter_elements",
     "scatter_nd",
     "scharr",
@@ -328,4 +332,5 @@ __all__ = [
     "unique",
     "valid_rectangle",
     "where",
+    "while_loop",
 ]

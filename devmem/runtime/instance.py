@@ -18,12 +18,13 @@ from devmem.memory.tensor import dense_tensor
 from devmem.runtime.arithmetic import Values, value_of
 from devmem.runtime.dispatches import dispatches_of
 from devmem.runtime.executable import Executable, Result, Step
+from devmem.runtime.growth import with_room
 from devmem.runtime.inputs import InputData
 from devmem.runtime.pools import Pools
 from devmem.runtime.recordings import Places, Recordings
 from devmem.runtime.report import MemoryReport, memory_map, memory_report
 from devmem.runtime.submissions import submissions_of
-from devmem.runtime.trees import map_tensors
+from devmem.runtime.trees import map_leaves
 from devmem.spec import dense_form
 from devmem_shaders.cached import cached_property
 
@@ -86,6 +87,9 @@ class Instance:
                 given.append(stand_in)
             else:
                 given.append(device.tensor(x).region)
+        for k in loaded.appended:
+            holder = self._holders[k]
+            given[holder] = with_room(given[holder], self.forms[k].nbytes, "a state")
         if loaded.guard:
             self._run_guarded(loaded.guard, given, pools)
         elif not device.connection.call(self._queue, given, pools, lent):
@@ -98,7 +102,12 @@ class Instance:
             return dense_tensor(device, self.forms[0], given[self._holders[0]])
         pairs = zip(self.forms, self._holders, strict=True)
         results = (dense_tensor(device, form, given[holder]) for form, holder in pairs)
-        return map_tensors(lambda _: next(results), loaded.executable.results)
+        if loaded.flat:
+            return tuple(results)
+        return map_leaves(
+            lambda x: next(results) if type(x) is Result else value_of(x, self.values),
+            loaded.executable.results,
+        )
 
     def regions(self, given: Sequence[Backing], pools: Sequence[Region]) -> dict[Slot, Region]:
         """Every slot's region, given the memory of those that a run allocates and of the inputs."""

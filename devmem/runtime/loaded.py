@@ -47,6 +47,7 @@ class LoadedExecutable:
         self.kernels = load(device, (step.kernel for step in executable.steps))
         self.results: list[Result] = []
         map_tensors(self.results.append, executable.results)
+        self.flat = type(executable.results) is tuple and executable.results == (*self.results,)
         self.flags = executable.slots("flag")
         self.checks = [slot.check for slot in self.flags if slot.check]
         self.owned = [x.slot for x in self.results if x.slot.role != "input"]
@@ -57,7 +58,12 @@ class LoadedExecutable:
         """The slots whose memory each run is given, and their order."""
         self.synchronous = device.connection.call(self._new_stand_in) is not None
         """Whether a run has finished when the driver's call returns."""
-        self.changed = executable.changed_inputs()
+        self.appended = [k for k, x in enumerate(self.results) if x.slot.role == "input"]
+        """The results that are a state's own memory, which nothing else shares."""
+        states = {self.results[k].slot for k in self.appended}
+        self.changed = [
+            k for k in executable.changed_inputs() if executable.inputs[k] not in states
+        ]
         # An array may be a view of a tensor that the run writes, and guards follow only copies.
         self.stand_ins = {} if self.changed or guard else self._make_stand_ins()
         self.constants = prepare(device, executable, store, guard or partial(run_now, device))

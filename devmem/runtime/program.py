@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from devmem.errors import DtypeError, InvalidArgument, InvalidState, ShapeError
 from devmem.lru import Lru
 from devmem.memory.context import active
@@ -21,6 +23,9 @@ from devmem.spec import Spec
 
 if TYPE_CHECKING:
     from devmem.memory.map import MemoryMap
+    from devmem.runtime.flow import Routine
+    from devmem.runtime.flow_runner import FlowRunner
+    from devmem.runtime.state import SizeNames, Stateful, StatePlan
 
 _MOST_CONFIGURATIONS = 16
 _MOST_VARIANTS = 32
@@ -49,12 +54,24 @@ class Configuration:
 class BuiltProgram:
     """Call it with arrays or tensors. All shapes share its weights and its pool."""
 
+    outputs: Sequence[str] = ()
+    """The names of its results, if they have any besides their keys or places."""
+
     def __init__(self, inputs: Mapping[str, Spec], managers: Managers) -> None:
         self.manager = managers.transitions
         self.device = self.manager.device
         self.inputs = dict(inputs)
         """The name of each input, and the example or the ranges that it was compiled for."""
         self.variants = Variants(_MOST_VARIANTS)
+        self.size_names: SizeNames = {
+            (k, axis): repr(sizes)
+            for k, x in enumerate(inputs.values())
+            for axis, sizes in x.ranges
+        }
+        self.state_plans: dict[tuple[tuple[str, str | int], ...], StatePlan] = {}
+        """By the mapping that `stateful` was given."""
+        self._routine: tuple[FlowRunner, Routine] | None = None
+        """For the shapes at which it reads, branches or loops."""
         self._managers = managers
         self._store: Store = weakref.WeakValueDictionary()
         self._loader = Loader(managers, self._store)
@@ -65,6 +82,11 @@ class BuiltProgram:
         """Keep an executable of this function. It is loaded for the first shapes that match."""
         self.variants.add(DeferredExecutable(executable, self._loader), kept=True)
 
+    def add_routine(self, routine: Routine) -> None:
+        from devmem.runtime.flow_runner import FlowRunner
+
+        self._routine = FlowRunner(self._store, self._managers), routine
+
     def share_constants(self, store: Store) -> None:
         """From now on, use another program's store."""
         store.update(self._loader.store)
@@ -72,6 +94,34 @@ class BuiltProgram:
 
     def executables(self) -> list[Executable]:
         return [executable for variant in self.variants for executable in variant.executables]
+
+    def routine(self) -> Routine | None:
+        """What it has compiled for the shapes at which it reads, branches or loops."""
+        return self._routine[0].built(self._routine[1]) if self._routine else None
+
+    def stateful(self, feeds: Mapping[str, str | int]) -> Stateful:
+        """A new state, in which each of these inputs is fed by that output of the call before.
+
+        A `*` matches any text. Outputs go by their names, keys or places.
+        """
+        from devmem.runtime.state import Stateful
+
+        if not isinstance(feeds, Mapping) or not feeds:
+            raise InvalidArgument(f"stateful needs a dict from inputs to outputs, not {feeds!r}.")
+        if (key := tuple(feeds.items())) not in self.state_plans:
+            self.state_plans[key] = self._plan_state(feeds)
+        plan = self.state_plans[key]
+        return Stateful(plan._replace(program=plan.program or self))
+
+    def _plan_state(self, mapping: Mapping[str, str | int]) -> StatePlan:
+        """With the executables that there are, which copy a state that grows."""
+        from devmem.runtime.state import plan_state
+
+        signatures = self._latest().signatures
+        results = self(*(np.zeros(shape, dtype) for shape, dtype, _ in signatures))
+        inputs = dict(zip(self.inputs, signatures, strict=True))
+        plan = plan_state(mapping, inputs, results, self.outputs, self.size_names)
+        return plan._replace(feeds=tuple(x._replace(outermost=0) for x in plan.feeds))
 
     def attributes(self) -> dict[str, Any]:
         """Plain data that a saved copy keeps as its attributes."""
@@ -125,6 +175,8 @@ class BuiltProgram:
 
     def _existing(self, signatures: Signatures) -> Configuration | None:
         instance = self.variants.find(signatures)
+        if not instance and self._routine:
+            instance = self._routine[0].bound(self._routine[1], signatures)
         return Configuration(signatures, instance) if instance else None
 
     def _configure(self, signatures: Signatures) -> Configuration:

@@ -21,14 +21,17 @@ _SEQUENCES = tuple, list
 
 def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
     """Replace each tensor, each NumPy array and each result of an executable."""
-    if isinstance(tree, _MAPPED):
-        return function(tree)
+    return map_leaves(lambda x: function(x) if isinstance(x, _MAPPED) else x, tree)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Replace whatever is no tuple, list or dict."""
     if isinstance(tree, dict):
-        return {name: map_tensors(function, item) for name, item in tree.items()}
+        return {name: map_leaves(function, item) for name, item in tree.items()}
     if isinstance(tree, _SEQUENCES):
-        items = [map_tensors(function, item) for item in tree]
+        items = [map_leaves(function, item) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    return tree
+    return function(tree)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

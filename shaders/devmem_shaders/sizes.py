@@ -54,6 +54,17 @@ def example(n: int) -> int:
     return size.example if type(size) is Size else n
 
 
+def depends_on_data(n: object) -> bool:
+    """Whether it is known only once a run has read it from the device."""
+    return type(n) is Size and n.symbols.stage(n.polynomial) > 0
+
+
+def highest(n: int) -> float:
+    """What it is known never to exceed. That may be infinity."""
+    size = settled(n)
+    return float(size.symbols.bounds(size.polynomial)[1] if type(size) is Size else size)
+
+
 def pinned(n: int) -> int:
     """A plain int. If n varied, each of its values now needs an executable of its own."""
     return int(n)

@@ -35,6 +35,8 @@ class Variable:
     low: float
     high: float
     symbols: frozenset[int]
+    stage: int = 0
+    """How often a run must wait for the device before it is known."""
 
 
 class Condition(NamedTuple):
@@ -65,10 +67,10 @@ class Symbols:
         self._rewritten: dict[int, Polynomial] = {}
         self._proofs: dict[Polynomial, bool] = {}
 
-    def symbol(self, name: str, example: int, low: float = 0, high: float = inf) -> Polynomial:
-        """The bounds are taken on trust, and are no conditions."""
+    def symbol(self, name: str, example: int, low: float = 0, stage: int = 0) -> Polynomial:
+        """`low` is taken on trust, and is no condition."""
         number = len(self.variables)
-        self.variables.append(Variable(name, (), example, low, high, frozenset([number])))
+        self.variables.append(Variable(name, (), example, low, inf, frozenset([number]), stage))
         self.given.append(number)
         return p.variable(number)
 
@@ -83,9 +85,22 @@ class Symbols:
         other.recording, other.variables = True, []
         for number, x in enumerate(self.variables):
             a, b = map(other.example, x.args or [(), ()])
-            value = _OPERATIONS[x.op](a, b or x.op == "//") if x.args else given[number]
+            value = (
+                _OPERATIONS[x.op](a, b or x.op == "//") if x.args else given.get(number, x.example)
+            )
             other.variables.append(replace(x, example=int(value)))
         return other
+
+    def part(self, places: Sequence[int], values: Sequence[int]) -> Symbols:
+        """A copy with only some of `given`, in which the conditions so far are taken on trust."""
+        other = copy(self)
+        other.given, other.conditions = [self.given[k] for k in places], {}
+        return other.with_examples(values)
+
+    def stage(self, *polynomials: Polynomial) -> int:
+        return max(
+            (self.variables[x].stage for a in polynomials for x in p.variables(a)), default=0
+        )
 
     def typical(self) -> Callable[[Any], int]:
         """Gives a size where each symbol is at its highest, or else is not small."""
@@ -166,7 +181,8 @@ class Symbols:
                 return p.constant(int(low))
             example = _OPERATIONS[op](self.example(a), self.example(b))
             self._numbers[op, a, b] = len(self.variables)
-            self.variables.append(Variable(op, (a, b), example, low, high, self.symbols_of(a, b)))
+            known = self.symbols_of(a, b), self.stage(a, b)
+            self.variables.append(Variable(op, (a, b), example, low, high, *known))
         return self._rewrite(self._numbers[op, a, b])
 
     def rewritten(self, a: Polynomial) -> Polynomial:
@@ -288,7 +304,7 @@ class Symbols:
             x, (factor, rest) = self.variables[number], p.split_variable(a, number)
             others = self.symbols_of(rest)
             free = number > max(p.variables(rest), default=-1) if x.args else number not in others
-            if free and factor in (p.constant(1), p.constant(-1)):
+            if free and x.stage >= self.stage(rest) and factor in (p.constant(1), p.constant(-1)):
                 solution = p.add((), rest, -factor[0][1])
                 solutions.append((all(k > 0 for _, k in solution), number, solution))
         if solutions:

@@ -180,22 +180,25 @@ def test_what_the_quantiser_makes_of_other_layers(cpu, tmp_path, form, activatio
     np.testing.assert_allclose(result, reference(path, X)[0], rtol=0, atol=1.01 / 255)
 
 
-def test_the_backend_compiles_for_each_value_that_decides_a_shape(cpu):
+def test_an_input_may_decide_a_shape(cpu):
     model = parse("(float[6] x, int64[2] s) => (float[] y) { a = Exp(x) y = Reshape(a, s) }")
     prepared = backend.prepare(model, cpu)
     for shape in ([2, 3], [6, 1], [2, 3]):
         result = prepared.run({"x": normal(6), "s": np.array(shape)})["y"]
         np.testing.assert_allclose(result, np.exp(normal(6)).reshape(shape), 1e-6)
-    assert prepared.specialised == {"s"}
 
 
-def test_the_backend_never_takes_data_to_the_host(cpu):
+def test_a_shape_may_be_computed_from_data(cpu):
     model = parse(
         """(int64[9, 2] x) => (float[] y)
         { s = ReduceMax<axes=[0], keepdims=0>(x) y = ConstantOfShape(s) }"""
     )
-    with pytest.raises(devmem.errors.Unsupported, match="not from data"):
-        backend.run_model(model, [np.ones((9, 2), int)], cpu)
+    program = devmem.onnx.load(model, cpu)
+    for rows in (3, 0, 1, 50):
+        assert program(np.arange(18).reshape(9, 2).clip(None, [rows, 2])).shape == (
+            min(rows, 16),
+            2,
+        )
 
 
 def test_the_backend_runs_a_node():

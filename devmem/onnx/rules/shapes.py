@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
-from math import ceil, prod
+from math import ceil, frexp, prod
 from typing import Any
 
 import numpy as np
@@ -87,11 +87,16 @@ def constant_of_shape(shape: Ints, *, value: Array | None = None, lib: Library) 
 
 
 @rule("Range")
-def arange(start: Value, limit: Float, delta: Float, *, stash_type: int = 1) -> Value:
+def arange(start: Value, end: Value, delta: Float, *, stash_type: int = 1) -> Value:
     """`stash_type` asks for at least f32 while counting; f64 is used."""
-    first, whole = one_number(start), start.dtype.kind != "f"
     if not delta:
         raise ShapeError(f"A range needs a step, not {delta}.")
+    whole, measured = start.dtype.kind != "f", Tensor in (type(start), type(end))
+    if measured and not whole and abs(frexp(delta)[0]) == 0.5:  # so that the quotient is exact
+        a, b = (ops.cast(on_device(x), "float32").reshape(()) for x in (start, end))
+        count = larger(ops.item(ops.cast(ops.ceil((b - a) / delta), "int64")), 0)
+        return ops.cast(a + ops.arange(count, dtype="float32") * delta, start.dtype)
+    first, limit = one_number(start), one_number(end)
     if any(map(varies, (first, limit, delta))):
         return ops.arange(first, limit, delta, start.dtype)
     count = -((first - limit) // delta) if whole else (limit - first) / delta

@@ -11,8 +11,8 @@ from devmem.launch.operator import operator
 from devmem.launch.primitives import empty, launch, target
 from devmem.memory.tensor import Tensor
 from devmem.ops.checks import TensorLike, axis_of, check_tensor, ranks_from
+from devmem.ops.general.control import item
 from devmem.ops.general.indexing import take
-from devmem.ops.general.items import item
 from devmem.ops.general.lines import scan_into
 from devmem_shaders.kernels import selection as kernels
 from devmem_shaders.sizes import at_most, capped, ceil_divide, round_up, same, smaller

@@ -16,7 +16,7 @@ from devmem.launch.primitives import empty, launch, target
 from devmem.memory.tensor import Tensor
 from devmem.ops.checks import FLOATS, INTEGERS, TensorLike, check_tensor, real
 from devmem.ops.general.bounds import upper_bound, workers_for
-from devmem.ops.general.items import item
+from devmem.ops.general.control import item
 from devmem.ops.general.selection import running_totals
 from devmem.ops.general.sorting import any_size, as_matrix, sort_records
 from devmem_shaders.kernels import boxes as kernels

@@ -8,9 +8,9 @@ from devmem.launch.operator import operator
 from devmem.launch.primitives import constant, empty, launch
 from devmem.memory.tensor import Tensor
 from devmem.ops.checks import axis_of, check_tensor
+from devmem.ops.general.control import item
 from devmem.ops.general.elementwise import cast
 from devmem.ops.general.indexing import pad, take
-from devmem.ops.general.items import item
 from devmem.ops.general.reductions import cumsum
 from devmem.ops.general.scatter import scatter_along
 from devmem.ops.general.selection import positions

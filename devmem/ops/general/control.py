@@ -1,0 +1,133 @@
+"""Sizes that depend on data, branches and loops. Eagerly they read, and Python does the rest."""
+
+from collections.abc import Callable, Sequence
+from math import inf
+from typing import Any, TypeVar
+
+from devmem.errors import DtypeError, OutOfRange, ShapeError
+from devmem.memory.context import Body, active
+from devmem.memory.tensor import Tensor
+from devmem.ops.checks import check_tensor, integer
+from devmem.ops.general.indexing import pad, stack
+from devmem.runtime.trees import map_tensors, tensors_in
+from devmem_shaders.sizes import example, highest, varies
+
+R = TypeVar("R")
+ENDLESS = 1 << 62
+_GUESS = 7
+"""Until a run has read a count, it is taken to be several."""
+
+
+def item(x: Tensor, *, most: int | None = None) -> int:
+    """The one integer or truth value in x. It must be from 0 to `most`, if that is given.
+
+    In a program it is a symbolic size, and a run waits for it.
+    """
+    check_tensor("item: x", x)
+    if x.size != 1:
+        raise ShapeError(f"item: x must hold one element, and not have the shape {x.shape}.")
+    most = (
+        1 if x.dtype.kind == "b" else most if most is None else integer("item: most", most, least=0)
+    )
+    (number,) = items(x, _GUESS if most is None else min(example(most), _GUESS))
+    if most is not None:
+        if not 0 <= number <= most:
+            raise OutOfRange(f"item: {number} is not from 0 to {most}.")
+        _ = highest(most) == inf or number <= int(highest(most))  # which proofs can use
+    return number
+
+
+def items(x: Tensor, guess: int = _GUESS) -> list[int]:
+    if x.dtype.kind not in "iub":
+        raise DtypeError(f"A size or a condition is an integer or a bool, not {x.dtype}.")
+    context = active()
+    return context.read(x, guess) if context else [*map(int, x.numpy().flat)]
+
+
+def _truth(condition: Tensor | int) -> int:
+    if not isinstance(condition, Tensor):
+        return condition
+    return item(condition if condition.dtype.kind == "b" else condition != 0)
+
+
+def cond(
+    condition: Tensor | int, if_true: Callable[..., R], if_false: Callable[..., R], *operands: Any
+) -> R:
+    """Call one of two functions on the operands. A program holds both, and runs one."""
+    truth, context = _truth(condition), active()
+    if context and varies(truth) and (found := context.branch(truth, if_false, if_true, operands)):
+        result: R = found[0]
+        return result
+    return (if_true if truth else if_false)(*operands)
+
+
+def while_loop(
+    condition: Callable[..., Tensor], body: Callable[..., Any], *state: Tensor
+) -> tuple[Tensor, ...]:
+    """Replace the tensors by `body` of them, for as long as `condition` of them holds."""
+
+    def trip(_: int, carried: list[Tensor], rows: list[Tensor]) -> Any:
+        following = tensors_in(body(*carried))
+        return condition(*following), following, []
+
+    trips = _truth(condition(*state)) * ENDLESS
+    return tuple(loop(trip, trips, state, stops=True)[0])
+
+
+def scan(step: Callable[..., tuple[Any, Any]], state: Any, *sequences: Tensor) -> tuple[Any, Any]:
+    """For each index of the sequences' first axis, `state, output = step(state, *rows)`.
+
+    Returns the last state, and the outputs stacked. Each may be a tuple, list or dict of tensors.
+    """
+    for x in sequences:
+        check_tensor("scan: each sequence", x)
+    if not sequences or any(x.ndim == 0 or x.shape[0] != sequences[0].shape[0] for x in sequences):
+        raise ShapeError(f"scan needs sequences of one length, not {[x.shape for x in sequences]}.")
+
+    def trip(_: int, carried: list[Tensor], rows: list[Tensor]) -> Any:
+        following, output = step(_like(state, carried), *rows)
+        return None, tensors_in(following), output
+
+    carried, outputs = loop(trip, sequences[0].shape[0], tensors_in(state), sequences)
+    return _like(state, carried), outputs
+
+
+def loop(
+    body: Body,
+    trips: int,
+    carried: Sequence[Tensor],
+    scanned: Sequence[Tensor] = (),
+    *,
+    stops: bool = False,
+) -> tuple[list[Tensor], Any]:
+    """The carried tensors after at most so many trips, and the tree of the stacked outputs."""
+    context = active()
+    for x in carried:
+        check_tensor("A loop's state", x)
+    if context and (found := context.loop(body, trips, carried, scanned, stops)):
+        return found
+    state, outputs, trip = [*carried], [], 0
+    while trip < trips:
+        going, following, output = body(trip, state, [x[trip] for x in scanned])
+        if len(following) != len(state):
+            raise ShapeError(f"A loop takes {len(state)} tensors, but gives {len(following)}.")
+        state, trip = following, trip + 1
+        outputs.append(output)
+        if stops and not _truth(going):
+            break
+    if outputs:
+        columns = zip(*map(tensors_in, outputs), strict=True)
+        return state, _like(outputs[0], [*map(stack, columns)])
+    if not scanned:
+        return state, []
+    rows = [(x[:1] if x.shape[0] else _zeros(x))[0] for x in scanned]  # only for outputs' shapes
+    return state, map_tensors(lambda x: x[None][:0], body(0, state, rows)[2])
+
+
+def _zeros(empty: Tensor) -> Tensor:
+    return pad(empty, [(1, 0), *[(0, 0)] * (empty.ndim - 1)])
+
+
+def _like(tree: Any, tensors: Sequence[Tensor]) -> Any:
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), tree)

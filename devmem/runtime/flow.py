@@ -1,0 +1,102 @@
+"""Programs whose sizes or steps depend on data: executables, with reads and calls between them.
+
+Like an executable, all of it is plain data. Tensors pass between its parts in numbered registers.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from devmem.runtime.arithmetic import Arithmetic
+from devmem.runtime.executable import Executable
+from devmem.spec import Dtype, Signature
+
+
+@dataclass(frozen=True)
+class Register:
+    index: int
+
+
+@dataclass(eq=False)
+class Segment:
+    """Steps that need nothing from the host in between."""
+
+    executables: list[Executable]
+    """Each takes the values of `symbols` as the shape of its one signature."""
+    symbols: tuple[int, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+class Read(NamedTuple):
+    """The integers of a tensor become the values of symbols."""
+
+    register: int
+    symbols: tuple[int, ...]
+
+
+class Output(NamedTuple):
+    register: int
+    dtype: Dtype
+    symbols: tuple[int, ...]
+    """They take its extents."""
+
+
+class Branch(NamedTuple):
+    routines: tuple[Routine, ...]
+    """For false, and for true."""
+    condition: int
+    operands: tuple[int, ...]
+    sizes: tuple[int, ...]
+    outputs: tuple[Output, ...]
+
+
+class Loop(NamedTuple):
+    """Its body gets the carried tensors, a row of each scanned one, and the other operands.
+
+    It gives whether to go on, if it `stops`, the carried tensors, and what to stack.
+    """
+
+    routines: tuple[Routine, ...]
+    trips: int
+    operands: tuple[int, ...]
+    sizes: tuple[int, ...]
+    """The body gets the number of the trip before these."""
+    outputs: tuple[Output, ...]
+    carried: int
+    scanned: int
+    stops: bool
+    rows: tuple[tuple[int, ...], ...]
+    """The shapes of what is stacked, for a loop without trips."""
+
+
+class Stage(NamedTuple):
+    arithmetic: Arithmetic
+    """Of all symbols. It has the conditions on those that the stage before has given values."""
+    segment: Segment | None
+    transfers: tuple[Read | Branch | Loop, ...]
+    dead: tuple[int, ...]
+    """The registers that no later stage uses."""
+    carried_bytes: int
+    """What the temporaries in registers take."""
+    result_bytes: int
+
+
+@dataclass(eq=False)
+class Flow:
+    """One trace. Its first symbols are those of its signatures, the last of which holds sizes."""
+
+    signatures: tuple[Signature, ...]
+    stages: tuple[Stage, ...]
+    results: Any
+    """Trees of registers, and of numbers of the last stage."""
+    changed: tuple[int, ...]
+    """The inputs that its kernels may write to."""
+
+
+@dataclass(eq=False)
+class Routine:
+    """A function, a branch or a loop's body. A run takes the flow whose conditions all hold."""
+
+    flows: list[Flow]

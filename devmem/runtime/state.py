@@ -1,0 +1,186 @@
+"""A program whose results feed its next call, and stay on the device in between."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from devmem.errors import DtypeError, InvalidArgument
+from devmem.hal.locks import Lock
+from devmem.memory.device import Device
+from devmem.memory.tensor import Tensor
+from devmem.spec import Signature, host_array
+
+Pairs = tuple[tuple[int, int], ...]
+"""The numbers of inputs, each with that of the result which feeds it."""
+SizeNames = Mapping[tuple[int, int], str]
+"""The name of each axis of an input that may vary, or "?"."""
+
+
+class Follows(NamedTuple):
+    """An extent that is the same as another input's, as a batch's is."""
+
+    input: int
+    axis: int
+
+
+class Feed(NamedTuple):
+    input: int
+    result: int
+    start: tuple[int | Follows, ...]
+    """The shape of the zeros that it starts as."""
+    outermost: int
+    """The axis that comes first in memory, so that it can grow in place."""
+
+
+class StatePlan(NamedTuple):
+    program: Any
+    """One that was compiled for this state, or None if the plain one runs."""
+    feeds: tuple[Feed, ...]
+    outputs: tuple[str, ...]
+
+
+class Stateful:
+    """Call it with the other inputs. It returns the other results, and keeps a state of its own.
+
+    An input of the state that is passed by name replaces what it held. A call that fails leaves
+    the state as it was.
+    """
+
+    def __init__(self, plan: StatePlan) -> None:
+        program, feeds, outputs = plan
+        self.program = program
+        self.device: Device = program.device
+        names = [*program.inputs]
+        self._feeds = {names[feed.input]: feed for feed in feeds}
+        self.inputs = {name: x for name, x in program.inputs.items() if name not in self._feeds}
+        self._fed = {feed.result for feed in feeds}
+        self.outputs = [name for k, name in enumerate(outputs) if k not in self._fed]
+        self._held: dict[str, Tensor] = {}
+        self._lock = Lock(before=self.device.connection.building)
+
+    def reset(self) -> None:
+        """Start from zeros again, and from nothing along an axis that grows."""
+        self._held = {}
+
+    @property
+    def state(self) -> dict[str, NDArray[Any]]:
+        """A copy on the host, by input. Passing it to a call by name goes back to it."""
+        held = self._held.items()
+        return {name: _moved(x.numpy(), 0, self._feeds[name].outermost) for name, x in held}
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        given = dict(zip(self.inputs, inputs, strict=False))
+        complete = len(inputs) <= len(self.inputs) and given.keys().isdisjoint(named)
+        given |= named
+        if not complete or given.keys() - self._feeds.keys() != self.inputs.keys():
+            raise InvalidArgument(
+                f"Besides its state, the program takes {', '.join(self.inputs) or 'nothing'}, but "
+                f"got {len(inputs)} inputs by position and {sorted(named) or 'none'} by name."
+            )
+        return self._lock.call(self._advance, given)
+
+    def _advance(self, given: dict[str, Any]) -> Any:
+        arguments = self._held | given
+        if len(given) > len(self.inputs) or not self._held:
+            missing = (name for name in self._feeds if name in given or name not in self._held)
+            arguments |= {name: self._initial(name, given) for name in missing}
+        results = self.program(*map(arguments.__getitem__, self.program.inputs))
+        flat = listed(results)
+        self._held = {name: flat[feed.result] for name, feed in self._feeds.items()}
+        if isinstance(results, dict):
+            return {name: x for k, (name, x) in enumerate(results.items()) if k not in self._fed}
+        others = tuple(x for k, x in enumerate(flat) if k not in self._fed)
+        return others[0] if len(others) == 1 else others or None
+
+    def _initial(self, name: str, given: dict[str, Any]) -> Tensor:
+        feed, names = self._feeds[name], [*self.program.inputs]
+
+        def extent(n: int | Follows) -> int:
+            if isinstance(n, int):
+                return n
+            shape = getattr(other := given[names[n.input]], "shape", None) or np.shape(other)
+            return int(shape[n.axis]) if n.axis < len(shape) else 1
+
+        if name in given:
+            array = host_array(given[name])
+        else:
+            array = np.zeros([*map(extent, feed.start)], self.program.inputs[name].dtype)
+        fits = array.ndim == len(feed.start)  # the program says what is wrong otherwise
+        return self.device.tensor(_moved(array, feed.outermost, 0) if fits else array)
+
+
+def _moved(array: NDArray[Any], axis: int, to: int) -> NDArray[Any]:
+    return np.moveaxis(array, axis, to) if axis != to else array
+
+
+def listed(results: Any) -> list[Any]:
+    if isinstance(results, dict):
+        return [*results.values()]
+    return [*results] if isinstance(results, tuple | list) else [results]
+
+
+def matched(
+    mapping: Mapping[str, str | int], inputs: Sequence[str], outputs: Sequence[str]
+) -> Pairs:
+    """Each `*` in an input's name stands for the same text in the output's."""
+    pairs: dict[int, int] = {}
+    for pattern, feeding in mapping.items():
+        for number, match in matching(pattern, inputs).items():
+            output = re.sub(r"\*", _in_turn(match.groups()), str(feeding))
+            if isinstance(feeding, int) and -len(outputs) <= feeding < len(outputs):
+                output = outputs[feeding]
+            if output not in outputs:
+                raise InvalidArgument(
+                    f"No output is named {output!r}, to feed {inputs[number]}. There are "
+                    f"{', '.join(outputs)}."
+                )
+            pairs[number] = outputs.index(output)
+    if len({*pairs.values()}) < len(pairs):
+        raise InvalidArgument("An output can feed only one input.")
+    return tuple(sorted(pairs.items()))
+
+
+def matching(pattern: str, inputs: Sequence[str]) -> dict[int, re.Match[str]]:
+    expression = "(.*)".join(map(re.escape, str(pattern).split("*")))
+    found = {k: match for k, name in enumerate(inputs) if (match := re.fullmatch(expression, name))}
+    if not found:
+        raise InvalidArgument(f"No input matches {pattern!r}. There are {', '.join(inputs)}.")
+    return found
+
+
+def _in_turn(texts: Sequence[str]) -> Callable[[re.Match[str]], str]:
+    remaining = iter(texts)
+    return lambda _: next(remaining, "*")
+
+
+def plan_state(
+    mapping: Mapping[str, str | int],
+    inputs: Mapping[str, Signature],
+    results: Any,
+    outputs: Sequence[str],
+    free: SizeNames,
+) -> StatePlan:
+    """From the inputs and the results of one call. An axis whose extent changes grows."""
+    keys, results = results if isinstance(results, dict) else (), listed(results)
+    outputs = tuple(outputs or map(str, keys or range(len(results))))
+    pairs = matched(mapping, [*inputs], outputs)
+    shapes, state, feeds = [shape for shape, _, _ in inputs.values()], dict(pairs), []
+    others = {axis: name for axis, name in free.items() if axis[0] not in state}
+    for number, result in pairs:
+        (name, (shape, dtype, _)), new = [*inputs.items()][number], results[result]
+        if not isinstance(new, Tensor) or (new.ndim, new.dtype) != (len(shape), dtype):
+            raise DtypeError(f"Input {name} is {dtype}{list(shape)}, so {new} cannot feed it.")
+        growing = [axis for axis, n in enumerate(shape) if new.shape[axis] != n]
+        start: list[int | Follows] = [0 if k in growing else n for k, n in enumerate(shape)]
+        for axis, n in enumerate(shape):
+            label = free.get((number, axis))
+            alike = [x for x in others if shapes[x[0]][x[1]] == n]
+            if label and alike and axis not in growing:
+                start[axis] = Follows(*min(alike, key=lambda x: (others[x] != label, x)))
+        feeds.append(Feed(number, result, tuple(start), growing[0] if growing else 0))
+    return StatePlan(None, tuple(feeds), outputs)
