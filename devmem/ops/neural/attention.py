@@ -184,7 +184,9 @@ def _tiling() -> Tiling:
     if machine.serial:
         sums = 8 if machine.registers >= 32 else 6
         return Tiling(machine.lanes(), 2, sums, 8 * sums)
-    return Tiling(machine.lanes(), 2 if machine.emulated else 1, 8, 32)
+    return (
+        Tiling(machine.lanes(), 2, 8, 64) if machine.emulated else Tiling(machine.lanes(), 1, 8, 32)
+    )
 
 
 def _launch(out: Output, rows: Sequence[int], problem: Problem, columns: int, tiled: bool) -> None:
@@ -201,7 +203,7 @@ def _launch(out: Output, rows: Sequence[int], problem: Problem, columns: int, ti
 def _splits(q: Tensor, k: Tensor, v: Tensor, masks: list[Tensor]) -> tuple[int, int]:
     """How many parts the keys are cut into, and their length."""
     machine, tiling, keys = target(), _tiling(), k.shape[-2]
-    enough = machine.units * (machine.lockstep if machine.serial or machine.emulated else 512)
+    enough = machine.units * (1 if machine.serial else 32 if machine.emulated else 512)
     heads, splits = math.prod(q.shape[:-2]), 1
     if 2 * example(heads) <= enough:  # too few to keep the device busy, unless queries are many
         invocations = larger(heads * ceil_divide(q.shape[-2], tiling.width), 1)

@@ -111,7 +111,7 @@ class _Softmax:
         peak = kl.maximum(self.peak, highest)
         factor = kl.exp_of_negative(self.peak - peak)
         total = kl.variable(0.0, self.total.type)
-        for row in kl.loop(count):
+        for row in kl.loop(_rolled(count)):
             weight = kl.exp_of_negative(scores.load((row, 0), total.lanes) - peak)
             total += weight
             scores.store((row, 0), _usable(weight, self._zeroed))
@@ -152,15 +152,20 @@ def _zeros(count: int, lanes: int) -> list[kl.Variable]:
 
 def _cleared_array(rows: int, lanes: int) -> kl.Buffer:
     array = kl.private_array(kl.f32, rows, lanes)
-    for row in kl.loop(rows):
+    for row in kl.loop(_rolled(rows)):
         array.store((row, 0), kl.constant(0.0, kl.f32.with_lanes(lanes)))
     return array
+
+
+def _rolled(stop: kl.Index) -> kl.Index:
+    """The same bound, but hidden from Mesa, which takes seconds to build loops that it unrolls."""
+    return kl.maximum(stop - kl.position()[0], stop) if kl.target().emulated else stop
 
 
 def _runs(extent: int, step: int) -> Iterator[tuple[kl.Index, int]]:
     """The start and the length of each run of `step`. A shorter last one gets code of its own."""
     whole = extent - extent % step
-    for start in kl.loop(0, whole, step) if whole else ():
+    for start in kl.loop(0, _rolled(whole), step) if whole else ():
         yield start, step
     if whole < extent:
         yield whole, extent - whole
@@ -187,9 +192,9 @@ class _Tile:
         lanes, width = self.tiling.lanes, self.tiling.width
         element = convert(kl.constant(0, x.value_type)).type
         array = kl.private_array(element, round_up(most, lanes), width)
-        for left in kl.loop(0, width, lanes):
+        for left in kl.loop(0, _rolled(width), lanes):
             rows = [kl.minimum(self.top + left + k, self._rows - 1) for k in range(lanes)]
-            for at in kl.loop(0, count, lanes):
+            for at in kl.loop(0, _rolled(count), lanes):
                 rest = remaining(count, at, lanes) if isinstance(count, int) else count - at
                 places = [(*outer, row, start + at) for row in rows]
                 vectors = [convert(x.load(place, lanes, count=rest)) for place in places]
@@ -212,7 +217,7 @@ class _Tile:
 
     def multiply(self, scores: kl.Buffer, q: kl.Buffer, first: kl.Value, count: kl.Value) -> None:
         width, read = self.tiling.width, self.reader(self.problem.k, first, count)
-        for key in kl.loop(0, count, self.tiling.sums):
+        for key in kl.loop(0, _rolled(count), self.tiling.sums):
             sums = _zeros(self.tiling.sums, width)
             for at, length in _runs(_columns(self.problem.k), 1 if kl.target().serial else 4):
                 queries = [q.load((at + k, 0), width) for k in range(length)]
@@ -227,7 +232,7 @@ class _Tile:
         (formula, operands), width = self.problem.scores, self.tiling.width
         readers = [self._operand(each, scores, first, count) for each in operands]
         highest = kl.variable(-math.inf, kl.f32.with_lanes(width))
-        for key in kl.loop(count):
+        for key in kl.loop(_rolled(count)):
             value = evaluate(formula, [read(key) for read in readers], width)
             value = _visible(value, self.top + kl.lane_numbers(width), first + key, self.problem)
             scores.store((key, 0), value)
@@ -264,7 +269,7 @@ class _Tile:
         width, read = self.tiling.width, self.reader(self.problem.v, first, count)
         for at, length in _runs(_columns(self.problem.v), self.tiling.sums):
             totals = _zeros(length, width)
-            for key in kl.loop(count):
+            for key in kl.loop(_rolled(count)):
                 weight, step = weights.load((key, 0), width), 1 if kl.target().serial else 4
                 parts = [read(key, at + k, min(step, length - k)) for k in range(0, length, step)]
                 for total, value in zip(totals, [x for part in parts for x in part], strict=True):
@@ -277,7 +282,7 @@ class _Tile:
         v, lanes = self.problem.v, self.tiling.lanes
         bits = kl.variable(0, kl.i32.with_lanes(lanes))
         with kl.when(weightless):
-            for key in kl.loop(count):
+            for key in kl.loop(_rolled(count)):
                 for at, length in _runs(_columns(v), lanes):
                     values = v.load((*self.head.key(first + key), at), lanes, count=length)
                     bits.set(kl.maximum(bits, abs(values).bitcast(kl.i32)))
@@ -285,8 +290,8 @@ class _Tile:
 
     def store(self, out: Output, sums: kl.Buffer, columns: int) -> None:
         lanes = self.tiling.lanes
-        for left in kl.loop(0, self.tiling.width, lanes):
-            for at in kl.loop(0, columns, lanes):
+        for left in kl.loop(0, _rolled(self.tiling.width), lanes):
+            for at in kl.loop(0, _rolled(columns), lanes):
                 rows = transposed([sums.load((at + k, left), lanes) for k in range(lanes)])
                 for k, vector in enumerate(rows):
                     row = self.top + left + k
@@ -322,7 +327,7 @@ def attend_in_tiles(out: Output, problem: Problem, tiling: Tiling) -> None:
                 tile.accumulate(sums, softmax.weigh(scores, count, highest), scores, first, count)
     if problem.span is None:
         total = softmax.total.get()
-        for at in kl.loop(columns):
+        for at in kl.loop(_rolled(columns)):
             sums.store((at, 0), _mean(sums.load((at, 0), width), total, problem.zeroed))
     else:
         sums.store((columns, 0), softmax.peak.get())
@@ -345,7 +350,7 @@ def attend_by_rows(out: Output, problem: Problem, tiling: Tiling, top: kl.Index)
     for first in kl.loop(head.start, head.stop, block):
         count = kl.minimum(head.stop - first, block)
         highest = kl.variable(-math.inf, kl.f32.with_lanes(lanes))
-        for number in kl.loop(kl.ceil_divide(count, lanes)):
+        for number in kl.loop(_rolled(kl.ceil_divide(count, lanes))):
             key, products = first + number * lanes, _zeros(lanes, lanes)
             for at, length in _runs(depth, lanes):
                 part = query.load(at, lanes)
@@ -362,7 +367,7 @@ def attend_by_rows(out: Output, problem: Problem, tiling: Tiling, top: kl.Index)
         factor = softmax.weigh(scores, kl.ceil_divide(count, lanes), peak)
         for at, length in _runs(columns, width):
             (total,) = _zeros(1, width)
-            for key in kl.loop(count):
+            for key in kl.loop(_rolled(count)):
                 values = v.load((*head.key(first + key), at), width, count=length)
                 total.set(kl.fma(values, scores[key], total))
             sums.store(at, kl.fma(sums.load(at, width), factor, total))

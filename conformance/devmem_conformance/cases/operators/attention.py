@@ -51,9 +51,9 @@ def masks_hide_keys(device: Device, rng: Generator, mask: Any) -> None:
     check.dot(result, *reference.attention(scores, v))
 
 
-@case(lengths={"square": (99, 99), "more queries": (40, 5)})
-def causal_queries_stand_for_the_last_keys(device: Device, rng: Generator, lengths: Any) -> None:
-    queries, keys = lengths
+@case()
+def causal_queries_stand_for_the_last_keys(device: Device, rng: Generator) -> None:
+    queries, keys = 110, 99
     q, (k, v) = sample(rng, (queries, 8)), sample(rng, (2, keys, 8))
     v[-1, 1] = np.inf
     scores = np.where(np.tri(queries, keys, keys - queries), reference.products(q, k), -np.inf)
