@@ -192,13 +192,15 @@ def address_arithmetic(function: Function) -> set[Node]:
     """The sums and products that form indices. They never overflow, and compilers may know it.
 
     Those of loaded values are left out: data can make them wrap before a kernel checks them.
+    With `opaque`, a kernel says that it has.
     """
     indices = []
     loaded: set[Node] = set()
     for node in function.nodes():
         if node.operation.accesses or node.op == "prefetch":
             indices.append(node.args[0])
-        if node.operation.accesses or not loaded.isdisjoint(node.args):
+        vouched = node.op == "cast" and node.attr == "opaque"
+        if node.operation.accesses or not (vouched or loaded.isdisjoint(node.args)):
             loaded.add(node)
             if node.op == "set":
                 loaded.add(node.args[0])

@@ -15,6 +15,8 @@ from devmem.memory.tensor import Tensor
 from devmem_shaders.kernels.blends import FRACTION_BITS, Bounds, Formula, evaluated, tabulate
 from devmem_shaders.sizes import ceil_divide, pinned, round_up, same, varies
 
+_SERIAL_SPAN = 256
+
 
 class Ratio(NamedTuple):
     """A fraction whose terms may vary. The denominator is positive."""
@@ -53,14 +55,13 @@ class Table(NamedTuple):
             weights = self.weights.astype(np.float32).view(np.int32)
         else:  # Rounding the running sum keeps the total exact, so a flat image stays flat.
             weights = np.diff(np.rint(self.weights.cumsum(0) * 2**bits), axis=0, prepend=0)
-        count = self.size * channels
-        elements = np.arange(round_up(count, multiple)).clip(max=count - 1)
-        pixel, channel = np.divmod(elements, channels)
+        pixel, channel = np.divmod(np.arange(round_up(self.size * channels, multiple)), channels)
+        pixel = pixel.clip(max=self.size - 1)
         starts = self.first[pixel] * channels + channel
         return np.vstack([starts, weights[:, pixel]]).astype(np.int32)
 
     def on_device(self, channels: int = 1, bits: int | None = None, multiple: int = 1) -> Tensor:
-        """For a kernel: one column for each element, padded to a multiple by repeating the last.
+        """For a kernel: one column for each element. The last pixel repeats up to a multiple.
 
         Weights are fixed-point with `bits` fractional bits, or the bits of f32 if that is None.
         """
@@ -83,10 +84,11 @@ class VaryingTable(NamedTuple):
     pitch: Ratio | None
 
     def on_device(self, channels: int = 1, bits: int | None = None, multiple: int = 1) -> Tensor:
-        count, lanes = self.size * channels, target().lanes(8) if target().serial else 1
-        table = empty((1 + self.taps, round_up(count, multiple)), "int32")
-        formula, grid = _with_integers(self.formula, kl.runtime), ceil_divide(table.shape[1], lanes)
-        launch(tabulate, [grid], kl.general(table), formula, count, channels, bits, lanes)
+        table = empty((1 + self.taps, round_up(self.size * channels, multiple)), "int32")
+        lanes, span = (target().lanes(4), _SERIAL_SPAN) if target().serial else (1, 1)
+        formula = _with_integers(self.formula, kl.runtime)
+        grid = [ceil_divide(table.shape[1], span * channels)]
+        launch(tabulate, grid, kl.general(table), formula, self.size, channels, bits, lanes, span)
         return table
 
     def margins(self, bounds: Bounds) -> tuple[int, int]:

@@ -310,12 +310,13 @@ def _resample(out: Tensor, x: Tensor, blends: dict[int, Blend]) -> None:
         stacked(lookup, rows.shape[0], rows.strides[0])
         for lookup, rows in zip(lookups, tables, strict=True)
     ]
-    # Along vectors, bounds take time, and are of use only for an axis beyond one binding.
+    # Bounds take time. They are of use for bands of rows, and for an axis beyond one binding.
+    banded = axis if same(lookups[0].strides[-1], 0) else None
     bounds = tuple(
         bounds_of(blend)
-        if blend.pitch and (same(table.strides[-1], 0) or x.shape[k] > bindable_extent(x, k))
+        if blend.pitch and (k == banded or x.shape[k] > bindable_extent(x, k))
         else None
-        for (k, blend), table in zip(blends.items(), lookups, strict=True)
+        for k, blend in blends.items()
     )
     grid, sweep = sweep_of([out, source], long_loops=True)
     wrap = passing([out, source, *lookups], len(grid), 4 + 5 * len(axes))

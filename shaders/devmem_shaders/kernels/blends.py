@@ -6,7 +6,7 @@ tap's number to their weights. NumPy evaluates it, or else `tabulate`, where its
 `Places` and what builds on it are ONNX's definitions. The others are OpenCV's, rounding included.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import devmem_shaders as kl
@@ -260,27 +260,47 @@ class Bounds(NamedTuple):
 
 @kl.Kernel
 def tabulate(
-    table: kl.Buffer, formula: Formula, count: kl.Int, channels: int, bits: int | None, lanes: int
+    table: kl.Buffer,
+    formula: Formula,
+    size: kl.Int,
+    channels: int,
+    bits: int | None,
+    lanes: int,
+    span: int,
 ) -> None:
-    """Fill a table as `Table.on_device` does, for `count` elements."""
-    start = kl.index() * lanes
-    element, room = kl.minimum(start + kl.lane_numbers(lanes), count - 1), table.shape[1] - start
-    taps = table.shape[0] - 1
-    first, weight = evaluated(_widened(formula), (element // channels).cast(kl.i64), taps)
-    table.store((0, start), first.cast(kl.i32) * channels + element % channels, count=room)
-    if weight is None:
-        return
+    """Fill a table as `Table.on_device` does. A position takes `span` outputs."""
+    formula, taps, begin = _widened(formula), table.shape[0] - 1, kl.index() * span
+    end = kl.minimum(begin + span, kl.ceil_divide(table.shape[1], channels))
+    outputs = [k // channels for k in range(lanes * channels)]
+
+    def store(row: kl.Index, start: kl.Value, words: kl.Value) -> None:
+        table.store((row, start * channels), words, count=table.shape[1] - start * channels)
+
+    for start in kl.loop(begin, end, lanes):
+        index = kl.minimum(start + kl.lane_numbers(lanes), size - 1)
+        first, weight = evaluated(formula, index.cast(kl.i64), taps)
+        channel = kl.lane_numbers(lanes * channels) % channels
+        store(0, start, first.cast(kl.i32)[outputs] * channels + channel)
+        if weight is not None:
+            for k, words in _words(weight, taps, bits, lanes):
+                store(k + 1, start, words[outputs])
+
+
+def _words(
+    weight: Callable[[Numbers], Numbers], taps: kl.Index, bits: int | None, lanes: int
+) -> Iterator[tuple[kl.Value, kl.Value]]:
+    """Each tap's number, and its weights as a table holds them."""
     running, given = Total(lanes), kl.variable(0, kl.i32.with_lanes(lanes))
     for k in kl.loop(taps):
         value = weight(k.cast(kl.i64))
         if bits is None:
-            word = value.as_f32().bitcast(kl.i32)
+            yield k, value.as_f32().bitcast(kl.i32)
         else:
             running.add(value)
             # This sum's last bit is worth 2**-bits.
-            word = (running.get() + 2.0 ** (52 - bits)).mantissa.cast(kl.i32) - given
-            given += word
-        table.store((k + 1, start), word, count=room)
+            words = (running.get() + 2.0 ** (52 - bits)).mantissa.cast(kl.i32) - given
+            given += words
+            yield k, words
 
 
 def _widened(formula: Any) -> Any:

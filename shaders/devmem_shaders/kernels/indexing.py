@@ -129,8 +129,9 @@ def resample(
         def sample(tap: kl.Index) -> kl.Value:
             return blend([*indices, kl.clamp(first + tap, 0, x.shape[axis] - 1)], place, count)
 
-        if unrolled[axis] == 1:
-            return sample(0)
+        if unrolled[axis] == 1:  # this index lies inside, and one clamp is enough for the analysis
+            is_bounded = bounds[axis] is not None and first.lanes == 1 < sweep.lanes
+            return blend([*indices, first], place, count) if is_bounded else sample(0)
         total = kl.variable(0.0, kl.f32.with_lanes(sweep.lanes))
         for tap in range(unrolled[axis]) or kl.loop(taps[axis]):
             weight = early[axis][1 + tap] if isinstance(tap, int) else reader(axis, 1 + tap)

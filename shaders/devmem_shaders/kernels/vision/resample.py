@@ -12,6 +12,7 @@ from typing import NamedTuple, cast
 import devmem_shaders as kl
 from devmem_shaders.kernels.blends import Bounds
 from devmem_shaders.kernels.vision.stencil import cover, store_in_row
+from devmem_shaders.values import opaque
 
 LINE = 4096
 """Elements of a source row that one position may cover in `resample_by_lines`."""
@@ -96,11 +97,11 @@ def resample_by_lines(
     lanes = kl.target().lanes(arithmetic.total.nbytes)
     first = part * span
     end = kl.minimum(first + span, out.shape[1])
-    top, width = bounds.clamped(rows.table[0, y], y), image.shape[1]
+    top, width = opaque(bounds.clamped(rows.table[0, y], y)), image.shape[1]
     # Within a pixel the channels may start anywhere, so allow for a whole pixel on each side.
-    start = kl.clamp(columns.table[0, first] - channels, 0, width - lanes)
+    start = opaque(kl.clamp(columns.table[0, first] - channels, 0, width - lanes))
     stop = columns.table[0, end - 1] + (kl.maximum(columns.taps, 1) + 1) * channels
-    stop = kl.clamp(stop, start + lanes, kl.minimum(width, start + LINE))
+    stop = opaque(kl.clamp(stop, start + lanes, kl.minimum(width, start + LINE)))
     line = kl.private_array(arithmetic.total, LINE + (window + 2) * lanes)
 
     def source(x: kl.Value, dy: kl.Index) -> kl.Value:
