@@ -8,7 +8,6 @@ from devmem.errors import Error
 from devmem.memory.device import Device
 from devmem.memory.extensions import Extensions
 from devmem.memory.manager import MemoryManager
-from devmem.memory.planning import Buffer
 from devmem.memory.region import Region
 from devmem.memory.tensor import Tensor
 from devmem.runtime.registry import backends, device, devices, unavailable
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
     from devmem import ops
     from devmem.compiler.program import Program, compile
     from devmem.compiler.user_kernel import kernel
-    from devmem.memory.planning import Plan, plan
+    from devmem.memory.planning import Buffer, Plan, plan
     from devmem.runtime.saved.loading import load
 
 __all__ = [
@@ -46,6 +45,7 @@ __all__ = [
 # What needs the kernel language, or an extra, is imported on first use.
 _LAZY_PACKAGES = ("ops", "dask", "onnx")
 _LAZY_NAMES = {
+    "Buffer": "memory.planning",
     "Plan": "memory.planning",
     "plan": "memory.planning",
     "load": "runtime.saved.loading",

@@ -14,7 +14,6 @@ from devmem.hal.scopes import Scope, ended, endless, scope_of, scoped
 from devmem.memory.allocator import checked_alignment
 from devmem.memory.lease import Lease
 from devmem.memory.lifetimes import Layout
-from devmem.memory.planning import Buffer
 from devmem.memory.region import Region
 from devmem.memory.shadow import Shadow, with_origin
 from devmem.memory.spans import Block
@@ -140,6 +139,8 @@ class MemoryGroup:
     def layout(self) -> Layout:
         """Where each tensor sits in a pool. Asking for it ends the configuration."""
         if self._layout is None:
+            from devmem.memory.planning import Buffer
+
             buffers = []
             for x in self._lifetimes.values():
                 if x.upper is None:

@@ -1,9 +1,13 @@
 """The lifetime managers: each turns one group's lifetimes into places in a pool."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from devmem.memory.planning import Buffer
+if TYPE_CHECKING:
+    from devmem.memory.planning import Buffer
 
 
 @dataclass(frozen=True)
@@ -16,7 +20,7 @@ class Layout:
     buffers: tuple[Buffer, ...] = ()
 
 
-LifetimeManager = Callable[[Sequence[Buffer], int], Layout]
+LifetimeManager = Callable[[Sequence["Buffer"], int], Layout]
 """Takes the buffers, and the size of the largest region that the device can allocate."""
 
 

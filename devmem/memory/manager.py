@@ -20,12 +20,12 @@ from devmem.hal.locks import Lock
 from devmem.hal.scopes import ended
 from devmem.memory.group import Loan, MemoryGroup
 from devmem.memory.lifetimes import LIFETIME_MANAGERS, Layout
-from devmem.memory.planning import Buffer
 from devmem.memory.region import Region
 from devmem.spec import whole_number
 
 if TYPE_CHECKING:
     from devmem.memory.device import Device
+    from devmem.memory.planning import Buffer
 
 _MOST_PRECEDENTS = 8
 _MOST_FITTING = 256

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import mmap
 import os
+import threading
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
-from typing import IO
+from typing import IO, TypeVar
 
 import numpy as np
 
 from devmem.errors import InvalidModel
 from devmem.hal.driver import Bytes
 
+T = TypeVar("T")
+SEGMENT_BYTES = 4 << 20
+_MOST_THREADS = 4
 _PIECE_BYTES = 256 << 10
 """It stays in a core's cache between the read and its use."""
 
@@ -49,12 +54,37 @@ class WeightFile:
             self.read_into(offset + start, piece := buffer[: nbytes - start])
             yield start, piece
 
-    def checksum(self, offset: int, nbytes: int) -> int:
-        """The CRC-32 of these bytes."""
-        checksum = 0
-        for _, piece in self.pieces(offset, nbytes):
-            checksum = zlib.crc32(piece.data, checksum)
-        return checksum
+    def checksums(self, offset: int, nbytes: int) -> list[int]:
+        """The CRC-32 of each segment of these bytes."""
+        return self.segments(_checksum, offset, nbytes)
+
+    @cached_property
+    def whole_checksums(self) -> list[int]:
+        return self.checksums(0, self.nbytes)
+
+    def segments(self, digest: Callable[[Iterator[Bytes]], T], offset: int, nbytes: int) -> list[T]:
+        """Call `digest` with the pieces of each segment of these bytes, on several threads."""
+        starts = range(offset, offset + nbytes, SEGMENT_BYTES)
+        waiting, digests = iter(starts), dict[int, T]()
+
+        def work(starts_left: Iterable[int]) -> None:
+            for start in starts_left:
+                pieces = self.pieces(start, min(SEGMENT_BYTES, starts.stop - start))
+                digests[start] = digest(piece for _, piece in pieces)
+
+        def assist() -> None:
+            with suppress(InvalidModel, OSError):  # the caller meets it again
+                work(waiting)
+
+        count = min(os.cpu_count() or 1, len(starts) // 2, _MOST_THREADS)
+        helpers = [threading.Thread(target=assist, daemon=True) for _ in range(count - 1)]
+        for helper in helpers:
+            helper.start()
+        work(waiting)
+        for helper in helpers:
+            helper.join()
+        work(start for start in starts if start not in digests)
+        return [digests[start] for start in starts]
 
     def _read_some(self, offset: int, out: Bytes) -> int:
         if hasattr(os, "preadv"):
@@ -66,6 +96,13 @@ class WeightFile:
         with mmap.mmap(self.descriptor, stop - start, access=mmap.ACCESS_READ, offset=start) as x:
             out[: stop - offset] = np.frombuffer(x, np.uint8)[offset - start :]
         return stop - offset
+
+
+def _checksum(pieces: Iterator[Bytes]) -> int:
+    checksum = 0
+    for piece in pieces:
+        checksum = zlib.crc32(piece.data, checksum)
+    return checksum
 
 
 class Stored:

@@ -1,7 +1,8 @@
 """Compiled models on disk. Like the cache of kernels, it is disposable.
 
-An entry is a saved program, named by a digest of all that it was made from. Beside it lies a copy
-of the model as it was read, because other shapes may need that after the user's file has changed.
+An entry is a saved program, named by a digest of all that it was made from. Its packed weights lie
+in files beside it, so that another executable can join it cheaply. So does a copy of the model as
+it was read, because other shapes may need that after the user's file has changed.
 """
 
 from __future__ import annotations
@@ -11,9 +12,9 @@ import hashlib
 import importlib.util
 import json
 import os
-import shutil
 import stat
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
@@ -24,6 +25,7 @@ import numpy as np
 
 from devmem.errors import Error, Unsupported
 from devmem.hal.cache import evict, private_folder
+from devmem.hal.driver import Bytes
 from devmem.hal.files import Stamp, replacing, stamp_of
 from devmem.memory.weight_file import WeightFile
 from devmem.runtime.saved import archive
@@ -37,8 +39,6 @@ MAX_BYTES = 4 << 30
 _SHARE_OF_FREE_DISK = 4
 _LEAST_BYTES = 1 << 20
 """A file counts for at least so much, which also bounds their number."""
-_SEGMENT_BYTES = 32 << 20
-"""One thread hashes so much of a file."""
 _OWN_PACKAGES = "devmem", "devmem_shaders"
 _LIBRARIES = "numpy", "onnx", "llvmlite"
 
@@ -53,6 +53,7 @@ class Entry:
         self.constants = copy.deepcopy(constants)
         self._folder, self._settings = folder, settings
         self._stamps: dict[Path, Stamp] = {}
+        self._source_bytes = len(source) if isinstance(source, bytes) else 0
         main = self._hashed(source) if isinstance(source, Path) else _digest(source)
         self._main = _digest(main, _software(), *_described_constants(constants))
         self._index = folder / f"{self._main}.json"
@@ -62,10 +63,12 @@ class Entry:
         """A digest of the model as it is read. Empty while that is unknown."""
         self._copy: WeightFile | None = None
         """It stays readable even if another process evicts it."""
+        self._weights: weakref.WeakKeyDictionary[WeightFile, Callable[[], object]]
+        self._weights = weakref.WeakKeyDictionary()
+        """The files of packed weights in use, each with a function that makes it last."""
         with suppress(Error, OSError, TypeError, ValueError):
             self._include(json.loads(self._index.read_bytes()))
-            with self._model.open("rb") as file:
-                self._copy = WeightFile(file, str(self._model))
+            self._copy = _opened(self._model)
 
     @classmethod
     def of(
@@ -94,7 +97,8 @@ class Entry:
             if self._copy:
                 with archive.opened(self._program) as opened:
                     content = opened.content()
-                for path in (self._index, self._model, self._program):
+                self._weights.update(dict.fromkeys(opened.beside, object))
+                for path in self._files:
                     with suppress(OSError):  # the folder may be read-only
                         os.utime(path)
                 return content
@@ -106,19 +110,39 @@ class Entry:
             return model
         if self._copy:
             self._copy = None
-            with suppress(OSError):
-                self._model.unlink()
+            _remove(self._model)
         return None
 
-    def note_read(self, external: Mapping[str, Stamp]) -> None:
+    def write_copy(self, external: Mapping[str, Stamp], write: Callable[[IO[bytes]], None]) -> bool:
         """The source was read, with these files. If one changed meanwhile, nothing is stored."""
         with suppress(Error, OSError):
             if not self._content or self._locations != sorted(external):
                 self._include(sorted(external))
             read = {self._beside(location): stamp for location, stamp in external.items()}
-            if read.items() <= self._stamps.items() and self.unchanged():
-                return
+            unchanged = read.items() <= self._stamps.items() and self.unchanged()
+            if unchanged and self._trim(2 * self._source_bytes):
+                with replacing(self._model, disposable=True) as file:
+                    write(file)
+                with replacing(self._index, disposable=True) as file:
+                    file.write(json.dumps(self._locations).encode())
+                self._copy = _opened(self._model)
+                return self._trim(0)
         self._content = ""
+        return False
+
+    def write_weights(self, nbytes: int, write: Callable[[IO[bytes]], object]) -> WeightFile:
+        """The file goes with its last user, unless `store` comes to need it."""
+        from devmem.runtime.packing import unnamed
+
+        if not (self._content and self._trim(nbytes)):
+            return unnamed(nbytes, write)
+        with replacing(
+            path := self._folder / f"{os.urandom(16).hex()}.weights", disposable=True
+        ) as file:
+            write(file)
+        weights = _opened(path)
+        self._weights[weights] = weakref.finalize(weights, _remove, path).detach
+        return weights
 
     def unchanged(self) -> bool:
         """Whether the user's files are as they were when they were hashed."""
@@ -126,28 +150,25 @@ class Entry:
             return all(stamp_of(path.stat()) == stamp for path, stamp in self._stamps.items())
         return False
 
-    def store(
-        self, device: Device, content: archive.Content, write_copy: Callable[[IO[bytes]], None]
-    ) -> bool:
+    def store(self, device: Device, content: archive.Content) -> bool:
         """Return False if it cannot be stored, or is too large for the cache."""
-        slots = {slot for each in content.executables for slot in each.slots("constant")}
-        weights = sum({slot.stored or slot: slot.nbytes for slot in slots}.values())
-        try:
-            if self._content and self._trim(2 * weights):
-                if not self._model.exists():
-                    with replacing(self._model, disposable=True) as file:
-                        write_copy(file)
-                with replacing(self._program, disposable=True) as file:
-                    archive.write(file, device, content)
-                with replacing(self._index, disposable=True) as file:
-                    file.write(json.dumps(self._locations).encode())
-                if self._trim(sum(_sizes(self._files))):
-                    return True
-                for path in self._files:
-                    path.unlink()
-        except (OSError, Unsupported) as error:
-            import logging
+        import logging
 
+        from devmem.runtime.saved.writing import write
+
+        beside = [file for file in self._weights if os.path.exists(file.name)]
+        slots = (slot for each in content.executables for slot in each.slots("constant"))
+        inside = {
+            x.stored or x: x.nbytes for x in slots if not x.stored or x.stored.file not in beside
+        }
+        try:
+            if self._content and self._trim(sum(inside.values())):
+                with replacing(self._program, disposable=True) as file:
+                    for weights in write(file, device, content, beside):
+                        self._weights[weights]()
+                if self._trim(0):
+                    return True
+        except (OSError, Unsupported) as error:
             logging.getLogger("devmem").info("The model is not cached: %s", error)
         return False
 
@@ -161,14 +182,19 @@ class Entry:
 
     @property
     def _files(self) -> tuple[Path, ...]:
-        return self._index, self._model, self._program
+        return self._index, self._model, self._program, *(Path(x.name) for x in self._weights)
 
     def _trim(self, nbytes: int) -> bool:
-        """Leave room for this entry to take so much. Return False if it never could."""
-        disk = shutil.disk_usage(self._folder).free + sum(_sizes(self._folder.iterdir()))
-        room = min(MAX_BYTES, disk // _SHARE_OF_FREE_DISK) - nbytes
+        """Leave room for this entry to grow by so much. Return False if it never could."""
+        from shutil import disk_usage
+
+        disk = disk_usage(self._folder).free + sum(_sizes(self._folder.iterdir()))
+        room = min(MAX_BYTES, disk // _SHARE_OF_FREE_DISK) - sum(_sizes(self._files)) - nbytes
         if room >= 0:
             evict(self._folder, room, _LEAST_BYTES, keep=self._files)
+        elif not nbytes:
+            for path in self._files:
+                _remove(path)
         return room >= 0
 
     def _include(self, locations: list[str]) -> None:
@@ -185,22 +211,27 @@ class Entry:
         """By content, since a file can change and keep its size and its times."""
         if not stat.S_ISREG(path.stat().st_mode):  # a pipe can be read only once
             raise FileNotFoundError(path)
-        with path.open("rb") as opened:
-            self._stamps[path] = stamp_of(os.fstat(opened.fileno()))
-            file = WeightFile(opened, str(path))
+        file = _opened(path)
+        self._stamps[path] = stamp_of(os.fstat(file.descriptor))
+        self._source_bytes += file.nbytes
+        return _digest(b"".join(file.segments(_hash, 0, file.nbytes)))
 
-        def segment(start: int) -> bytes:
-            state = hashlib.sha256()
-            for _, piece in file.pieces(start, min(_SEGMENT_BYTES, file.nbytes - start)):
-                state.update(piece.data)
-            return state.digest()
 
-        if file.nbytes <= 2 * _SEGMENT_BYTES:
-            return _digest(*map(segment, range(0, file.nbytes, _SEGMENT_BYTES)))
-        from concurrent.futures import ThreadPoolExecutor
+def _opened(path: Path) -> WeightFile:
+    with path.open("rb") as file:
+        return WeightFile(file, str(path))
 
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
-            return _digest(*threads.map(segment, range(0, file.nbytes, _SEGMENT_BYTES)))
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):  # Windows keeps a file that is open, until it is evicted
+        path.unlink()
+
+
+def _hash(pieces: Iterator[Bytes]) -> bytes:
+    state = hashlib.sha256()
+    for piece in pieces:
+        state.update(piece.data)
+    return state.digest()
 
 
 def _digest(*parts: str | bytes) -> str:

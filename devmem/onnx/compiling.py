@@ -17,7 +17,7 @@ from devmem.onnx import model_copy
 from devmem.onnx.cache import Entry
 from devmem.onnx.interface import Input, UnknownRank, check_input
 from devmem.onnx.interpreter import Interpreter, check_support
-from devmem.onnx.model import Body, Model, ModelSource, read
+from devmem.onnx.model import Body, Model, ModelSource, read, spill_weights
 from devmem.onnx.patterns import join_normalizations
 from devmem.onnx.program import ModelProgram
 from devmem.runtime.constants import FilingStore
@@ -31,8 +31,8 @@ from devmem_shaders.sizes import example
 
 _FIRST_SIDE = 224
 _FIRST_LENGTH = 128
-_MOST_CACHED = 8
-"""An entry grows to so many executables. Each addition writes all its weights again."""
+_MOST_CACHED = 16
+"""An entry grows to so many executables."""
 
 
 class CompiledModel(ModelProgram, Program):
@@ -52,7 +52,7 @@ class CompiledModel(ModelProgram, Program):
             )
         self.declared, self.outputs = model.inputs, model.graph.outputs
         self.interface = model.interface
-        self._model, self._entry, self._cached = model, entry, cached
+        self._entry, self._cached = entry, cached
         self._in_cache = cached[1].executables if cached else []
         self._caching = Lock(before=manager.device.connection.building)
         examples = [_example(name, each, shapes.get(name)) for name, each in model.inputs.items()]
@@ -97,7 +97,8 @@ class CompiledModel(ModelProgram, Program):
     def _compile_examples(self, examples: Sequence[Spec], tentative: bool) -> None:
         """A model's packed weights go to a file, so that only those in use take memory."""
         if self._entry:
-            self._store = self._lowering.store = FilingStore(Filer(self.device, self._in_cache))
+            filer = Filer(self.device, self._in_cache, self._entry.write_weights)
+            self._store = self._lowering.store = FilingStore(filer)
         if self._cached:
             (program, content), self._cached = self._cached, None
             self.variants, self._first = program.variants, (content.signatures, content.memory)
@@ -127,7 +128,7 @@ class CompiledModel(ModelProgram, Program):
             self._in_cache = [*self._in_cache, *new]
             attributes = self.attributes() | {"interface": asdict(self.interface)}
             content = Content(self.inputs, self._in_cache, *self._first, attributes)
-            if not self._entry.store(self.device, content, partial(model_copy.write, self._model)):
+            if not self._entry.store(self.device, content):
                 self._entry = None
 
 
@@ -160,12 +161,12 @@ def read_model(
 ) -> Model:
     if isinstance(source, Model):
         return source
-    if entry and (model := entry.read_copy(model_copy.read)):
-        return model
-    model = runnable(source, constants)
-    if entry:
-        entry.note_read(model.files)
-    return model
+    if entry and (copy := entry.read_copy(model_copy.read)):
+        return copy
+    model = _checked(source, constants)
+    if entry and entry.write_copy(model.files, partial(model_copy.write, model)):
+        return entry.read_copy(model_copy.read) or spill_weights(model)
+    return spill_weights(model)
 
 
 def cached_model(entry: Entry) -> Model:
@@ -173,12 +174,16 @@ def cached_model(entry: Entry) -> Model:
     if model := entry.read_copy(model_copy.read):
         return model
     if entry.path and entry.unchanged():
-        return runnable(entry.path, entry.constants)
+        return read_model(entry.path, entry.constants, entry)
     raise InvalidState("The cache's copy of this model was damaged. Load the model again.")
 
 
 def runnable(source: ModelSource, constants: Mapping[str, Any] | None = None) -> Model:
     """The model as the interpreter takes it, or a refusal that names all that devmem lacks."""
+    return spill_weights(_checked(source, constants))
+
+
+def _checked(source: ModelSource, constants: Mapping[str, Any] | None) -> Model:
     model = read(source, constants)
     check_support(model)
     join_normalizations(model.graph)

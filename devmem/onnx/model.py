@@ -122,7 +122,7 @@ class Model:
 
 
 def read(source: ModelSource, constants: Mapping[str, Any] | None = None) -> Model:
-    """Nothing in the result refers to the parsed file, and the weights wait on disk.
+    """Its weights refer to the parsed file, until `spill_weights` moves them.
 
     `constants` gives values to inputs, which then are none, or replaces weights.
     """
@@ -144,12 +144,18 @@ def read(source: ModelSource, constants: Mapping[str, Any] | None = None) -> Mod
         (_qualified(each.domain, each.name), each.overload): detached(each)
         for each in proto.functions
     }
+    interface = interface_of(proto, inputs, graph.constants)
+    return Model(graph, inputs, functions, interface, external.files if external else {}, gaps)
+
+
+def spill_weights(model: Model) -> Model:
+    """They wait on disk from now on."""
+    graph = model.graph
     bodies = [graph, *(body for node in graph.walk() for body in node.bodies)]
     copies = iter(spilled([array for body in bodies for array in body.constants.values()]))
     for body in bodies:
         body.constants = {name: next(copies) for name in body.constants}
-    interface = interface_of(proto, inputs, graph.constants)
-    return Model(graph, inputs, functions, interface, external.files if external else {}, gaps)
+    return model
 
 
 def _parsed(source: ModelSource) -> tuple[ModelProto, RawData, ExternalData | None]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import pickle
 import struct
-import zlib
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,18 +17,13 @@ if TYPE_CHECKING:
     from devmem.onnx.model import Model
 
 _ALIGNMENT = 64
-_END = struct.Struct("<QI")
-"""After the arrays and the pickle: where the pickle starts, and a checksum of all before it."""
+_END = struct.Struct("<Q32s")
+"""After the arrays and the pickle: where the pickle starts, and a digest of all before it."""
+_SEAL_BYTES = 32
 
 
 def write(model: Model, file: IO[bytes]) -> None:
-    checksum = 0
     written: dict[int, tuple[Any, ...]] = {}
-
-    def append(data: Any) -> None:
-        nonlocal checksum
-        checksum = zlib.crc32(data, checksum)
-        file.write(data)
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, item: Any) -> Any:
@@ -37,14 +32,15 @@ def write(model: Model, file: IO[bytes]) -> None:
             if id(item) not in written:
                 written[id(item)] = item, item.shape, item.dtype.str, file.tell()
                 for _, piece in pieces(item):
-                    append(piece.data)
-                append(bytes(-file.tell() % _ALIGNMENT))
+                    file.write(piece.data)
+                file.write(bytes(-file.tell() % _ALIGNMENT))
             return written[id(item)][1:]
 
     Pickler(text := io.BytesIO(), protocol=5).dump(model)
     start = file.tell()
-    append(text.getvalue() + struct.pack("<Q", start))
-    file.write(struct.pack("<I", checksum))
+    file.write(text.getvalue() + struct.pack("<Q", start))
+    file.flush()
+    file.write(_seal(WeightFile(file, "The copy"), file.tell()))
 
 
 def read(file: WeightFile) -> Model | None:
@@ -53,7 +49,7 @@ def read(file: WeightFile) -> Model | None:
         return None
     file.read_into(size, end := np.empty(_END.size, np.uint8))
     start, expected = _END.unpack(end.data)
-    if file.checksum(0, size + 8) != expected:
+    if _seal(file, file.nbytes - _SEAL_BYTES) != expected:
         return None
     spill, arrays = Spill.of(file.descriptor), dict[int, Any]()
 
@@ -64,3 +60,7 @@ def read(file: WeightFile) -> Model | None:
 
     model: Model = Unpickler(io.BytesIO(spill[start:size])).load()
     return model
+
+
+def _seal(file: WeightFile, nbytes: int) -> bytes:
+    return hashlib.sha256(repr(file.checksums(0, nbytes)).encode()).digest()

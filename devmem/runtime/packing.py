@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import IO, TYPE_CHECKING
@@ -22,20 +22,29 @@ if TYPE_CHECKING:
 
 Packed = MutableMapping[Hashable, Stored]
 """The constants that already lie in a file, by what they were computed from."""
+NewFile = Callable[[int, Callable[[IO[bytes]], object]], WeightFile]
+"""Makes a file for about so many bytes, and has a function write them."""
 _WORTH_A_FILE = 1 << 20
 _FIRST_BYTES = 256
+
+
+def unnamed(nbytes: int, write: Callable[[IO[bytes]], object]) -> WeightFile:
+    with unnamed_file() as file:
+        write(file)
+        file.flush()
+        return WeightFile(file, "The file of packed weights")
 
 
 class Filer:
     """Moves the constants of one program's executables to files, if they are worth one."""
 
-    def __init__(self, device: Device, earlier: Sequence[Executable]) -> None:
+    def __init__(self, device: Device, earlier: Sequence[Executable], new_file: NewFile) -> None:
         """The constants of `earlier` ones came from a file, so only their bytes identify them."""
-        self._device = device
+        self._device, self._new_file = device, new_file
         self._known: Packed = WeakValueDictionary()
         self._earlier: dict[tuple[int, bytes], list[Stored]] = {}
         slots = (slot for executable in earlier for slot in executable.slots("constant"))
-        for slot in {x.stored.offset: x for x in slots if x.stored}.values():
+        for slot in {(x.stored.file, x.stored.offset): x for x in slots if x.stored}.values():
             assert slot.stored
             self._earlier.setdefault(_outline(slot.stored, slot.nbytes), []).append(slot.stored)
 
@@ -45,7 +54,7 @@ class Filer:
         new = [slot for slot in slots if keys[slot] not in self._known]
         if sum(slot.nbytes for slot in new) >= _WORTH_A_FILE:
             with suppress(OSError):  # they can lie in memory too
-                move_to_file(self._device, executable, self._known)
+                move_to_file(self._device, executable, self._known, self._new_file)
         for slot in new if self._earlier else ():
             if slot.stored and (equal := self._equal_to(slot.stored, slot.nbytes)):
                 self._known[keys[slot]] = equal
@@ -65,16 +74,19 @@ def _outline(stored: Stored, nbytes: int) -> tuple[int, bytes]:
     return nbytes, first.tobytes()
 
 
-def move_to_file(device: Device, executable: Executable, known: Packed) -> None:
-    """Give each constant its `stored`. Those that are not `known` go into a new, unnamed file."""
+def move_to_file(
+    device: Device, executable: Executable, known: Packed, new_file: NewFile = unnamed
+) -> None:
+    """Give each constant its `stored`. Those that are not `known` go into a new file."""
     keys = keys_of(executable)
     slots = [slot for slot in executable.slots("constant") if not slot.stored]
     places = {keys[slot]: stored for slot in slots if (stored := known.get(keys[slot]))}
     if new := [slot for slot in slots if keys[slot] not in places]:
-        with unnamed_file() as file:
-            offsets = write_weights(file, device, [(executable, new)])
-            file.flush()
-            weights = WeightFile(file, "The file of packed weights")
+        offsets: dict[Slot, int] = {}
+        weights = new_file(
+            sum(slot.nbytes for slot in new),
+            lambda file: offsets.update(write_weights(file, device, [(executable, new)])),
+        )
         places |= {keys[slot]: Stored(weights, offsets[slot]) for slot in new}
     for slot in slots:
         slot.stored = known[keys[slot]] = places[keys[slot]]

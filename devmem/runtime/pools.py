@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from devmem.memory.group import MemoryGroup
 from devmem.memory.lifetimes import Layout
@@ -18,8 +17,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-@dataclass(frozen=True)
-class Managers:
+class Managers(NamedTuple):
     """Where a program's temporaries go. Usually both kinds share one manager, and one plan."""
 
     transitions: MemoryManager

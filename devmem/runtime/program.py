@@ -129,7 +129,8 @@ class BuiltProgram:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all that it has compiled into one file, for `devmem.load`."""
-        from devmem.runtime.saved.archive import Content, save
+        from devmem.runtime.saved.archive import Content
+        from devmem.runtime.saved.writing import save
 
         executables, latest = self.executables(), self._latest()
         # Sizes beyond a symbolic executable's limits have one of their own.

@@ -1,5 +1,6 @@
 """A second `onnx.load` comes from the cache, which is bounded and never stale."""
 
+import gc
 import os
 import pickle
 import shutil
@@ -129,12 +130,12 @@ def test_external_data_counts_too(tmp_path):
 def test_a_file_that_changes_while_it_is_read_is_not_stored(path, folder, monkeypatch):
     from devmem.onnx import compiling
 
-    def replaced_first(*arguments, read=compiling.runnable):
+    def replaced_first(*arguments, read=compiling.read):
         onnx.save(model(weights=-WEIGHTS), new := path.with_name("new"))
         new.replace(path)
         return read(*arguments)
 
-    monkeypatch.setattr(compiling, "runnable", replaced_first)
+    monkeypatch.setattr(compiling, "read", replaced_first)
     check(load(path, cached=False), 5, TABLE, -WEIGHTS)
     assert not any(folder.iterdir())
 
@@ -181,6 +182,21 @@ def test_a_damaged_entry_is_replaced(path, folder, suffix, cut):
     for length in (5, 6):
         check(program, length)
     check(load(path, cached=True), 7)
+
+
+def test_packed_weights_are_checked_and_go_unless_an_entry_needs_them(tmp_path, folder):
+    onnx.save(model(*LARGE), path := tmp_path / "model.onnx")
+    for _ in range(2):
+        program = second(path, *LARGE)
+        check(program, 6, *LARGE)  # which packs them again, and finds them equal
+        del program
+        gc.collect()
+        (file,) = folder.glob("*.weights")
+        content = file.read_bytes()
+        file.unlink()
+        file.write_bytes(content[:-5000] + bytes([content[-5000] ^ 1]) + content[-4999:])
+        load(path, cached=False)
+        file.unlink()
 
 
 def test_it_stays_within_its_size_and_drops_what_was_used_longest_ago(

@@ -1,6 +1,9 @@
 """Programs in files. docs/file-format.md describes the format.
 
-archive        the ZIP file: writing it in one step, and checking it
+loading        `devmem.load`, and the program that it gives
+archive        reads and checks the ZIP file
+writing        writes it
 records        executables as rows of JSON
 compatibility  which devices can run what a file holds
+c_export       an object file, a header and weights, for C
 """

@@ -1,4 +1,7 @@
-"""A saved program's file: a ZIP archive whose weights are aligned, so that they can be mapped."""
+"""Reads a saved program's file: a ZIP archive whose weights are aligned, and can be mapped.
+
+Importing zipfile would add a sixth to the time that a small model takes to its first result.
+"""
 
 from __future__ import annotations
 
@@ -8,39 +11,25 @@ import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
-from zipfile import ZIP_STORED, BadZipFile, ZipFile, ZipInfo
+from typing import IO, Any, NamedTuple
 
 from devmem.errors import DtypeError, Error, InvalidModel, Unsupported
-from devmem.hal.files import replacing
 from devmem.memory.weight_file import WeightFile
 from devmem.runtime.executable import Executable
 from devmem.runtime.inputs import Signatures
 from devmem.runtime.report import MemoryReport
-from devmem.runtime.saved.compatibility import described
-from devmem.runtime.saved.records import Encoder, decode
+from devmem.runtime.saved.records import decode
 from devmem.spec import Spec
 
-if TYPE_CHECKING:
-    from devmem.memory.device import Device
-
 FORMAT = 1
+MANIFEST, RECORDS, CODE, WEIGHTS = "manifest.json", "records.jsonl", "code.bin", "weights.bin"
+ALIGNMENT = 4096
+HEADER = struct.Struct("<4s4xH4xII4xHH")
+"""A member's signature, compression, CRC-32 and size, and the sizes of its name and extras."""
 Path = str | os.PathLike[str]
-_MANIFEST, _RECORDS, _CODE, _WEIGHTS = "manifest.json", "records.jsonl", "code.bin", "weights.bin"
-_ALIGNMENT = 4096
-_HEADER = struct.Struct("<26xHH")
-"""A member's local header, which ends with the sizes of the name and extra fields that follow."""
-_ZIP64_FIELD_BYTES = 20
-_PADDING_FIELD = struct.Struct("<HHH")
-_PADDING_ID = 0xD935
-"""Android's, for the same purpose. The field holds the alignment, and then zeros."""
-_ROWS_IN_A_LINE = 1000
-"""Each line is parsed and dropped in its turn."""
-_DAMAGE = (
-    *(BadZipFile, struct.error, zlib.error),
-    *(EOFError, LookupError, OSError, OverflowError, RuntimeError, TypeError, ValueError),
-)
+_MEMBER, _DIRECTORY, _END, _END_BYTES = b"PK\3\4", b"PK\1\2", b"PK\5\6", 22
+_SIZE_IN_EXTRA, _ZIP64_ID = 0xFFFF_FFFF, 1
+_DAMAGE = struct.error, LookupError, OSError, TypeError, ValueError
 
 
 class Content(NamedTuple):
@@ -52,47 +41,10 @@ class Content(NamedTuple):
     attributes: dict[str, Any]
 
 
-def save(path: Path, device: Device, content: Content) -> None:
-    with replacing(checked_path(path)) as file:
-        write(file, device, content)
-
-
-def write(file: IO[bytes], device: Device, content: Content) -> None:
-    from devmem.runtime.packing import write_weights
-
-    encoder = _encoded(content)
-    with ZipFile(file, "w") as archive:
-        weights = _member(_WEIGHTS)
-        room = _ALIGNMENT - _HEADER.size - len(_WEIGHTS) - _ZIP64_FIELD_BYTES
-        weights.extra = _PADDING_FIELD.pack(_PADDING_ID, room - 4, _ALIGNMENT).ljust(room, b"\0")
-        with archive.open(weights, "w", force_zip64=True) as member:
-            encoder.place(write_weights(member, device, encoder.constants))
-        weights.extra = b""  # the directory needs no padding
-        rows, size = encoder.rows, _ROWS_IN_A_LINE
-        lines = (rows[start : start + size] for start in range(0, len(rows), size))
-        manifest = {"format": FORMAT, "device": described(device), "fields": encoder.fields}
-        archive.writestr(_member(_CODE), encoder.code)
-        archive.writestr(_member(_RECORDS), "".join(f"{_compact(line)}\n" for line in lines))
-        archive.writestr(_member(_MANIFEST), json.dumps(manifest, indent=1))
-
-
-def _encoded(content: Content) -> Encoder:
-    # Nothing is packed any more, so the first run takes what any other does.
-    memory = content.memory and asdict(content.memory) | {
-        "first_run_bytes": content.memory.total_bytes
-    }
-    (encoder := Encoder()).add(content._asdict() | {"memory": memory})
-    return encoder
-
-
-def _member(name: str) -> ZipInfo:
-    member = ZipInfo(name)  # with a fixed date, so that equal programs give equal files
-    member.external_attr = 0o644 << 16
-    return member
-
-
-def _compact(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+class _Member(NamedTuple):
+    start: int
+    size: int
+    checksum: int
 
 
 class Archive:
@@ -100,11 +52,11 @@ class Archive:
 
     def __init__(self, file: IO[bytes], name: str) -> None:
         self.name, self._file = name, file
+        self.beside: list[WeightFile] = []
+        """Other files that hold its weights, once `content` has opened them."""
         with self._reading():
-            self._archive = ZipFile(file)
-            if any(member.compress_type != ZIP_STORED for member in self._archive.infolist()):
-                raise ValueError("a member is compressed")
-            self._manifest = json.loads(self._archive.read(_MANIFEST))
+            self._members = dict(_members(file))
+            self._manifest = json.loads(self._read(MANIFEST))
             if (version := self._manifest["format"]) > FORMAT:
                 raise self._too_new(f"has format {version}, and this one reads up to {FORMAT}")
             self.device: dict[str, Any] = self._manifest["device"]
@@ -113,28 +65,35 @@ class Archive:
     def content(self) -> Content:
         """Every byte is checked first. The weights stay in the file, which may then be closed."""
         with self._reading():
-            weights = WeightFile(self._file, self.name)
-            start = self._checked_weights(weights)
-            code, lines = self._archive.read(_CODE), self._archive.read(_RECORDS).splitlines()
+            own, (start, size, _) = WeightFile(self._file, self.name), self._members[WEIGHTS]
+            if start % ALIGNMENT:
+                raise ValueError("its weights have been moved")
+            intact = own.checksums(start, size) == self._manifest["checksums"]
+            for name, checksums in self._manifest["beside"].items():
+                path = os.path.join(os.path.dirname(self.name), os.path.basename(name))
+                with open(path, "rb") as file:
+                    self.beside.append(WeightFile(file, path))
+                intact = intact and self.beside[-1].whole_checksums == checksums
+            if not intact:
+                raise ValueError("its weights fail their checksum")
+            code, lines = self._read(CODE), self._read(RECORDS).splitlines()
             rows = (row for line in lines for row in json.loads(line))
+            starts = [(own, start), *((file, 0) for file in self.beside)]
             try:
-                parts = decode(rows, self._manifest["fields"], code, weights, start)
+                parts = decode(rows, self._manifest["fields"], code, starts)
             except KeyError as error:
                 raise self._too_new(f"holds a {error.args[0]}") from None
             memory = parts["memory"] and MemoryReport(**parts["memory"])
             return Content(**parts | {"memory": memory})
 
-    def _checked_weights(self, file: WeightFile) -> int:
-        """Return where they start."""
-        member = self._archive.getinfo(_WEIGHTS)
-        self._file.seek(member.header_offset)
-        start = member.header_offset + _HEADER.size
-        start += sum(_HEADER.unpack(self._file.read(_HEADER.size)))
-        if start % _ALIGNMENT or member.file_size != member.compress_size:
-            raise ValueError("its weights have been moved")
-        if file.checksum(start, min(member.file_size, file.nbytes - start)) != member.CRC:
-            raise ValueError("its weights fail their checksum")
-        return start
+    def _read(self, name: str) -> bytes:
+        if name not in self._members:
+            raise ValueError(f"it has no {name}")
+        start, size, checksum = self._members[name]
+        self._file.seek(start)
+        if zlib.crc32(content := self._file.read(size)) != checksum:
+            raise ValueError(f"its {name} fails its checksum")
+        return content
 
     def _too_new(self, evidence: str) -> Unsupported:
         return Unsupported(f"{self.name} is from a later release of devmem: it {evidence}.")
@@ -146,10 +105,31 @@ class Archive:
         except _DAMAGE as error:
             if isinstance(error, Error):
                 raise
-            cause = str(error.args[-1] if error.args else type(error).__name__).rstrip(".")
             raise InvalidModel(
-                f"{self.name} is truncated, damaged or not a saved program ({cause})."
+                f"{self.name} is truncated, damaged or not a saved program ({error})."
             ) from error
+
+
+def _members(file: IO[bytes]) -> Iterator[tuple[str, _Member]]:
+    """Each starts where the one before ends, so the directory is not needed."""
+    end, at = file.seek(0, os.SEEK_END) - _END_BYTES, 0
+    if end < 0 or file.seek(end) != end or file.read(len(_END)) != _END:
+        raise ValueError("it does not end like a ZIP file")
+    while at < end:
+        file.seek(at)
+        signature, compression, checksum, size, *lengths = HEADER.unpack(file.read(HEADER.size))
+        if signature == _DIRECTORY:
+            return
+        if signature != _MEMBER or compression:
+            raise ValueError(f"it has no uncompressed member at byte {at:,}")
+        name, extra = map(file.read, lengths)
+        while size == _SIZE_IN_EXTRA:
+            kind, length = struct.unpack_from("<HH", extra)
+            size = struct.unpack_from("<Q", extra, 4)[0] if kind == _ZIP64_ID else size
+            extra = extra[4 + length :]
+        if (at := file.tell() + size) > end:
+            raise ValueError("a member reaches past its end")
+        yield name.decode(errors="replace"), _Member(at - size, size, checksum)
 
 
 @contextmanager

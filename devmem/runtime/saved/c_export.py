@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
-import struct
 from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib.resources import files
@@ -71,8 +71,8 @@ def export(
         places |= {x.slot: (number, 0) for number, x in enumerate(parameters, _ARENA + 1)}
         code.write(_object(device, f"{name}_kernels", executable, places))
         weights.flush()
-        size = weights.tell()
-        mark = struct.pack("<IQ", WeightFile(weights, paths[2]).checksum(0, size), size)
+        checksums = WeightFile(weights, paths[2]).whole_checksums
+        mark = hashlib.sha256(repr(checksums).encode()).digest()[:8]
         weights.write(mark)  # the header knows it too
         template = files(__package__).joinpath("header.h.in").read_text(encoding="utf-8")
         text = Template(template).substitute(

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import namedtuple
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -53,11 +53,14 @@ _COLLECTIONS = tuple, list, frozenset
 class Encoder:
     """Its rows are complete once the constants that it has met are placed."""
 
-    def __init__(self) -> None:
+    def __init__(self, beside: Container[WeightFile]) -> None:
         self.rows: list[Row] = []
         self.fields: Fields = {}
         self.code = bytearray()
         self.constants: list[tuple[Executable, list[Slot]]] = []
+        self.files: dict[WeightFile, int] = {}
+        """Those `beside` that it refers to, numbered from 1."""
+        self._beside = beside
         self._weights: dict[Slot, Row] = {}
         self._names = {kind: name for name, kind in RECORDS.items()}
         self._seen: dict[int, tuple[Any, list[int]]] = {}
@@ -82,6 +85,9 @@ class Encoder:
         if type(item) is Executable:
             self.constants.append((item, []))
         if type(item) is _WeightsOf:
+            if (stored := item.slot.stored) and stored.file in self._beside:
+                number = self.files.setdefault(stored.file, len(self.files) + 1)
+                return self._append(["weights", stored.offset, number])
             self.constants[-1][1].append(item.slot)
             return self._append(self._weights.setdefault(item.slot, ["weights"]))
         if type(item) is bytes:
@@ -156,8 +162,10 @@ class _WeightsOf:
         self.slot = slot
 
 
-def decode(rows: Iterable[Row], fields: Fields, code: bytes, file: WeightFile, start: int) -> Any:
-    """What the last row makes. The weights begin at `start` in the file.
+def decode(
+    rows: Iterable[Row], fields: Fields, code: bytes, starts: Sequence[tuple[WeightFile, int]]
+) -> Any:
+    """What the last row makes. `starts` has each file of weights, and where they begin in it.
 
     Raises:
         KeyError: A kind of row or a field is unknown to this release.
@@ -171,7 +179,7 @@ def decode(rows: Iterable[Row], fields: Fields, code: bytes, file: WeightFile, s
         "spec": Spec,
         "float": float,
         "bytes": lambda offset, size: code[offset : offset + size],
-        "weights": lambda offset: Stored(file, start + offset),
+        "weights": lambda offset, n=0: Stored(starts[n][0], starts[n][1] + offset),
         "named": lambda name, names, *items: _named_tuple(name, names)(*items),
         "dtype": np.dtype,
         "array": lambda dtype, shape, content: np.frombuffer(content, dtype).reshape(shape),
