@@ -73,7 +73,8 @@ class Analysis:
 
     def operations(self, box: Box, words: Sequence[int]) -> int:
         """An estimate of one invocation's arithmetic on floats, and its products of bytes."""
-        return _total(self._function.body, self._typical(box, words), _operations, 0)
+        known = self._typical(box, words, halfway=True)
+        return _total(self._function.body, known, _operations, 0)
 
     def work(self, box: Box, words: Sequence[int]) -> Work:
         """An estimate for one position, with all its members and every branch that it may take."""
@@ -87,9 +88,12 @@ class Analysis:
         """The buffers that are accessed outside rare branches."""
         return set(_usual_buffers(self._function.body))
 
-    def _typical(self, box: Box, words: Sequence[int]) -> dict[Node, Interval]:
+    def _typical(
+        self, box: Box, words: Sequence[int], halfway: bool = False
+    ) -> dict[Node, Interval]:
+        """`halfway` takes each loop's middle pass, so that only one of several branches counts."""
         middle = [(axis[len(axis) // 2],) * 2 for axis in box]
-        return self._evaluate(self._control_inputs, middle, words)
+        return self._evaluate(self._control_inputs, middle, words, halfway)
 
     def footprints(self, boxes: Sequence[Box], words: Sequence[int]) -> dict[Memory, Interval]:
         """For each buffer, arrays of the first and last element that each box can touch.
@@ -174,7 +178,11 @@ class Analysis:
         return constants + [node for node in self._nodes if node in needed]
 
     def _evaluate(
-        self, nodes: list[Node], positions: Sequence[Interval], words: Sequence[int | Interval]
+        self,
+        nodes: list[Node],
+        positions: Sequence[Interval],
+        words: Sequence[int | Interval],
+        halfway: bool = False,
     ) -> dict[Node, Interval]:
         known: dict[Node, Interval] = {}
         for node in nodes:
@@ -188,6 +196,8 @@ class Analysis:
                 interval = 0, (self._function.group_size or 1) - 1
             elif not node.is_data and self._is_exact(node):
                 interval = interval_of(node, *[known[arg] for arg in node.args])
+            if halfway and interval and node.op == "loop":
+                interval = (sum(interval) // 2,) * 2
             known[node] = within(node.type, interval)
         return known
 
