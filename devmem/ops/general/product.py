@@ -13,7 +13,7 @@ from devmem.memory.tensor import Tensor
 from devmem_shaders.kernels import product as kernels
 from devmem_shaders.kernels.formula import Output
 from devmem_shaders.kernels.product import Tile, Weights
-from devmem_shaders.kernels.product_serial import MOST_BLOCK_PIXELS, Block, product_by_rows
+from devmem_shaders.kernels.product_serial import MOST_BLOCK_PIXELS, Block, Order, product_by_rows
 from devmem_shaders.kernels.product_shared import (
     ACROSS,
     PANEL,
@@ -38,6 +38,7 @@ from devmem_shaders.sizes import (
 LONGEST_SUM = 5120
 """Longer sums are split. After one outlier, their roundings would add up to the error bound."""
 _CACHED_WEIGHT_BYTES = 512 << 10
+_CACHED_PIXEL_BYTES = 4 << 20
 _MOST_UNPACKED_BYTES = 128 << 10
 """Rows that span more leave the cache between tiles, unless they are packed."""
 _MOST_SPLITS_FOR_SPEED = 32
@@ -45,7 +46,7 @@ _MOST_PARTIAL_BYTES = 3 << 20
 _MOST_SCATTERED_PIXELS = 8
 """Where their distances are not built in, each pixel of a tile needs a register for its address."""
 _DEEP = 64
-"""With so many terms for each tap, finding a tile's pixels anew costs little."""
+"""With so many terms for each tap, and four times as many in all, finding a tile's pixels anew costs little."""
 
 
 class ProductPlan(NamedTuple):
@@ -244,15 +245,13 @@ def launch_product(
         grid = plan.splits, groups, down, ceil_divide(packed.shape[1], tile.vectors)
         launch(product_in_groups, grid, *operands, tile, plan.members, group=plan.members)
     elif target().serial:
-        tile, block = _blocks(out, x, tile, plan.step)
+        tile, block = _blocks(out, x, window.taps, tile, plan.step)
         images, rows, columns = map(ceil_divide, (batch, height, width), block)
-        # Whichever of the weights and the input stays in the cache is the one read repeatedly.
-        panels_first = (
-            example(prod(packed.shape[1:])) * packed.dtype.itemsize > _CACHED_WEIGHT_BYTES
-        )
         blocks, across = (images * rows, columns), packed.shape[1]
-        grid = plan.splits, groups, *((across, *blocks) if panels_first else (*blocks, across))
-        launch(product_by_rows, grid, *operands, tile, Block(*map(kl.shaped, block)), panels_first)
+        order = _order(out, x, packed)
+        grid = (across, *blocks) if order == "panels first" else (*blocks, across)
+        arguments = *operands, tile, Block(*map(kl.shaped, block)), order
+        launch(product_by_rows, (plan.splits, groups, *grid), *arguments)
     else:
         tile = tile._replace(pixels=capped(_share(pixels, tile.pixels), tile.pixels))
         down, across = ceil_divide(pixels, tile.pixels), ceil_divide(filters, tile.filters)
@@ -261,14 +260,26 @@ def launch_product(
         launch(kernels.product_in_registers, grid, *operands, tile, step)
 
 
-def _blocks(out: Tensor, x: Tensor, tile: Tile, step: int) -> tuple[Tile, tuple[int, int, int]]:
+def _order(out: Tensor, x: Tensor, packed: Tensor) -> Order:
+    """Whichever of the weights and the input stays in the cache is the one read repeatedly."""
+    if example(prod(packed.shape[1:])) * packed.dtype.itemsize > _CACHED_WEIGHT_BYTES:
+        return "panels first"
+    is_dense = same(x.strides[3:], (x.shape[4], 1))
+    is_large = example(x.nbytes + out.nbytes) > _CACHED_PIXEL_BYTES * example(x.shape[0])
+    return "streamed" if is_dense and is_large else "pixels first"
+
+
+def _blocks(
+    out: Tensor, x: Tensor, taps: int, tile: Tile, step: int
+) -> tuple[Tile, tuple[int, int, int]]:
     """The tile, and the images, rows and columns of an invocation.
 
     Tiles span rows if those are short, or if they may be and it costs little.
     """
     _, batch, height, width, _ = out.shape
     short = example(width) < min(tile.pixels, _MOST_SCATTERED_PIXELS) * 2 // 3
-    spans_rows = short or (varies(width) and at_most(_DEEP, x.shape[-1]))
+    is_deep = at_most(_DEEP, x.shape[-1]) and at_most(4 * _DEEP, taps * x.shape[-1])
+    spans_rows = short or (varies(width) and is_deep)
     spans_rows &= not same(batch * height, 1)
     most = tile.pixels
     if spans_rows or varies(x.strides[3]):

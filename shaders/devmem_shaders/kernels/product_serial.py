@@ -7,7 +7,7 @@ Any other block of pixels keeps them in memory, and is covered by tiles of every
 
 from collections.abc import Iterable, Iterator, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import devmem_shaders as kl
 from devmem_shaders.kernels.extents import divides, is_one, remaining
@@ -23,6 +23,9 @@ _WIDENED = 16
 """The halves of a pixel that are converted at once."""
 _SHORT_SUM = 256
 """With fewer terms, a pass through memory is a noticeable part of a tile's time."""
+_CACHE_LINE = 64
+Order = Literal["panels first", "pixels first", "streamed"]
+"""What the outer axes of the grid count. Streamed pixels come first too, but not from the cache."""
 Sums = list[list[kl.Variable]]
 
 
@@ -74,8 +77,9 @@ class _Panel:
         window: Window,
         tile: Tile,
         position: Sequence[kl.Value],
+        streams: bool = False,
     ) -> None:
-        self.x, self.window, self.tile = x, window, tile
+        self.x, self.window, self.tile, self.streams = x, window, tile, streams
         self._out, self._packed = out, weights.packed
         self._split, self._group, self._panel = position
         self._packing = Packing(x, weights)
@@ -110,6 +114,9 @@ class _Panel:
             row = self._row(start + channel * pitch)
             if lookahead:
                 self._packed.prefetch(ahead + channel * step)
+            if self.streams and sources:  # the next tile's input, bit by bit
+                columns = self.tile.pixels * across.stride
+                x.prefetch(sources[0] + shift + columns * (x.strides[3] + channel * packing.word))
             for value, totals in zip(values, sums, strict=True):
                 for total, weight in zip(totals, row, strict=True):
                     total.set(packing.multiply_add(value, weight, total))
@@ -140,7 +147,7 @@ class _Panel:
     def lookahead(self, distance: kl.Index, tile: kl.Index, tiles: kl.Index) -> _Lookahead | None:
         pitch, width = self._packed.strides[2], self.tile.filters
         in_panels = isinstance(pitch, int) and pitch == width
-        if not in_panels or (isinstance(tiles, int) and tiles > _FEW_TILES):
+        if self.streams or not in_panels or (isinstance(tiles, int) and tiles > _FEW_TILES):
             return None
         return _Lookahead(distance, tile, kl.ceil_divide(width, tiles))
 
@@ -153,6 +160,10 @@ class _Panel:
                     pair = kl.join([*map(self._packing.finish, totals[k : k + 2])])
                     count = remaining(self._filters, filter, self.tile.filters)
                     store((self._split, self._group, *pixel, filter), pair, count)
+
+    def prefetch_result(self, pixel: Sequence[kl.Index]) -> None:
+        first = self._panel * self.tile.filters
+        prefetch_run(self._out.buffer, (self._split, self._group, *pixel, first), self.tile.filters)
 
     def _start(self, row: kl.Index) -> kl.Value:
         return self._packed.offset((self._group, self._panel, row, 0))
@@ -170,12 +181,14 @@ def product_by_rows(
     window: Window,
     tile: Tile,
     block: Block,
-    panels_first: bool,
+    order: Order,
 ) -> None:
     """Each position is a block of pixels and a panel."""
     split, group, *rest = kl.position()
+    panels_first = order == "panels first"
     number, row, column = rest if panels_first else (rest[2], rest[0], rest[1])
-    panel, size = _Panel(out, x, weights, window, tile, (split, group, number)), out.buffer.shape
+    panel = _Panel(out, x, weights, window, tile, (split, group, number), order == "streamed")
+    size = out.buffer.shape
     counts = [kl.ceil_divide(n, most) for n, most in zip(size[2:5], block, strict=True)]
     place = (0, row) if is_one(counts[0]) else (row // counts[1], row % counts[1])
     box = [
@@ -218,6 +231,13 @@ def product_by_rows(
         _sum_in_memory(panel, box, tile.pixels, lookahead)
 
 
+def prefetch_run(buffer: kl.Buffer, place: tuple[kl.Index, ...], count: int) -> None:
+    """So many elements along the last axis."""
+    if is_one(buffer.strides[-1]):
+        for at in range(0, count, _CACHE_LINE // buffer.dtype.nbytes):
+            buffer.prefetch(buffer.offset(place) + at)
+
+
 def multiply_tile(
     out: Output, x: kl.Buffer, packed: kl.Buffer, tile: Tile, group: kl.Value, number: kl.Value
 ) -> None:
@@ -244,6 +264,9 @@ def _sum_in_registers(
     lookahead: _Lookahead | None,
 ) -> None:
     image, y, x = first
+    if panel.streams:
+        for pixel in range(pixels):
+            panel.prefetch_result((image, y, x + pixel))
     bias = panel.bias()
     sums = [[kl.variable(vector) for vector in bias] for _ in range(pixels)]
     ((taps_y, _),) = _passes(panel.window.y, _Span(y, 1), panel.x.shape[2])

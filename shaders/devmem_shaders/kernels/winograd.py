@@ -17,7 +17,7 @@ import devmem_shaders as kl
 from devmem_shaders.kernels.extents import extents, remaining
 from devmem_shaders.kernels.formula import Output
 from devmem_shaders.kernels.product import Tile
-from devmem_shaders.kernels.product_serial import multiply_tile
+from devmem_shaders.kernels.product_serial import multiply_tile, prefetch_run
 from devmem_shaders.kernels.window import Window
 from devmem_shaders.kernels.winograd_error import ErrorEstimate, Team
 from devmem_shaders.sizes import round_up
@@ -219,7 +219,7 @@ def winograd_in_one(
         for channels in (depth, filters)
     )
 
-    def tile(k: kl.Value) -> _Tile:
+    def tile(k: kl.Index) -> _Tile:
         number = kl.minimum(first + k, total - 1)  # the last block repeats the last tile
         return _Tile(tiles, number // columns, number % columns, (0, k))
 
@@ -231,7 +231,16 @@ def winograd_in_one(
     for k in kl.loop(block.pixels):
         _transform_inputs(tile(k), inputs, x, shares, limits, window, Team(1, lanes))
     sums = Output(by_point(products, round_up(filters, lanes), 1), 0, (None,))
+    start, columns_ahead = tile(0), block.pixels * tiles.size
     for point in kl.loop(points):
+        # The transforms would wait for memory, which the products leave idle.
+        for column in kl.loop(point, columns_ahead, points):
+            for row in range(tiles.size):
+                y, at = start.y + row, start.x + column
+                prefetch_run(out.buffer, (start.image, y, at, 0), filters)
+                prefetch_run(
+                    x, (start.image, y + 2 - window.y.before, at + columns_ahead, 0), depth
+                )
         for panel in kl.loop(panels):
             multiply_tile(sums, by_point(inputs, depth, 0), packed, block, point, panel)
     for k in kl.loop(kl.minimum(total - first, block.pixels)):
