@@ -46,7 +46,7 @@ _MOST_PARTIAL_BYTES = 3 << 20
 _MOST_SCATTERED_PIXELS = 8
 """Where their distances are not built in, each pixel of a tile needs a register for its address."""
 _DEEP = 64
-"""With so many terms for each tap, and four times as many in all, finding a tile's pixels anew costs little."""
+"""With so many terms a tap, and four times as many in all, finding a tile's pixels is cheap."""
 
 
 class ProductPlan(NamedTuple):
