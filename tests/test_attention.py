@@ -86,6 +86,22 @@ def test_a_fused_program_equals_its_steps(cpu, seed):
     assert "normalize_lines" not in kernels(program, *arrays)
 
 
+def test_a_layer_takes_few_launches(cpu):
+    rng = np.random.default_rng(0)
+    x, scale, (cos, sin) = normal(rng, 1, 3, 32), normal(rng, 32), normal(rng, 2, 3, 8)
+    weights = [normal(rng, 32, 32) for _ in range(3)]
+
+    def layer(x):
+        x = scale * (x * ops.rsqrt(ops.mean(x * x, -1, keepdims=True) + 1e-5))
+        q, k, v = (ops.transpose((x @ w).reshape(1, 3, 4, 8), (0, 2, 1, 3)) for w in weights)
+        q = q * cos + ops.concat([-q[..., 4:], q[..., :4]], -1) * sin
+        return ops.transpose(ops.softmax(q @ ops.transpose(k, (0, 1, 3, 2))) @ v, (0, 2, 1, 3))
+
+    program = devmem.compile(layer, x, device=cpu)
+    np.testing.assert_allclose(program(x).numpy(), layer(cpu.tensor(x)).numpy(), 1e-3, 1e-3)
+    assert len(program.profile(x).launches) == 4  # the norm, a product, the rotation and attention
+
+
 def test_weights_that_are_returned_are_stored(cpu):
     def both(x):
         weights = ops.softmax(x @ ops.transpose(x))

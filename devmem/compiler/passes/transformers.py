@@ -67,7 +67,7 @@ def _scaled_norm(links: Links, y: Tensor) -> Tensor | None:
     """A root mean square norm takes in the vector that it is multiplied by."""
     for x, scale in _either_order(links.arguments(y, "multiply")):
         node = links.producer(links.uncast(x, sole=True), normalized, sole=True)
-        if node and node.arguments["kind"] is ROOT_MEAN_SQUARE and scale.ndim == 1:
+        if node and node.arguments["kind"] == ROOT_MEAN_SQUARE and scale.ndim == 1:
             bare = all(node.arguments[name] is None for name in ("scale", "bias", "stored"))
             if bare and same(x.shape, y.shape):
                 return repeated(node, scale=scale, stored=Expression.result(y.dtype))
