@@ -51,10 +51,14 @@ class Numbering:
             self._limits.setdefault(self._place(holds), text)
 
     def arithmetic(self, conditions: Iterable[Condition]) -> Arithmetic:
-        required = []
+        texts: dict[int, str] = {}
         for condition in conditions:
-            holds = self.apply(condition.relation, self._polynomial(condition.polynomial), 0)
-            required.append(Requirement(self._place(holds), self._symbols.described(condition)))
+            side = condition.polynomial
+            if condition.relation != "==":  # sizes that must be equal share their other checks
+                side = self._symbols.rewritten(side)
+            holds = self.apply(condition.relation, self._polynomial(side), 0)
+            texts.setdefault(self._place(holds), self._symbols.described(condition))
+        required = map(Requirement._make, texts.items())
         limits = map(Requirement._make, self._limits.items())
         initial, operations = tuple(self._initial), tuple(self._operations)
         return Arithmetic(self._given, initial, operations, (*required,), (*limits,))

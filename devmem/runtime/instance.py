@@ -41,11 +41,12 @@ class Instance:
     ) -> None:
         """Without `pools`, each run allocates its own temporaries."""
         self.device, self.loaded, self.values = loaded.device, loaded, values
-        self.forms = [
-            dense_form(tuple([value_of(n, values) for n in x.shape]), x.dtype)
-            for x in loaded.results
+        forms = [
+            dense_form(tuple([value_of(n, values) for n in shape]), dtype)
+            for shape, dtype in loaded.kinds
         ]
-        self._holders = [loaded.given[x.slot] for x in loaded.results]
+        self.forms = [forms[k] for k in loaded.result_kinds]
+        self._holders = loaded.holders
         self._single = isinstance(loaded.executable.results, Result)
         self._owned = [(value_of(slot.nbytes, values), slot.name) for slot in loaded.owned]
         self._pools = pools

@@ -56,6 +56,11 @@ class LoadedExecutable:
         self.owned += filter(None, [executable.flags])
         self.given = {slot: k for k, slot in enumerate((*self.owned, *executable.inputs))}
         """The slots whose memory each run is given, and their order."""
+        self.holders = [self.given[x.slot] for x in self.results]
+        self.kinds = {(x.shape, x.dtype): None for x in self.results}
+        """The results' distinct shapes and dtypes: the layers of a cache all have one."""
+        numbers = {kind: k for k, kind in enumerate(self.kinds)}
+        self.result_kinds = [numbers[x.shape, x.dtype] for x in self.results]
         self.synchronous = device.connection.call(self._new_stand_in) is not None
         """Whether a run has finished when the driver's call returns."""
         self.appended = [k for k, x in enumerate(self.results) if x.slot.role == "input"]
