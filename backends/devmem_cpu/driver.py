@@ -54,7 +54,7 @@ class StandIn(NamedTuple):
 
 
 class CpuDriver(BinaryDriver[Block, Kernel, None]):
-    concurrent_waits = takes_tables = True
+    concurrent_waits = takes_tables = writes_stand_ins = True
 
     def __init__(self, adapter: Adapter) -> None:
         self._processor: Processor = adapter.handle
@@ -81,9 +81,10 @@ class CpuDriver(BinaryDriver[Block, Kernel, None]):
         return StandIn(array("Q", [0]))
 
     def lend(self, block: Any, array: NDArray[Any]) -> None:
-        # `array.ctypes` takes five times as long, but only it accepts a read-only array.
-        writable = array.flags.writeable
-        block.cell[0] = addressof(_first_byte(array)) if writable else array.ctypes.data
+        try:
+            block.cell[0] = addressof(_first_byte(array))
+        except TypeError:  # it is read-only. `ctypes` takes five times as long
+            block.cell[0] = array.ctypes.data
 
     def write(self, queue: int, block: Block, offset: int, data: Bytes) -> None:
         block.memory[offset : offset + data.size] = data

@@ -216,6 +216,9 @@ class Driver(ABC, Generic[BlockT, KernelT, TokenT]):
     concurrent_waits: bool = False
     """Whether `wait` and `poll` may be called during any other call but `close`."""
 
+    writes_stand_ins: bool = False
+    """Whether kernels may also write to the arrays that it is lent."""
+
     takes_tables: bool = False
     """Whether it has `prepare_table` and `launch_table`."""
 

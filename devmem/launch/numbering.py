@@ -51,15 +51,15 @@ class Numbering:
             self._limits.setdefault(self._place(holds), text)
 
     def arithmetic(self, conditions: Iterable[Condition]) -> Arithmetic:
+        """The equalities come first. With them, many other conditions turn out to be the same."""
         texts: dict[int, str] = {}
-        for condition in conditions:
-            side = condition.polynomial
-            if condition.relation != "==":  # sizes that must be equal share their other checks
-                side = self._symbols.rewritten(side)
-            holds = self.apply(condition.relation, self._polynomial(side), 0)
-            texts.setdefault(self._place(holds), self._symbols.described(condition))
-        required = map(Requirement._make, texts.items())
-        limits = map(Requirement._make, self._limits.items())
+        for condition in sorted(conditions, key=lambda x: x.relation != "=="):
+            a, relation = condition
+            a = a if relation == "==" else self._symbols.rewritten(a)
+            holds = self.apply(relation, self._polynomial(a), 0)
+            if holds is not True and (place := self._place(holds)) not in texts:
+                texts[place] = self._symbols.described(condition)
+        required, limits = (map(Requirement._make, x.items()) for x in (texts, self._limits))
         initial, operations = tuple(self._initial), tuple(self._operations)
         return Arithmetic(self._given, initial, operations, (*required,), (*limits,))
 

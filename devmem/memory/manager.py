@@ -121,6 +121,10 @@ class MemoryManager:
                     return replace(earlier, buffers=tuple(buffers))
         return replace(layout, buffers=tuple(buffers))
 
+    def has_room(self, layout: Layout) -> bool:
+        """Whether the pools have held it since they were last built."""
+        return (layout.sizes, layout.alignments) in self._fitting
+
     def lend(self, layout: Layout, loan: Loan, timeout: float | None) -> None:
         """Give the loan a pool that has room for the layout."""
         if not self._lock.call(self._lend, layout, loan):

@@ -18,6 +18,8 @@ OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "==": operator.eq,
     "!=": operator.ne,
 }
+_SPELLINGS = {name: f"{{0}} {name} {{1}}" for name in OPERATIONS}
+_SPELLINGS |= {"min": "{0} if {0} < {1} else {1}", "max": "{0} if {0} > {1} else {1}"}
 Values = Sequence[int]
 """What an `Arithmetic` gives."""
 
@@ -61,19 +63,42 @@ class Arithmetic:
 
 
 class Evaluator:
+    """It interprets the operations once. For more sizes it makes a function, which is faster."""
+
     def __init__(self, arithmetic: Arithmetic) -> None:
-        self._rest = arithmetic.initial[arithmetic.symbols :]
-        self._code = [(OPERATIONS[name], to, a, b) for name, to, a, b in arithmetic.operations]
+        self._arithmetic = arithmetic
+        self._function: Callable[..., Values] | None = None
+        self._used = False
 
     def __call__(self, symbols: Sequence[int]) -> Values | None:
         """None if a divisor is 0, which a condition would rule out."""
-        values = [*symbols, *self._rest]
+        if self._used and not self._function:
+            self._function = _function_of(self._arithmetic)
+        self._used = True
         try:
-            for function, result, left, right in self._code:
-                values[result] = function(values[left], values[right])
+            return self._function(*symbols) if self._function else self._interpreted(symbols)
         except ZeroDivisionError:
             return None
+
+    def _interpreted(self, symbols: Sequence[int]) -> Values:
+        values = [*symbols, *self._arithmetic.initial[len(symbols) :]]
+        for name, result, left, right in self._arithmetic.operations:
+            values[result] = OPERATIONS[name](values[left], values[right])
         return values
+
+
+def _function_of(arithmetic: Arithmetic) -> Callable[..., Values]:
+    """Only integers and the operations' own spellings reach its source."""
+    names = [f"{number:d}" for number in arithmetic.initial]
+    names[: arithmetic.symbols] = parameters = [f"v{k}" for k in range(arithmetic.symbols)]
+    lines = [f"def evaluate({', '.join(parameters)}):"]
+    for name, result, left, right in arithmetic.operations:
+        names[result] = f"v{result:d}"
+        lines.append(f" {names[result]} = {_SPELLINGS[name].format(names[left], names[right])}")
+    scope: dict[str, Any] = {}
+    exec("\n".join([*lines, f" return [{', '.join(names)}]"]), scope)
+    function: Callable[..., Values] = scope.pop("evaluate")
+    return function
 
 
 def first_unmet(requirements: Sequence[Requirement], values: Values) -> str | None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import TYPE_CHECKING, Any
 
-from numpy import ndarray
+from numpy import frombuffer, ndarray, zeros
 
 from devmem.errors import InvalidArgument
 from devmem.hal.connection import AnyDriver
@@ -41,14 +41,9 @@ class Instance:
     ) -> None:
         """Without `pools`, each run allocates its own temporaries."""
         self.device, self.loaded, self.values = loaded.device, loaded, values
-        forms = [
-            dense_form(tuple([value_of(n, values) for n in shape]), dtype)
-            for shape, dtype in loaded.kinds
-        ]
-        self.forms = [forms[k] for k in loaded.result_kinds]
-        self._holders = loaded.holders
-        self._single = isinstance(loaded.executable.results, Result)
-        self._owned = [(value_of(slot.nbytes, values), slot.name) for slot in loaded.owned]
+        forms = [dense_form(tuple([value_of(n, values) for n in x]), y) for x, y in loaded.kinds]
+        self.forms = [*map(forms.__getitem__, loaded.result_kinds)]
+        self._owned = [(value_of(slot.nbytes, values), slot.name) for slot in loaded.allocated]
         self._pools = pools
         self.pooled = pools if pools and pools.needed else None
         self._ready: dict[Places, Any] = {}
@@ -79,7 +74,10 @@ class Instance:
         given: list[Any] = []
         for nbytes, name in self._owned:
             given.append(device.allocator.lease(nbytes, name))
-        lent = []
+        lent: list[Any] = []
+        if loaded.host_flags:
+            lent.append((loaded.host_flags.span.block.handle, zeros(len(loaded.flags), "i4")))
+            given.append(loaded.host_flags)
         for x in inputs:
             if type(x) is not ndarray:
                 given.append(x)
@@ -88,21 +86,22 @@ class Instance:
                 given.append(stand_in)
             else:
                 given.append(device.tensor(x).region)
-        for k in loaded.appended:
-            holder = self._holders[k]
-            given[holder] = with_room(given[holder], self.forms[k].nbytes, "a state")
+        if loaded.appended:
+            self._make_room(given)
         if loaded.guard:
             self._run_guarded(loaded.guard, given, pools)
         elif not device.connection.call(self._queue, given, pools, lent):
             device.connection.collect(backlog=_MOST_UNDISCARDED)
-        if loaded.flags or device.faults.runs:
+        if loaded.host_flags:
+            if any(flags := lent[0][1].tobytes()):
+                require_clean(loaded.checks, frombuffer(flags, "u1"))
+        elif loaded.flags or device.faults.runs:
             self._pass_faults_on(given)
         if loaded.changed:
             self._publish(inputs)
-        if self._single:
-            return dense_tensor(device, self.forms[0], given[self._holders[0]])
-        pairs = zip(self.forms, self._holders, strict=True)
-        results = (dense_tensor(device, form, given[holder]) for form, holder in pairs)
+        if loaded.single:
+            return dense_tensor(device, self.forms[0], given[loaded.holders[0]])
+        results = map(dense_tensor, repeat(device), self.forms, map(given.__getitem__, loaded.holders))
         if loaded.flat:
             return tuple(results)
         return map_leaves(
@@ -176,6 +175,11 @@ class Instance:
         table.launch(driver, queue, self._numbers, places)
         return True
 
+    def _make_room(self, given: list[Any]) -> None:
+        for k in self.loaded.appended:
+            holder = self.loaded.holders[k]
+            given[holder] = with_room(given[holder], self.forms[k].nbytes, "a state")
+
     def _run_guarded(self, guard: Guard, given: list[Backing], pools: Sequence[Region]) -> None:
         self.device.connection.call(self._require_unshared, given)
         regions = self.regions(given, pools)
@@ -188,7 +192,7 @@ class Instance:
             return
         spans = []
         for number, slot in enumerate(executable.inputs):
-            block, start = given[len(self._owned) + number].place()
+            block, start = given[self.loaded.given[slot]].place()
             if nbytes := value_of(slot.nbytes, self.values):
                 spans.append((id(block), start, start + nbytes, number))
         for block_id, start, stop, changed in spans if _any_overlap(spans) else ():
@@ -211,7 +215,7 @@ class Instance:
                 own = faults.start(loaded.checks, flags)
         if faults.runs:
             inputs = given[first_input:]
-            written = [*(given[k] for k in self._holders), *(inputs[k] for k in loaded.changed)]
+            written = [*(given[k] for k in loaded.holders), *(inputs[k] for k in loaded.changed)]
             faults.spread(inputs, written, own)
 
     def _publish(self, inputs: list[InputData]) -> None:

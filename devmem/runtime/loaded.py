@@ -43,7 +43,9 @@ class LoadedExecutable:
         self.device, self.executable, self.guard = device, executable, guard
         self._managers = managers
         self.pattern = Pattern(executable.signatures)
-        self._evaluate = Evaluator(executable.arithmetic)
+        self._evaluate = Evaluator(arithmetic := executable.arithmetic)
+        self._required = [place for place, _ in arithmetic.conditions + arithmetic.limits]
+        self._largest_pools: Pools | None = None
         self.kernels = load(device, (step.kernel for step in executable.steps))
         self.results: list[Result] = []
         map_tensors(self.results.append, executable.results)
@@ -57,10 +59,12 @@ class LoadedExecutable:
         self.given = {slot: k for k, slot in enumerate((*self.owned, *executable.inputs))}
         """The slots whose memory each run is given, and their order."""
         self.holders = [self.given[x.slot] for x in self.results]
+        """For each result, the number of its memory among those."""
         self.kinds = {(x.shape, x.dtype): None for x in self.results}
         """The results' distinct shapes and dtypes: the layers of a cache all have one."""
         numbers = {kind: k for k, kind in enumerate(self.kinds)}
         self.result_kinds = [numbers[x.shape, x.dtype] for x in self.results]
+        self.single = isinstance(executable.results, Result)
         self.synchronous = device.connection.call(self._new_stand_in) is not None
         """Whether a run has finished when the driver's call returns."""
         self.appended = [k for k, x in enumerate(self.results) if x.slot.role == "input"]
@@ -71,6 +75,11 @@ class LoadedExecutable:
         ]
         # An array may be a view of a tensor that the run writes, and guards follow only copies.
         self.stand_ins = {} if self.changed or guard else self._make_stand_ins()
+        self.host_flags = None
+        """The stand-in for an array of flags, which is quicker than allocating and reading them."""
+        if executable.flags and not guard and device.connection.driver.writes_stand_ins:
+            self.host_flags = self._stand_in()
+        self.allocated = self.owned[:-1] if self.host_flags else self.owned
         self.constants = prepare(device, executable, store, guard or partial(run_now, device))
         for region in self.constants.values():
             region.address()  # which keeps it there
@@ -81,11 +90,12 @@ class LoadedExecutable:
 
     def instance(self, symbols: Sequence[int] = ()) -> Instance | None:
         """None if the executable does not serve these sizes."""
-        arithmetic, plan = self.executable.arithmetic, self.executable.plan
         values = self._evaluate(symbols)
-        if values is None or first_unmet(arithmetic.conditions + arithmetic.limits, values):
+        if values is None or not all(map(values.__getitem__, self._required)):
             return None
-        pools = Pools.of(plan, self._managers, values) if plan and self._managers else None
+        plan, pools = self.executable.plan, self._largest_pools
+        if plan and self._managers and not (pools and pools.have_room(plan, values)):
+            pools = self._largest_pools = Pools.of(plan, self._managers, values)
         return Instance(self, pools, values)
 
     def refusal(self, symbols: Sequence[int]) -> str:
@@ -104,6 +114,9 @@ class LoadedExecutable:
 
     def _make_stand_ins(self) -> dict[int, Lease]:
         """For the inputs, by their number among what a run is given."""
-        call, nbytes = self.device.connection.call, self.device.limits.max_allocation
         inputs = self.executable.inputs if self.synchronous else []
-        return {self.given[x]: Lease.of_foreign(call(self._new_stand_in), nbytes) for x in inputs}
+        return {self.given[x]: self._stand_in() for x in inputs}
+
+    def _stand_in(self) -> Lease:
+        handle = self.device.connection.call(self._new_stand_in)
+        return Lease.of_foreign(handle, self.device.limits.max_allocation)

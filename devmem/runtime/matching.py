@@ -18,9 +18,9 @@ class Pattern:
 
     def symbols(self, given: list[int]) -> list[int] | None:
         """Their values, from the `flattened` signatures of a call. None if those do not match."""
-        if [given[k] for k in self._fixed] != self._expected:
+        if [*map(given.__getitem__, self._fixed)] != self._expected:
             return None
-        return [given[k] for k in self._free]
+        return [*map(given.__getitem__, self._free)]
 
 
 def flattened(signatures: Sequence[Signature]) -> list[int]:

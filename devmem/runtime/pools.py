@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import lt
 from typing import NamedTuple, TypeVar
 
 from devmem.memory.group import MemoryGroup
@@ -77,6 +78,16 @@ class Pools:
                 group.manager.register(group)
         pools.needed.sort(key=lambda group: group.manager.number)
         return pools
+
+    def have_room(self, plan: PoolPlan, values: Values) -> bool:
+        """Whether they are allocated, and are also enough for their plan at these values."""
+        needed = iter([value_of(size, values) for sizes in plan.sizes for size in sizes])
+        for group in self.groups:
+            if any(map(lt, (layout := group.layout).sizes, needed)):
+                return False
+            if layout.sizes and not group.manager.has_room(layout):
+                return False
+        return True
 
     @property
     def plan(self) -> PoolPlan:

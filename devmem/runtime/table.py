@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -64,7 +65,7 @@ class Table:
 
     def numbers(self, values: Values) -> Integers:
         numbers = self._plain.copy()
-        numbers[self._places] = np.array(values, np.int64)[self._indices]
+        numbers[self._places] = np.frombuffer(array("q", values), np.int64)[self._indices]
         return numbers
 
     def launch(self, driver: AnyDriver, queue: int, numbers: Integers, at: Sequence[Any]) -> None:
