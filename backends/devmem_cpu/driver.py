@@ -54,7 +54,7 @@ class StandIn(NamedTuple):
 
 
 class CpuDriver(BinaryDriver[Block, Kernel, None]):
-    concurrent_waits = takes_tables = writes_stand_ins = True
+    concurrent_waits = takes_tables = True
 
     def __init__(self, adapter: Adapter) -> None:
         self._processor: Processor = adapter.handle

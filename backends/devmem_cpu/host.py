@@ -33,6 +33,7 @@ def _describe(processor: Processor) -> Adapter:
         binding_alignment=64,
         max_groups=2**31 - 1,
         import_alignment=1,
+        writes_stand_ins=True,
     )
     packer = _describe(host_processor()) if host_processor().lacks(processor) else None
     features = [feature for feature in _NOTABLE if feature in processor.features]

@@ -68,6 +68,8 @@ class Limits:
     max_image_buffer: int = 0
     submission_seconds: float | None = None
     """About how long the work between two signals may take. None: there is no watchdog."""
+    writes_stand_ins: bool = False
+    """Whether kernels may also write to a lent array, which stays lent until the next `lend`."""
 
 
 class Image(NamedTuple):
@@ -215,9 +217,6 @@ class Driver(ABC, Generic[BlockT, KernelT, TokenT]):
 
     concurrent_waits: bool = False
     """Whether `wait` and `poll` may be called during any other call but `close`."""
-
-    writes_stand_ins: bool = False
-    """Whether kernels may also write to the arrays that it is lent."""
 
     takes_tables: bool = False
     """Whether it has `prepare_table` and `launch_table`."""

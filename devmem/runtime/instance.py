@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise, repeat
 from typing import TYPE_CHECKING, Any
 
-from numpy import frombuffer, ndarray, zeros
+from numpy import frombuffer, ndarray
 
 from devmem.errors import InvalidArgument
 from devmem.hal.connection import AnyDriver
@@ -14,7 +15,7 @@ from devmem.hal.driver import Dispatch
 from devmem.memory.faults import FLAG_BYTES, require_clean
 from devmem.memory.region import Backing, Region
 from devmem.memory.slot import Slot
-from devmem.memory.tensor import dense_tensor
+from devmem.memory.tensor import Tensor, dense_tensor
 from devmem.runtime.arithmetic import Values, value_of
 from devmem.runtime.dispatches import dispatches_of
 from devmem.runtime.executable import Executable, Result, Step
@@ -26,7 +27,6 @@ from devmem.runtime.report import MemoryReport, memory_map, memory_report
 from devmem.runtime.submissions import submissions_of
 from devmem.runtime.trees import map_leaves
 from devmem.spec import dense_form
-from devmem_shaders.cached import cached_property
 
 if TYPE_CHECKING:
     from devmem.memory.map import MemoryMap
@@ -47,7 +47,10 @@ class Instance:
         self._pools = pools
         self.pooled = pools if pools and pools.needed else None
         self._ready: dict[Places, Any] = {}
+        # Made when first needed. A cached property would slow down every attribute of a warm call.
         self._numbers: Any = None
+        self._plain_steps: Sequence[Step] | None = None
+        self._recordings: Recordings | None = None
         # Recording a step takes about as long as one run from the table.
         self._runs_from_table = len(loaded.executable.steps) if values else 0
 
@@ -74,9 +77,8 @@ class Instance:
         given: list[Any] = []
         for nbytes, name in self._owned:
             given.append(device.allocator.lease(nbytes, name))
-        lent: list[Any] = []
+        lent = []
         if loaded.host_flags:
-            lent.append((loaded.host_flags.span.block.handle, zeros(len(loaded.flags), "i4")))
             given.append(loaded.host_flags)
         for x in inputs:
             if type(x) is not ndarray:
@@ -92,21 +94,20 @@ class Instance:
             self._run_guarded(loaded.guard, given, pools)
         elif not device.connection.call(self._queue, given, pools, lent):
             device.connection.collect(backlog=_MOST_UNDISCARDED)
-        if loaded.host_flags:
-            if any(flags := lent[0][1].tobytes()):
-                require_clean(loaded.checks, frombuffer(flags, "u1"))
-        elif loaded.flags or device.faults.runs:
+        if (loaded.flags and not loaded.host_flags) or device.faults.runs:
             self._pass_faults_on(given)
         if loaded.changed:
             self._publish(inputs)
         if loaded.single:
             return dense_tensor(device, self.forms[0], given[loaded.holders[0]])
-        results = map(dense_tensor, repeat(device), self.forms, map(given.__getitem__, loaded.holders))
-        if loaded.flat:
-            return tuple(results)
+        memories = map(given.__getitem__, loaded.holders)
+        results = map(dense_tensor, repeat(device), self.forms, memories)
+        return tuple(results) if loaded.flat else self._tree_of(results)
+
+    def _tree_of(self, results: Iterator[Tensor]) -> Any:
         return map_leaves(
             lambda x: next(results) if type(x) is Result else value_of(x, self.values),
-            loaded.executable.results,
+            self.loaded.executable.results,
         )
 
     def regions(self, given: Sequence[Backing], pools: Sequence[Region]) -> dict[Slot, Region]:
@@ -129,19 +130,13 @@ class Instance:
     def dispatches(self, regions: Mapping[Slot, Region]) -> list[Dispatch]:
         """They hold while the connection's lock is held."""
         addresses = {slot: region.place() for slot, region in regions.items()}
-        return dispatches_of(self._steps, self.loaded.kernels, addresses, self.device.limits)
+        return dispatches_of(self._steps(), self.loaded.kernels, addresses, self.device.limits)
 
-    @cached_property
     def _steps(self) -> Sequence[Step]:
         steps = self.loaded.executable.steps
-        return [step.at(self.values) for step in steps] if self.values else steps
-
-    @cached_property
-    def _recordings(self) -> Recordings:
-        # On a GPU, one eager launch is as quick unrecorded.
-        worthwhile = self._pools is not None or self.device.target.serial
-        submissions = submissions_of(self._steps, self.device.limits)
-        return Recordings(self.device.connection, submissions, self._ready, record=worthwhile)
+        if self._plain_steps is None:
+            self._plain_steps = [step.at(self.values) for step in steps] if self.values else steps
+        return self._plain_steps
 
     def _queue(self, given: list[Any], pools: Sequence[Region], lent: list[Any]) -> bool:
         """Return True if a recording was ready. The caller holds the connection's lock."""
@@ -158,16 +153,35 @@ class Instance:
         recording = self._ready.get(places)
         if recording is not None:
             driver.replay(queue, recording)
-            return True
-        self._require_unshared(given)
-        launch = driver, queue, places
-        done = self._launch_table(*launch) or self._recordings.repeat(*launch)
-        if not done and (dispatches := self.dispatches(self.regions(given, pools))):
-            self._recordings.add(*launch, dispatches)
-        return False
+        else:
+            self._require_unshared(given)
+            if not self._launch_table(driver, queue, places):
+                self._launch_dispatches(driver, queue, places, partial(self.regions, given, pools))
+        if (flags := self.loaded.flag_bytes) is not None and any(flags):
+            require_clean(self.loaded.checks, frombuffer(flags, "u1"))
+        return recording is not None
+
+    def _launch_dispatches(
+        self,
+        driver: AnyDriver,
+        queue: int,
+        places: Places,
+        regions: Callable[[], dict[Slot, Region]],
+    ) -> None:
+        device = self.device
+        if self._recordings is None:
+            # On a GPU, one eager launch is as quick unrecorded.
+            record = self._pools is not None or device.target.serial
+            submissions = submissions_of(self._steps(), device.limits)
+            self._recordings = Recordings(
+                device.connection, submissions, self._ready, record=record
+            )
+        done = self._recordings.repeat(driver, queue, places)
+        if not done and (dispatches := self.dispatches(regions())):
+            self._recordings.add(driver, queue, places, dispatches)
 
     def _launch_table(self, driver: AnyDriver, queue: int, places: Places) -> bool:
-        if not self._runs_from_table or (table := self.loaded.table) is None:
+        if not self._runs_from_table or (table := self.loaded.table()) is None:
             return False
         if self._numbers is None:
             self._numbers = table.numbers(self.values)

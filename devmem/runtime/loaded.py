@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from devmem.memory.lease import Lease
 from devmem.memory.region import Region
 from devmem.memory.slot import Slot
@@ -17,9 +19,9 @@ from devmem.runtime.instance import Instance
 from devmem.runtime.kernels import load
 from devmem.runtime.matching import Pattern
 from devmem.runtime.pools import Managers, Pools
+from devmem.runtime.report import flags_on_host
 from devmem.runtime.table import Table
 from devmem.runtime.trees import map_tensors
-from devmem_shaders.cached import cached_property
 
 if TYPE_CHECKING:
     from devmem.memory.device import Device
@@ -46,6 +48,7 @@ class LoadedExecutable:
         self._evaluate = Evaluator(arithmetic := executable.arithmetic)
         self._required = [place for place, _ in arithmetic.conditions + arithmetic.limits]
         self._largest_pools: Pools | None = None
+        self._table: list[Table | None] = []
         self.kernels = load(device, (step.kernel for step in executable.steps))
         self.results: list[Result] = []
         map_tensors(self.results.append, executable.results)
@@ -75,10 +78,13 @@ class LoadedExecutable:
         ]
         # An array may be a view of a tensor that the run writes, and guards follow only copies.
         self.stand_ins = {} if self.changed or guard else self._make_stand_ins()
-        self.host_flags = None
-        """The stand-in for an array of flags, which is quicker than allocating and reading them."""
-        if executable.flags and not guard and device.connection.driver.writes_stand_ins:
-            self.host_flags = self._stand_in()
+        self.host_flags: Lease | None = None
+        self.flag_bytes: bytearray | None = None
+        """Flags that all runs share, and check before they give up the lock. That is quicker."""
+        if executable.flags and self.synchronous and flags_on_host(device):
+            self.host_flags, self.flag_bytes = self._stand_in(), bytearray(executable.flags.nbytes)
+            lent = self.host_flags.span.block.handle, np.frombuffer(self.flag_bytes, np.uint8)
+            device.connection.call(device.connection.driver.lend, *lent)
         self.allocated = self.owned[:-1] if self.host_flags else self.owned
         self.constants = prepare(device, executable, store, guard or partial(run_now, device))
         for region in self.constants.values():
@@ -104,10 +110,11 @@ class LoadedExecutable:
         requirements = arithmetic.conditions + arithmetic.limits
         return (values is not None and first_unmet(requirements, values)) or "no divisor is 0"
 
-    @cached_property
     def table(self) -> Table | None:
         """The caller holds the connection's lock."""
-        return Table.of(self)
+        if not self._table:
+            self._table.append(Table.of(self))
+        return self._table[0]
 
     def _new_stand_in(self) -> Any:
         return self.device.connection.driver.stand_in()

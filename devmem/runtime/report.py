@@ -49,6 +49,10 @@ class MemoryReport:
         return "\n".join(f"{label:<18}{nbytes:>16,} bytes" for label, nbytes in figures.items())
 
 
+def flags_on_host(device: Device) -> bool:
+    return device.limits.writes_stand_ins and not device.guarded
+
+
 def memory_report(
     device: Device, work: Any, plan: PoolPlan, results: Sequence[Slot], values: Values = ()
 ) -> MemoryReport:
@@ -61,7 +65,7 @@ def memory_report(
     pool = sum(value_of(size, values) for size in chain(*plan.sizes))
     constants, inputs = total(work.slots("constant")), total(work.inputs)
     outputs = total([slot for slot in results if slot.role != "input"])
-    if flags := work.slots("flag"):
+    if (flags := work.slots("flag")) and not flags_on_host(device):
         outputs += padded(sum(slot.nbytes for slot in flags))
     packing = packing_bytes(device, work.slots("constant"), work.preparation)
     standing = constants + inputs + staging

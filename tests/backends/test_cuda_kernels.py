@@ -31,6 +31,8 @@ class Collector(Backend):
 
 
 class CollectingDriver(CpuDriver):
+    takes_tables = False
+
     def __init__(self, sources):
         self._sources = sources
 
