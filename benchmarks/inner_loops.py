@@ -97,7 +97,7 @@ def cases() -> Iterator[Case]:
     yield Case(
         "matmul, 8 bits", "product_by_rows", lambda x: in_bytes(x), Spec((128, 384), "uint8")
     )
-    yield _convolution("3x3 by Winograd, 28x28x128", "float32", 28, 128, 128, 3)
+    yield _convolution("3x3 by Winograd, 28x28x256", "float32", 28, 256, 256, 3)
     yield _convolution("3x3 by Winograd, 14x14x256", "float32", 14, 256, 256, 3)
     for dtype in ("float32", "uint8"):
         yield _convolution("1x1, 56x56x64", dtype, 56, 64, 256, 1)

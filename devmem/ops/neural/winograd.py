@@ -33,9 +33,9 @@ _MOST_CHANNELS = product.LONGEST_SUM // 3
 _LARGEST_TEAM = 16
 _MOST_WEIGHT_BYTES = 32 << 20
 """Transformed weights beyond this cost much memory, and come too slowly from it to gain much."""
-_MOST_CACHED_BYTES = 768 << 10
-"""Each block of the single kernel reads all the transformed weights."""
-_FEWEST_IN_A_BLOCK = 6
+_MOST_CACHED_BYTES, _MOST_STREAMED_BYTES, _LONG_BLOCK = 768 << 10, 5 << 19, 9
+"""Each block of the single kernel reads all the transformed weights. Only a long one has the time
+to take them from the last level of the cache."""
 _BINDINGS_IN_ONE = 6
 """Besides those of the epilogue."""
 
@@ -60,7 +60,10 @@ def tile_size(x: Tensor, weights: Tensor, views: Sequence[Tensor], window: Windo
 
     def pays(size: int) -> bool:
         points = (size + 2) ** 2
-        if 4 * points * depth * filters > room or example(tiles[size]) < fewest_tiles:
+        nbytes = 4 * points * depth * filters
+        # Halves are meant to save memory, so large transformed weights must serve a large image.
+        is_dear = weights.dtype.itemsize == 2 and nbytes > _MOST_STREAMED_BYTES
+        if nbytes > room or example(tiles[size]) < fewest_tiles * (4 if is_dear else 1):
             return False
         if machine.serial and 3 * points * example(tiles[size]) > 2 * example(taps):
             return False
@@ -74,14 +77,18 @@ def tile_size(x: Tensor, weights: Tensor, views: Sequence[Tensor], window: Windo
 
 def _block_in_one(depth: int, views: Sequence[Tensor], size: int) -> int:
     """The most tiles that one kernel can take through all steps at once, or 0 if it should not."""
-    machine, filters = target(), views[0].shape[3]
-    lanes = machine.lanes()
-    cached = 4 * (size + 2) ** 2 * depth * round_up(filters, lanes) <= _MOST_CACHED_BYTES
-    if not (machine.serial and cached and _BINDINGS_IN_ONE + len(views) <= machine.bindings):
+    machine, (batch, height, width, filters) = target(), views[0].shape
+    if not machine.serial or _BINDINGS_IN_ONE + len(views) > machine.bindings:
         return 0
-    kept = sum(kernels.kept_floats(size, channels, lanes) for channels in (depth, filters))
-    tiles = MAX_PRIVATE_BYTES // (4 * kept)
-    return tiles if tiles >= _FEWEST_IN_A_BLOCK else 0
+    lanes, vectors = machine.lanes(), product.panel_vectors(filters)
+    kept = sum(kernels.kept_floats(size, channels, lanes) for channels in (depth, vectors * lanes))
+    most = min(MAX_PRIVATE_BYTES // (4 * kept), product.pixels_in_registers(vectors))
+    tiles = example(batch * ceil_divide(height, size) * ceil_divide(width, size))
+    are_long = min(most, tiles // machine.units) >= _LONG_BLOCK
+    room = _MOST_STREAMED_BYTES if are_long else _MOST_CACHED_BYTES
+    return (
+        most if 4 * (size + 2) ** 2 * depth * round_up(filters, lanes) <= room and most > 3 else 0
+    )
 
 
 def convolve(

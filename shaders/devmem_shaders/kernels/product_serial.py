@@ -82,6 +82,8 @@ class _Panel:
         self.x, self.window, self.tile, self.streams = x, window, tile, streams
         self._out, self._packed = out, weights.packed
         self._split, self._group, self._panel = position
+        self.first_filter: kl.Index = self._panel * tile.filters
+        """Where its sums go in the output."""
         self._packing = Packing(x, weights)
         self._splits, *_, self._filters = out.buffer.shape
         self._widened = kl.private_array(kl.f32, tile.pixels, _WIDENED)
@@ -156,14 +158,14 @@ class _Panel:
         with self._out.storing(self.tile.lanes) as store:
             for pixel, totals in pixels:
                 for k in range(0, len(totals), 2):
-                    filter = self._panel * self.tile.filters + k * self.tile.lanes
+                    filter = self.first_filter + k * self.tile.lanes
                     pair = kl.join([*map(self._packing.finish, totals[k : k + 2])])
                     count = remaining(self._filters, filter, self.tile.filters)
                     store((self._split, self._group, *pixel, filter), pair, count)
 
     def prefetch_result(self, pixel: Sequence[kl.Index]) -> None:
-        first = self._panel * self.tile.filters
-        prefetch_run(self._out.buffer, (self._split, self._group, *pixel, first), self.tile.filters)
+        place = self._split, self._group, *pixel, self.first_filter
+        prefetch_run(self._out.buffer, place, self.tile.filters)
 
     def _start(self, row: kl.Index) -> kl.Value:
         return self._packed.offset((self._group, self._panel, row, 0))
@@ -241,8 +243,12 @@ def prefetch_run(buffer: kl.Buffer, place: tuple[kl.Index, ...], count: int) -> 
 def multiply_tile(
     out: Output, x: kl.Buffer, packed: kl.Buffer, tile: Tile, group: kl.Value, number: kl.Value
 ) -> None:
-    """Within another kernel: multiply a group of x, which is one whole tile, by one panel."""
+    """Within another kernel: multiply a group of x, which is one whole tile, by one panel.
+
+    `out` holds only that panel's filters.
+    """
     panel = _Panel(out, x, Weights(packed), Window(), tile, (kl.constant(0, kl.i32), group, number))
+    panel.first_filter = 0
     _sum_in_registers(panel, (0, 0, 0), tile.pixels, [list(range(tile.pixels))], None)
 
 

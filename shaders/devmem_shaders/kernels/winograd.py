@@ -51,8 +51,15 @@ class _Tile:
     """A tile's first output, and its place in the transformed tensors."""
 
     def __init__(
-        self, tiles: Tiles, row: kl.Value, across: kl.Value, slot: tuple[kl.Index, kl.Index]
+        self,
+        tiles: Tiles,
+        row: kl.Value,
+        across: kl.Value,
+        slot: tuple[kl.Index, kl.Index],
+        first_filter: kl.Index = 0,
     ) -> None:
+        self.first_filter = first_filter
+        """The one that its products start with."""
         self.size, self.side, self._slot = tiles.size, tiles.size + 2, slot
         self.image, self.y, self.x = (
             row // tiles.down,
@@ -216,43 +223,44 @@ def winograd_in_one(
     first, total = kl.index() * block.pixels, batch * tiles.down * columns
     inputs, products = (
         kl.private_array(kl.f32, 1, block.pixels, kept_floats(tiles.size, channels, lanes))
-        for channels in (depth, filters)
+        for channels in (depth, block.filters)
     )
+    image = Image(window.y.before, window.x.before, *x.shape[1:3])
 
-    def tile(k: kl.Index) -> _Tile:
+    def tile(k: kl.Index, first_filter: kl.Index = 0) -> _Tile:
         number = kl.minimum(first + k, total - 1)  # the last block repeats the last tile
-        return _Tile(tiles, number // columns, number % columns, (0, k))
+        return _Tile(tiles, number // columns, number % columns, (0, k), first_filter)
 
     def by_point(kept: kl.Buffer, channels: int, splits: int) -> kl.Buffer:
         shape = *[1] * splits, points, 1, 1, block.pixels, channels
         strides = *[0] * splits, round_up(channels, lanes), 0, 0, kept.strides[1], 1
         return kl.Buffer(kept.memory, kept.dtype, shape, strides)
 
+    def prefetch(step: kl.Value, first_filter: kl.Value) -> None:
+        """A share of this panel's outputs and of the next block's inputs, if the row goes on."""
+        length = block.pixels * tiles.size
+        for row in range(tiles.size):
+            y = start.y + row
+            for at in kl.loop(start.x + step % points, start.x + length, points):
+                prefetch_run(out.buffer, (start.image, y, at, first_filter), block.filters)
+            for at in kl.loop(start.x + step, start.x + length, points * panels):
+                prefetch_run(x, (start.image, y + 2 - image.top, at + length, 0), depth)
+
     for k in kl.loop(block.pixels):
         _transform_inputs(tile(k), inputs, x, shares, limits, window, Team(1, lanes))
-    sums = Output(by_point(products, round_up(filters, lanes), 1), 0, (None,))
-    start, columns_ahead = tile(0), block.pixels * tiles.size
-    for point in kl.loop(points):
-        # The transforms would wait for memory, which the products leave idle.
-        for column in kl.loop(point, columns_ahead, points):
-            for row in range(tiles.size):
-                y, at = start.y + row, start.x + column
-                prefetch_run(out.buffer, (start.image, y, at, 0), filters)
-                prefetch_run(
-                    x, (start.image, y + 2 - window.y.before, at + columns_ahead, 0), depth
-                )
-        for panel in kl.loop(panels):
+    sums, start = Output(by_point(products, block.filters, 1), 0, (None,)), tile(0)
+    for panel in kl.loop(panels):
+        first_filter = panel * block.filters
+        for point in kl.loop(points):
+            prefetch(panel * points + point, first_filter)  # the products leave memory idle
             multiply_tile(sums, by_point(inputs, depth, 0), packed, block, point, panel)
-    for k in kl.loop(kl.minimum(total - first, block.pixels)):
-        own = tile(k)
-        direct, image = (
-            own.is_direct(inputs),
-            Image(window.y.before, window.x.before, *x.shape[1:3]),
-        )
-        for filter in kl.loop(0, filters, lanes):
-            with kl.when(direct, rare=True):
-                _sum_directly(own, products, inputs, packed, middles, image, filter, lanes)
-            _transform_outputs(own, out, products, bias, direct, filter, lanes)
+        for k in kl.loop(kl.minimum(total - first, block.pixels)):
+            own = tile(k, first_filter)
+            direct, stop = own.is_direct(inputs), kl.minimum(first_filter + block.filters, filters)
+            for filter in kl.loop(first_filter, stop, lanes):
+                with kl.when(direct, rare=True):
+                    _sum_directly(own, products, inputs, packed, middles, image, filter, lanes)
+                _transform_outputs(own, out, products, bias, direct, filter, lanes)
 
 
 def _transform_inputs(
@@ -352,7 +360,7 @@ def _sum_directly(
                     is_input = in_rows[y] & in_columns[k + x]
                     total.set(kl.select(is_input, added, total))
         for k, (upper, middle, lower) in enumerate(zip(*sums, strict=True)):
-            place = tile.place(out, top * size + k, filter)
+            place = tile.place(out, top * size + k, filter - tile.first_filter)
             out.store(place, upper + middle + lower, count=filters - filter)
 
 
@@ -372,7 +380,9 @@ def _transform_outputs(
     @cache
     def read(point: int) -> kl.Value:
         kept = remaining(tile.pitch(products), filter, lanes)
-        return products.load(tile.place(products, point, filter), lanes, count=kept)
+        return products.load(
+            tile.place(products, point, filter - tile.first_filter), lanes, count=kept
+        )
 
     def is_inside(first: kl.Value, offset: int, extent: kl.Index) -> kl.Value | bool:
         in_every_tile = offset <= ((extent - 1) % size if isinstance(extent, int) else 0)
