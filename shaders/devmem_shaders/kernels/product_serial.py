@@ -82,7 +82,7 @@ class _Panel:
         self.x, self.window, self.tile, self.streams = x, window, tile, streams
         self._out, self._packed = out, weights.packed
         self._split, self._group, self._panel = position
-        self.first_filter: kl.Index = self._panel * tile.filters
+        self.first_filter = self._panel * tile.filters
         """Where its sums go in the output."""
         self._packing = Packing(x, weights)
         self._splits, *_, self._filters = out.buffer.shape
@@ -247,8 +247,9 @@ def multiply_tile(
 
     `out` holds only that panel's filters.
     """
-    panel = _Panel(out, x, Weights(packed), Window(), tile, (kl.constant(0, kl.i32), group, number))
-    panel.first_filter = 0
+    zero = kl.constant(0, kl.i32)
+    panel = _Panel(out, x, Weights(packed), Window(), tile, (zero, group, number))
+    panel.first_filter = zero
     _sum_in_registers(panel, (0, 0, 0), tile.pixels, [list(range(tile.pixels))], None)
 
 
