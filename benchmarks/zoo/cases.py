@@ -46,6 +46,10 @@ def _centred_image(seed: int) -> Feed:
     return {"image": 2 * samples.photo(224, 224, seed) - 1}
 
 
+def _scene(seed: int) -> Feed:
+    return {"pixel_values": 4 * samples.photo(480, 640, seed) - 2}
+
+
 def _page(height: int, width: int, seed: int) -> Feed:
     return {"x": samples.page(height, width, seed)}
 
@@ -131,6 +135,7 @@ CASES = {
     "mobilenetv2": Case("mobilenetv2", partial(_image, 224, 224)),
     "ssdlite": Case("ssdlite", partial(_image, 320, 320), agree=as_detections),
     "yolo": Case("yolo", partial(_image, 480, 640), agree=as_detections),
+    "detr": Case("detr", _scene),
     "unet": Case("unet", partial(_image, 512, 512)),
     "upscaler": Case("upscaler", partial(_image, 128, 128)),
     "swin_t": Case("swin_t", _centred_image),

@@ -111,6 +111,7 @@ def export(name: str, folder: Path) -> None:
         "swin_t": partial(_traced, torchvision.models.swin_t, 224, _BATCH, ["logits"]),
         "vit": partial(_vit, dynamo=False),
         "vit_dynamo": partial(_vit, dynamo=True),
+        "detr": partial(_with_optimum, "facebook/detr-resnet-50", "object-detection"),
         "whisper": partial(
             _with_optimum, "openai/whisper-tiny", "automatic-speech-recognition-with-past"
         ),

@@ -9,6 +9,7 @@ from onnx_support import cosine, normal, reference
 
 import devmem
 from benchmarks.runtimes.with_onnxruntime import quantized_model
+from benchmarks.zoo import CASES, NotExported
 from devmem.demo import networks
 from devmem.demo.light import light
 
@@ -120,8 +121,10 @@ def test_a_token_outside_minilms_vocabulary_names_its_node(device, minilm):
 
 @pytest.mark.long
 def test_smollm2_in_f16(device):
-    if not (path := os.environ.get("DEVMEM_SMOLLM2")):
-        pytest.skip("DEVMEM_SMOLLM2 does not name an export of SmolLM2: see docs/onnx.md")
+    try:
+        path = CASES["smollm2_prompt"].path
+    except NotExported as error:
+        pytest.skip(str(error))
     ids = np.array([[1, 4093, 198, 1780, 314, 260, 3575, 282, 4649, 47, 2, 198]])
     inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     inputs["position_ids"] = 3000 + np.arange(ids.size)[np.newaxis]
