@@ -7,15 +7,15 @@ from onnx import TensorProto
 
 from devmem.errors import ShapeError
 from devmem.onnx.model import Node, Opsets
-from devmem.onnx.rule import Value
+from devmem.onnx.rule import SizeArray, Value
 from devmem.onnx.tensors import Array
 
 
 def involves_doubles(node: Node, inputs: Mapping[str, Value]) -> bool:
-    """Tell whether the node takes or makes doubles, and takes only constants."""
-    if not all(isinstance(value, np.ndarray) for value in inputs.values()):
+    """Tell whether the node takes or makes doubles, and takes only constants and sizes."""
+    if not all(isinstance(value, np.ndarray | SizeArray) for value in inputs.values()):
         return False
-    arrays = (x for x in (*inputs.values(), *node.attributes.values()) if isinstance(x, np.ndarray))
+    arrays = [*inputs.values(), *(x for x in node.attributes.values() if isinstance(x, np.ndarray))]
     named = (node.attributes.get(name) for name in ("to", "dtype", "output_datatype"))
     return any(x.dtype == np.float64 for x in arrays) or TensorProto.DOUBLE in named
 

@@ -19,7 +19,7 @@ from devmem.onnx import doubles, host, rules  # noqa: F401  (importing the rules
 from devmem.onnx.control import CONTROL_FLOW
 from devmem.onnx.lenient import standard_inputs
 from devmem.onnx.model import Body, Model, Node, Opsets, Reader, opsets_of
-from devmem.onnx.rule import DEVICE, Deferred, Value, on_device, rule_for
+from devmem.onnx.rule import DEVICE, Deferred, Rule, Value, on_device, on_host, rule_for
 from devmem.onnx.sizes import fold_sizes
 from devmem.onnx.tensors import detached
 
@@ -119,11 +119,11 @@ class Interpreter:
         given = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
         types = host.infer(node, given, opsets)
         _require_support(self._model, [node])
-        rule, in_doubles = rule_for(node), doubles.involves_doubles(node, given)
-        if in_doubles and node.name not in (*host.FOLDED, "Range"):
-            return doubles.evaluate(node, given, opsets)
+        rule = rule_for(node)
+        if doubles.involves_doubles(node, given):
+            return _in_doubles(rule, node, inputs, opsets)
         if rule:
-            if host.foldable(node, given, types) or (in_doubles and node.name in host.FOLDED):
+            if host.foldable(node, given, types):
                 return host.fold(rule, node, inputs)
             if (folded := fold_sizes(rule, node, inputs)) is not None:
                 return folded
@@ -179,6 +179,17 @@ def _standard_function(node: Node, types: Sequence[bytes], opset: int) -> Functi
     if not function.node:
         raise Unsupported("onnx has no definition of it for these inputs and attributes.")
     return function
+
+
+def _in_doubles(rule: Rule | None, node: Node, inputs: list[Any], opsets: Opsets) -> Sequence[Any]:
+    """Sizes stay symbolic where that is exact, and are pinned elsewhere."""
+    if rule and (folded := fold_sizes(rule, node, inputs)) is not None:
+        return folded
+    arrays = [None if x is None else on_host(x) for x in inputs]
+    if rule and node.name in (*host.FOLDED, "Range"):
+        return host.fold(rule, node, arrays)
+    given = {name: x for name, x in zip(node.inputs, arrays, strict=True) if x is not None}
+    return doubles.evaluate(node, given, opsets)
 
 
 def _cast(value: Value | None, dtype: str) -> Value | None:

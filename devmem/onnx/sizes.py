@@ -8,6 +8,7 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from devmem import ops
 from devmem.errors import ShapeError
@@ -161,7 +162,11 @@ def _computed(node: Node, inputs: list[Any]) -> Array | Sizes | None:
         return None
     a, b, dtype = operands[0], operands[-1], inputs[-1].dtype
     if name in ("Cast", "CastLike", "Floor", "Ceil"):
-        dtype = dtype_of(node.attributes["to"], "The result") if name == "Cast" else dtype
+        if name == "Cast":
+            code = node.attributes["to"]
+            if code == TensorProto.BFLOAT16:
+                return None
+            dtype = np.dtype(float) if code == TensorProto.DOUBLE else dtype_of(code, "The result")
         return _rounded(a, name, dtype) if isinstance(inputs[0], Sizes) else None
     if dtype.kind == "f" and name in ("Mul", "Div") and not isinstance(inputs[1], Sizes):
         return _scaled(a, b, name, dtype)

@@ -73,6 +73,25 @@ def test_what_onnx_runtime_takes_where_it_knows_no_shapes(node, shapes):
     np.testing.assert_allclose(y, *reference(model, **feed), 1e-5, 1e-5, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("steps", "symbolic"),
+    [
+        ("p = Div(d, three) q = Ceil(p)", True),
+        ("p = Mul(d, half) q = Floor(p)", True),
+        ("p = Sqrt(d) q = Ceil(p)", False),
+        ("p = Mul(d, third) q = Floor(p)", False),
+    ],
+)
+def test_sizes_that_vary_in_doubles(cpu, steps, symbolic):
+    body = f"s = Shape(x) d = Cast<to=11>(s) {steps} n = Cast<to=7>(q) y = Slice(x, start, n)"
+    numbers = {"three": 3.0, "half": 0.5, "third": 1 / 3, "start": [0]}
+    model = parse(f"(float[N] x) => (float[] y) {{ {body} }}", **numbers)
+    program = devmem.onnx.load(model, cpu)
+    for x in map(normal, (9, 10, 11, 16, 17, 30)):
+        np.testing.assert_array_equal(program(x).numpy(), *reference(model, x), strict=True)
+    assert not symbolic or len(program.executables()) == 2  # for the first guess, and for all
+
+
 def test_a_domain_that_is_not_imported(cpu):
     model = parse("(float[2, 3, 4] x) => (float[] y) { y = com.microsoft.Gelu(x) }")
     del model.opset_import[1:]
