@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from devmem.compiler.measuring.tuning import tune
+from devmem.compiler.passes.exact_weights import narrow_exact_weights
 from devmem.compiler.passes.fusion import fuse
 from devmem.compiler.passes.joins import continue_joins
 from devmem.compiler.passes.mutation import isolate_kernel_operands
@@ -37,6 +38,7 @@ class Lowering:
         fuse(graph)
         isolate_kernel_operands(graph)
         set_precision(graph, self.precision)
+        narrow_exact_weights(graph)
         if self.tune:
             tune(plain := graph.mapped(SizeMap(example)))
             graph.picks = plain.picks

@@ -9,6 +9,7 @@ All kernels of this family take
 Each split sums its own part of the depth, and `sum_splits` adds them up. If x is of bytes, each
 row of `packed` holds words with the weights of four channels. Any extent may be a run-time value,
 except for the panels' width. A tap that lies over padding adds nothing, whatever its weight.
+On a serial target, weights of u16 are bf16: the upper halves of floats.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -85,7 +86,7 @@ def pack_filters(packed: kl.Buffer, filters: kl.Buffer, bias: kl.Buffer | None, 
     group, panel, row, part, *_ = *kl.position(), 0
     _, height, width, depth, total = filters.shape
     first = panel * packed.shape[3] + part * lanes
-    value = kl.variable(0.0, kl.f32.with_lanes(lanes))
+    value = kl.variable(0, packed.value_type.with_lanes(lanes))
     with kl.when(row > 0):
         tap = 0 if is_one(height * width) else (row - 1) // depth
         place = group, tap // width, tap % width, row - 1 - tap * depth, first

@@ -172,7 +172,10 @@ class _Panel:
 
     def _row(self, start: kl.Value) -> list[kl.Value]:
         lanes = self.tile.lanes
-        return [self._packed.load(start + k * lanes, lanes) for k in range(self.tile.vectors)]
+        row = [self._packed.load(start + k * lanes, lanes) for k in range(self.tile.vectors)]
+        if self._packed.dtype == kl.u16:
+            return [(bits.cast(kl.u32) << 16).bitcast(kl.f32) for bits in row]
+        return row
 
 
 @kl.Kernel

@@ -100,3 +100,24 @@ def projections_of_one_input_keep_their_biases(device: Device, rng: Generator) -
         devmem.compile(heads, x, device=device)(x), weights, biases, strict=True
     ):
         check.dot(result.reshape(2, 5, -1), *matrix_product(x, w, bias))
+
+
+@case(
+    weights={
+        # The bits that are kept, the last weight, and whether 16 bits hold them all.
+        "bf16": (0xFFFF0000, 2.0**100, True),
+        "f16": (0xFFFFE000, 3 * 2.0**-24, True),
+        "too small for f16": (0xFFFFE000, 3 * 2.0**-25, False),
+        "too large for f16": (0xFFFFE000, 65536.0, False),
+        "one bit more": (0xFFFF0000, 1 + 2.0**-23, False),
+    }
+)
+def weights_shrink_only_without_loss(device: Device, rng: Generator, weights: Any) -> None:
+    bits, last, exact = weights
+    w = (sample(rng, (250, 264), "float16").astype("f4").view("u4") & bits).view("f4")
+    w[-1, -1], x, bias = last, np.eye(2, 264, 262, np.float32), sample(rng, 250)
+    bias[-1] = 0
+    program = devmem.compile(lambda x: ops.fully_connected(x, w, bias), x, device=device)
+    check.exact(program(x), w.T[-2:] + bias)
+    shrinks = exact and device.target.serial
+    check.equal(program.memory.constant_bytes < 0.6 * w.nbytes, shrinks, "whether weights shrink")
