@@ -15,6 +15,8 @@ from devmem_cpu.processors import Processor
 
 _WORTH_A_PROCESS = 100_000
 """Characters of IR. LLVM takes about as long for them as a process takes to start."""
+_FEWEST_OF_A_PROGRAM = 3
+"""Eager calls have fewer kernels, and each would start a process."""
 _SCRIPT = os.path.join(os.path.dirname(__file__), "compiler.py")
 
 
@@ -23,6 +25,8 @@ def compiled_apart(
 ) -> dict[str, Sections]:
     """Those that workers compiled. The caller compiles the rest, and so also meets their errors."""
     count = min(cores, len(sources), sum(map(len, sources)) // _WORTH_A_PROCESS)
+    if len(sources) >= _FEWEST_OF_A_PROGRAM and "llvmlite.binding" not in sys.modules:
+        count = max(count, 1)  # loading LLVM here would take as long
     # An application that embeds Python may name itself here.
     if not count or "python" not in os.path.basename(sys.executable or "").lower():
         return {}

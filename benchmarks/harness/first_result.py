@@ -16,7 +16,7 @@ def nothing(model, feed, threads):
 
 def _arrays(program, feed):
     results = program(**feed)
-    arrays = [x.numpy() for x in (results if isinstance(results, tuple) else [results])]
+    arrays = [x.numpy(copy=False) for x in (results if isinstance(results, tuple) else [results])]
     return arrays, program
 
 

@@ -19,6 +19,14 @@ def register(commands: Any) -> None:
     add("--device", metavar="NAME", help="default: a GPU if there is one, else cpu")
     add("--cpu", metavar="NAME", help="build for this processor, such as haswell or cortex-a76")
     add_shapes(parser)
+    add(
+        "--state",
+        action="append",
+        default=[],
+        type=_feed,
+        metavar="INPUT=OUTPUT",
+        help="also compile for `stateful` with these, in which * matches any text (repeatable)",
+    )
     add("--precision", choices=("float32", "float16"), default="float32")
     add("--memory-limit", type=int, metavar="N", help="keep the pool within N bytes")
     add("--tune", action="store_true", help="time other algorithms, and keep the fastest")
@@ -30,6 +38,8 @@ def run(options: argparse.Namespace) -> None:
 
     if options.output.exists() and options.output.samefile(options.model):
         raise InvalidArgument(f"{options.output} is the model itself. Choose another output.")
+    if options.c and options.state:
+        raise InvalidArgument("A program for C keeps no state. Pass its outputs back yourself.")
     device = devmem.device(options.device or ("cpu" if options.cpu or options.c else None))
     if options.cpu:
         adapter = device.plugin.adapter_for(options.cpu)
@@ -43,6 +53,8 @@ def run(options: argparse.Namespace) -> None:
         memory_limit=options.memory_limit,
         tune=options.tune,
     )
+    if options.state:
+        program.stateful(dict(options.state))
     if options.c:
         from devmem.runtime.saved.c_export import export
 
@@ -58,3 +70,10 @@ def run(options: argparse.Namespace) -> None:
         print(f"  input {name}: {described(example)}" + ", since no --shape was given" * guessed)
     for path in paths:
         print(f"  {path}: {Path(path).stat().st_size:,} bytes")
+
+
+def _feed(text: str) -> tuple[str, str]:
+    name, _, output = text.partition("=")
+    if not name or not output:
+        raise argparse.ArgumentTypeError(f"write a state as 'past.*=present.*', not {text!r}")
+    return name, output

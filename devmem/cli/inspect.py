@@ -75,10 +75,12 @@ def _inspect_saved(options: argparse.Namespace) -> int:
         raise InvalidArgument("A saved program keeps the shapes and the limit of its build.")
     with opened(options.model) as archive:
         built, content, running = archive.device, archive.content(), []
-        kernels = {step.kernel for each in content.executables for step in each.steps}
+        executables = [*content.every_executable()]
+        kernels = {step.kernel for each in executables for step in each.steps}
         lines = [f"input {name}: {described(x)}" for name, x in content.inputs.items()]
         lines += [f"output {name}" for name in content.attributes.get("outputs", ())]
-        lines.append(f"executables: {len(content.executables)}, kernels: {len(kernels)}")
+        lines += [f"state {dict(feeds)}" for feeds in content.state_plans]
+        lines.append(f"executables: {len(executables)}, kernels: {len(kernels)}")
         lines += str(content.memory or "").splitlines()
         title = f"Built for {built['backend']}  {built['name']} ({built['driver']})"
         print(title, *lines, sep="\n  ", end="\n\n", flush=True)
@@ -90,5 +92,5 @@ def _inspect_saved(options: argparse.Namespace) -> int:
                 print(f"Does not run here. {error}")
     if options.html and running:
         title = f"{Path(options.model).name} on {running[0].id}"
-        SavedProgram(content, running[0]).memory_map(title).save(options.html)
+        SavedProgram(content, devmem.MemoryManager(running[0])).memory_map(title).save(options.html)
     return 0 if running else 1

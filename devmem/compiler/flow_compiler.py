@@ -47,6 +47,9 @@ class FlowCompiler(FlowRunner):
         general, graph = subroutine.trace(self.device, signatures, hints)
         return staged(graph, general.template, routine.outer_bytes)
 
+    def ran(self) -> None:
+        self._lowering.used()
+
     def finish(self, flow: Flow) -> None:
         if isinstance(flow, TracedFlow) and flow.failure:
             raise flow.failure
@@ -122,9 +125,9 @@ class FlowCompiler(FlowRunner):
             found.append(self._family(segment, values, template, 1)[0].schedule(values))
         return found
 
-    def built(self, routine: Routine) -> Routine:
-        """As plain data, with all that can be built ahead of a run."""
-        if routine.flows:
+    def built(self, routine: Routine, ahead: bool = True) -> Routine:
+        """As plain data, and perhaps with all that can be built `ahead` of a run."""
+        if routine.flows and ahead:
             self.expected(routine)
         return Routine([*map(self._built_flow, routine.flows)])
 
@@ -135,7 +138,7 @@ class FlowCompiler(FlowRunner):
                 executables = [x for each in self.variants(segment)[0] for x in each.executables]
                 segment = Segment(executables, segment.symbols, segment.inputs, segment.outputs)
             transfers = tuple(
-                x._replace(routines=tuple(map(self.built, x.routines)))
+                x._replace(routines=tuple(self.built(each, False) for each in x.routines))
                 if isinstance(x, Branch | Loop)
                 else x
                 for x in stage.transfers

@@ -1,6 +1,6 @@
 """From a traced graph to schedules, with one program's options."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -30,6 +30,8 @@ class Lowering:
     tune: bool
     choices: dict[Hashable, Any] = field(default_factory=dict)
     """Those of the largest inputs so far, whose packed weights others should use."""
+    used: Callable[[], None] = lambda: None
+    """Called when a program may have gained executables, and holds no lock."""
 
     def optimise(self, graph: Graph) -> int:
         """Run the passes over operator calls. Return the peak bytes of the graph as written."""

@@ -146,9 +146,10 @@ class Program(BuiltProgram, Portable, ABC):
     def executables(self) -> list[Executable]:
         """All that it has compiled, built now if they have not run yet."""
         if not (self.variants or self._routine) and isinstance(
-            latest := self._latest(), FixedConfiguration
+            latest := self._current, FixedConfiguration
         ):
             self._keep(latest)
+            self._lowering.used()
         return super().executables()
 
     def profile(self, /, *inputs: Any, repeats: int = 5, **named: Any) -> Profile:
@@ -343,7 +344,13 @@ class Program(BuiltProgram, Portable, ABC):
         results = super()._first_run(found, sources)
         if isinstance(found, FixedConfiguration):
             self._keep(found)
+        self._lowering.used()
         return results
+
+    def configuration(self, signatures: Signatures) -> Configuration:
+        found = super().configuration(signatures)
+        self._lowering.used()
+        return found
 
     def _keep(self, fixed: FixedConfiguration) -> None:
         self.variants.add(FixedVariant(fixed.built()))

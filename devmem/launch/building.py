@@ -29,6 +29,8 @@ from devmem.runtime.pools import Managers, Pools
 from devmem.runtime.trees import map_tensors
 from devmem_shaders import general
 from devmem_shaders.kernels.flags import clear_flags
+from devmem_shaders.lowering.dots import EmulateDots
+from devmem_shaders.module import Module
 from devmem_shaders.symbols import Symbols
 
 if TYPE_CHECKING:
@@ -98,9 +100,15 @@ def _for_packer(device: Device, steps: list[Step], launches: Sequence[Launch]) -
     """A device that only builds has the same kernels run by another."""
     if device.packer is device or not steps:
         return steps
-    modules = [launch.build.module for launch in launches]
+    modules = [_portable(launch.build.module) for launch in launches]
     binaries = device.packer.connection.build(lambda driver: driver.binaries(modules)) or []
     return [replace(step, kernel=x) for step, x in zip(steps, binaries, strict=True)]
+
+
+def _portable(module: Module) -> Module:
+    if any(node.op == "dot" for node in module.traced.nodes()):
+        return Module(EmulateDots(module.traced).run(), module.target)
+    return module
 
 
 def _rereads_an_input(launch: Launch) -> bool:

@@ -30,6 +30,7 @@ from devmem.hal.files import Stamp, replacing, stamp_of
 from devmem.memory.weight_file import WeightFile
 from devmem.runtime.saved import archive
 from devmem.runtime.saved.compatibility import described
+from devmem.runtime.saved.content import Content
 
 if TYPE_CHECKING:
     from devmem.memory.device import Device
@@ -91,7 +92,7 @@ class Entry:
                 return cls(folder, source, constants or {}, repr((facts, extents, options)))
         return None
 
-    def content(self) -> archive.Content | None:
+    def content(self) -> Content | None:
         """None unless the entry is there and whole."""
         with suppress(Error):
             if self._copy:
@@ -150,14 +151,14 @@ class Entry:
             return all(stamp_of(path.stat()) == stamp for path, stamp in self._stamps.items())
         return False
 
-    def store(self, device: Device, content: archive.Content) -> bool:
+    def store(self, device: Device, content: Content) -> bool:
         """Return False if it cannot be stored, or is too large for the cache."""
         import logging
 
         from devmem.runtime.saved.writing import write
 
         beside = [file for file in self._weights if os.path.exists(file.name)]
-        slots = (slot for each in content.executables for slot in each.slots("constant"))
+        slots = (slot for each in content.every_executable() for slot in each.slots("constant"))
         inside = {
             x.stored or x: x.nbytes for x in slots if not x.stored or x.stored.file not in beside
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -22,17 +23,16 @@ from devmem.onnx.patterns import join_normalizations
 from devmem.onnx.program import ModelProgram
 from devmem.runtime.constants import FilingStore
 from devmem.runtime.executable import Executable
-from devmem.runtime.inputs import InputData, Signatures
 from devmem.runtime.packing import Filer
-from devmem.runtime.program import BuiltProgram, Configuration
-from devmem.runtime.saved.archive import Content
+from devmem.runtime.program import Configuration
+from devmem.runtime.saved.content import Content
 from devmem.spec import Spec
 from devmem_shaders.sizes import example
 
 _FIRST_SIDE = 224
 _FIRST_LENGTH = 128
 _MOST_CACHED = 16
-"""An entry grows to so many executables."""
+"""An entry grows to so many executables, and one program adds to it so often."""
 
 
 class CompiledModel(ModelProgram, Program):
@@ -42,18 +42,21 @@ class CompiledModel(ModelProgram, Program):
         manager: MemoryManager,
         shapes: Mapping[str, Sequence[int | range]],
         entry: Entry | None = None,
-        cached: tuple[BuiltProgram, Content] | None = None,
+        cached: tuple[Content, FilingStore] | None = None,
         **options: Any,
     ) -> None:
-        """`cached` is a program that came from the entry, and that this one goes on from."""
+        """`cached` is what a program took from the entry, and the store that it shares."""
         if unknown := sorted(shapes.keys() - model.inputs.keys()):
             raise InvalidArgument(
                 f"The model has no input {', '.join(unknown)}. It has {', '.join(model.inputs)}."
             )
         self.declared, self.outputs = model.inputs, model.graph.outputs
         self.interface = model.interface
-        self._entry, self._cached = entry, cached
-        self._in_cache = cached[1].executables if cached else []
+        self._entry = entry
+        self._earlier = cached[0] if cached else None
+        self._filing = cached[1] if cached else FilingStore()
+        self._stored: list[Executable] = []
+        self._additions = 0
         self._caching = Lock(before=manager.device.connection.building)
         examples = [_example(name, each, shapes.get(name)) for name, each in model.inputs.items()]
         guessed = any(
@@ -79,38 +82,23 @@ class CompiledModel(ModelProgram, Program):
         options.pop("scratch_manager", None)
         self.remake = partial(CompiledModel, model, shapes=dict(shapes), **options)
 
-    def configuration(self, signatures: Signatures) -> Configuration:
-        found = super().configuration(signatures)
-        self._caching.call(self._update_cache)
-        return found
-
-    def executables(self) -> list[Executable]:
-        found = super().executables()
-        self._caching.call(self._update_cache)
-        return found
-
-    def _first_run(self, found: Configuration, sources: list[InputData]) -> Any:
-        results = super()._first_run(found, sources)
-        self._caching.call(self._update_cache)
-        return results
-
     def _compile_examples(self, examples: Sequence[Spec], tentative: bool) -> None:
-        """A model's packed weights go to a file, so that only those in use take memory."""
-        if self._entry:
-            filer = Filer(self.device, self._in_cache, self._entry.write_weights)
-            self._store = self._lowering.store = FilingStore(filer)
-        if self._cached:
-            (program, content), self._cached = self._cached, None
-            self.variants, self._first = program.variants, (content.signatures, content.memory)
-            program.share_constants(self._store)
-            for signatures in (executable.signatures for executable in self._in_cache):
+        earlier = self._earlier
+        if self._entry:  # packed weights go to a file, so that only those in use take memory
+            known = [*earlier.every_executable()] if earlier else []
+            self._filing.file = Filer(self.device, known, self._entry.write_weights)
+            self._store = self._lowering.store = self._filing
+            self._lowering.used = partial(_update_cache, weakref.ref(self))
+        if earlier:
+            self._first = earlier.signatures, earlier.memory
+            for signatures in earlier.served():
                 if all(type(n) is int for shape, _, _ in signatures for n in shape):
                     self._history.note(tuple(signatures))
             return
         super()._compile_examples(examples, tentative)
         first = None if self._routine else self._current  # whose memory only a build can tell
         self._first = (first.signatures, first.memory) if first else (None, None)
-        self._caching.call(self._update_cache)
+        self._lowering.used()
 
     def _latest(self) -> Configuration:
         if self._current is None and self._initial_shape_error is None:  # it came from the cache
@@ -120,16 +108,28 @@ class CompiledModel(ModelProgram, Program):
                 self._current = self.configuration(first)
         return super()._latest()
 
-    def _update_cache(self) -> None:
-        if not self._entry or len(self._in_cache) >= _MOST_CACHED:
+    def _store_what_is_new(self) -> None:
+        self._filing.loads = 0
+        content, known = self.content(ahead=False), {*map(id, self._stored)}
+        executables = [*content.every_executable()]
+        if not self._entry or known.issuperset(map(id, executables)):
             return
-        known = {*map(id, self._in_cache)}
-        if new := [x for x in BuiltProgram.executables(self) if id(x) not in known]:
-            self._in_cache = [*self._in_cache, *new]
-            attributes = self.attributes() | {"interface": asdict(self.interface)}
-            content = Content(self.inputs, self._in_cache, *self._first, attributes)
-            if not self._entry.store(self.device, content):
-                self._entry = None
+        self._stored, self._additions = executables, self._additions + 1
+        attributes = content.attributes | {"interface": asdict(self.interface)}
+        signatures, memory = self._first
+        content = content._replace(attributes=attributes, signatures=signatures, memory=memory)
+        if self._earlier:
+            content = content.joined(self._earlier)
+        full = max(len(content.executables), self._additions) > _MOST_CACHED
+        if (full and (self._earlier or self._additions > 1)) or not self._entry.store(
+            self.device, content
+        ):
+            self._entry = None
+
+
+def _update_cache(reference: weakref.ref[CompiledModel]) -> None:
+    if (model := reference()) and model._entry and model._filing.loads:
+        model._caching.call(model._store_what_is_new)
 
 
 class _Forward:

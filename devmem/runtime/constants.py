@@ -35,9 +35,11 @@ _WORTH_A_TRIM = 32 << 20
 class FilingStore(WeakValueDictionary[Hashable, Region]):
     """`file` sees each executable first, and may give its constants their `stored`."""
 
-    def __init__(self, file: Callable[[Executable], None]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.file = file
+        self.file: Callable[[Executable], None] = lambda _: None
+        self.loads = 0
+        """How many it has seen, since its owner last looked."""
 
 
 class _UsesSlots(Protocol):
@@ -73,6 +75,7 @@ def prepare(
     """Make the constants that `store` does not have yet. `run` takes a step and its regions."""
     if isinstance(store, FilingStore):
         store.file(executable)
+        store.loads += 1
     kept, keys = executable.slots("constant"), keys_of(executable)
     found = {slot: region for slot in kept if (region := store.get(keys[slot])) is not None}
     mapped = _map(device, [slot for slot in kept if slot not in found])

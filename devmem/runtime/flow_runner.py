@@ -107,9 +107,12 @@ class FlowRunner:
     def bound(self, routine: Routine, signatures: Signatures) -> FlowInstance:
         return FlowInstance(self, routine, signatures)
 
-    def built(self, routine: Routine) -> Routine:
+    def built(self, routine: Routine, ahead: bool = True) -> Routine:
         """As plain data."""
         return routine
+
+    def ran(self) -> None:
+        """A call of the program has ended."""
 
     def finish(self, flow: Flow) -> None:
         """All of the flow's conditions have held."""
@@ -272,6 +275,7 @@ class FlowInstance:
         ]
         results = self._runner.run(self._routine, tensors, (), used)
         self._used = used
+        self._runner.ran()
         return results
 
     @property

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from devmem.hal.driver import Bytes
 from devmem.memory.slot import Slot
 from devmem.memory.spill import unnamed_file
 from devmem.memory.weight_file import Stored, WeightFile
@@ -26,6 +27,7 @@ NewFile = Callable[[int, Callable[[IO[bytes]], object]], WeightFile]
 """Makes a file for about so many bytes, and has a function write them."""
 _WORTH_A_FILE = 1 << 20
 _FIRST_BYTES = 256
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 def unnamed(nbytes: int, write: Callable[[IO[bytes]], object]) -> WeightFile:
@@ -93,9 +95,10 @@ def move_to_file(
 
 
 def write_weights(
-    file: IO[bytes], device: Device, wanted: Sequence[tuple[Executable, list[Slot]]]
+    file: IO[bytes], device: Device, wanted: Sequence[tuple[Executable, list[Slot]]], start: int = 0
 ) -> dict[Slot, int]:
-    """Write each distinct constant once, and return their offsets from the first."""
+    """Write each distinct constant once, from `start` on. Return their offsets from there."""
+    blocks = _Blocks(file, start)
     device, granule, size = device.packer, device.allocator.granule, 0
     starts: dict[Hashable, int] = {}
     offsets: dict[Slot, int] = {}
@@ -104,9 +107,29 @@ def write_weights(
         new = [*{keys[slot]: slot for slot in slots if keys[slot] not in starts}.values()]
         for slot, pieces in packed(device, new, executable.preparation, partial(run_now, device)):
             for _, piece in pieces:
-                file.write(piece.data)
-            file.write(bytes(device.allocator.padded(slot.nbytes) - slot.nbytes))
+                blocks.write(piece)
+            blocks.write(np.zeros(device.allocator.padded(slot.nbytes) - slot.nbytes, np.uint8))
             starts[keys[slot]], size = size, size + device.allocator.padded(slot.nbytes)
         offsets |= {slot: starts[keys[slot]] for slot in slots}
+    blocks.flush()
     file.write(bytes(-size % max(granule, device.limits.import_alignment or 1)))
     return offsets
+
+
+class _Blocks:
+    """Linux caches an aligned write of 2 MiB as one huge page, which kernels read faster."""
+
+    def __init__(self, file: IO[bytes], start: int) -> None:
+        self._file, self._buffer = file, np.empty(_HUGE_PAGE_BYTES, np.uint8)
+        self._start = self._stop = start % _HUGE_PAGE_BYTES
+
+    def write(self, data: Bytes) -> None:
+        while count := min(data.size, _HUGE_PAGE_BYTES - self._stop):
+            self._buffer[self._stop : self._stop + count] = data[:count]
+            self._stop, data = self._stop + count, data[count:]
+            if self._stop == _HUGE_PAGE_BYTES:
+                self.flush()
+
+    def flush(self) -> None:
+        self._file.write(self._buffer[self._start : self._stop].data)
+        self._start = self._stop = self._stop % _HUGE_PAGE_BYTES

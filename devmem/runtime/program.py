@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from devmem.memory.map import MemoryMap
     from devmem.runtime.flow import Routine
     from devmem.runtime.flow_runner import FlowRunner
+    from devmem.runtime.saved.content import Content
     from devmem.runtime.state import SizeNames, Stateful, StatePlan
 
 _MOST_CONFIGURATIONS = 16
@@ -57,7 +58,9 @@ class BuiltProgram:
     outputs: Sequence[str] = ()
     """The names of its results, if they have any besides their keys or places."""
 
-    def __init__(self, inputs: Mapping[str, Spec], managers: Managers) -> None:
+    def __init__(
+        self, inputs: Mapping[str, Spec], managers: Managers, store: Store | None = None
+    ) -> None:
         self.manager = managers.transitions
         self.device = self.manager.device
         self.inputs = dict(inputs)
@@ -73,7 +76,7 @@ class BuiltProgram:
         self._routine: tuple[FlowRunner, Routine] | None = None
         """For the shapes at which it reads, branches or loops."""
         self._managers = managers
-        self._store: Store = weakref.WeakValueDictionary()
+        self._store: Store = weakref.WeakValueDictionary() if store is None else store
         self._loader = Loader(managers, self._store)
         self._configurations: Lru[Configuration] = Lru(_MOST_CONFIGURATIONS)
         self._current: Configuration | None = None
@@ -87,17 +90,8 @@ class BuiltProgram:
 
         self._routine = FlowRunner(self._store, self._managers), routine
 
-    def share_constants(self, store: Store) -> None:
-        """From now on, use another program's store."""
-        store.update(self._loader.store)
-        self._store = self._loader.store = store
-
     def executables(self) -> list[Executable]:
         return [executable for variant in self.variants for executable in variant.executables]
-
-    def routine(self) -> Routine | None:
-        """What it has compiled for the shapes at which it reads, branches or loops."""
-        return self._routine[0].built(self._routine[1]) if self._routine else None
 
     def stateful(self, feeds: Mapping[str, str | int]) -> Stateful:
         """A new state, in which each of these inputs is fed by that output of the call before.
@@ -106,12 +100,15 @@ class BuiltProgram:
         """
         from devmem.runtime.state import Stateful
 
+        plan = self.state_plan(feeds)
+        return Stateful(plan._replace(program=plan.program or self), self)
+
+    def state_plan(self, feeds: Mapping[str, str | int]) -> StatePlan:
         if not isinstance(feeds, Mapping) or not feeds:
             raise InvalidArgument(f"stateful needs a dict from inputs to outputs, not {feeds!r}.")
         if (key := tuple(feeds.items())) not in self.state_plans:
             self.state_plans[key] = self._plan_state(feeds)
-        plan = self.state_plans[key]
-        return Stateful(plan._replace(program=plan.program or self))
+        return self.state_plans[key]
 
     def _plan_state(self, mapping: Mapping[str, str | int]) -> StatePlan:
         """With the executables that there are, which copy a state that grows."""
@@ -127,19 +124,29 @@ class BuiltProgram:
         """Plain data that a saved copy keeps as its attributes."""
         return {}
 
+    def content(self, *, ahead: bool = True) -> Content:
+        """What it has built. With `ahead`, it first builds what it has only planned."""
+        from devmem.runtime.saved.content import Content
+
+        executables = self.executables() if ahead else BuiltProgram.executables(self)
+        if ahead and self._current:  # sizes beyond a symbolic executable's limits have their own
+            known = {*map(id, executables)}
+            executables += [x for x in self._current.built().executables if id(x) not in known]
+        routine = self._routine and self._routine[0].built(self._routine[1], ahead)
+        plans = {}
+        for key, plan in [*self.state_plans.items()]:
+            if plan.program and (content := plan.program.content(ahead=ahead)).served():
+                plans[key] = plan._replace(program=content)
+        size_names = dict(self.size_names)
+        return Content(self.inputs, size_names, executables, routine, plans, self.attributes())
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all that it has compiled into one file, for `devmem.load`."""
-        from devmem.runtime.saved.archive import Content
         from devmem.runtime.saved.writing import save
 
-        executables, latest = self.executables(), self._latest()
-        # Sizes beyond a symbolic executable's limits have one of their own.
-        own = latest.built().executables
-        executables += [x for x in own if not any(x is other for other in executables)]
-        content = Content(
-            self.inputs, executables, latest.signatures, latest.memory, self.attributes()
-        )
-        save(path, self.device, content)
+        content = self.content()._replace(attributes=self.attributes())
+        signatures = self._latest().signatures
+        save(path, self.device, content._replace(signatures=signatures, memory=self.memory))
 
     @property
     def memory(self) -> MemoryReport:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -51,7 +52,8 @@ class Stateful:
     the state as it was.
     """
 
-    def __init__(self, plan: StatePlan) -> None:
+    def __init__(self, plan: StatePlan, stateless: Any) -> None:
+        self._stateless = stateless
         program, feeds, outputs = plan
         self.program = program
         self.device: Device = program.device
@@ -62,6 +64,10 @@ class Stateful:
         self.outputs = [name for k, name in enumerate(outputs) if k not in self._fed]
         self._held: dict[str, Tensor] = {}
         self._lock = Lock(before=self.device.connection.building)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Save the program that this came from, with what it compiled for states, but no state."""
+        self._stateless.save(path)
 
     def reset(self) -> None:
         """Start from zeros again, and from nothing along an axis that grows."""

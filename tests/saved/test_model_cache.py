@@ -14,7 +14,7 @@ from saved_support import RNG, TABLE, WEIGHTS, check, expected, ids_of, model
 import devmem
 from devmem import errors
 from devmem.onnx import cache
-from devmem.onnx.loading import CachedModel
+from devmem.onnx.cached import CachedModel
 
 LARGE = RNG.standard_normal((50, 600), np.float32), RNG.standard_normal((600, 600), np.float32) / 25
 
@@ -101,7 +101,7 @@ def test_other_shapes_compile_without_the_file_and_join_the_entry(cpu, tmp_path)
             check(program, length, *LARGE)
         assert device.stats().in_use < 1.5 * program.memory.constant_bytes
         third = load(tmp_path / "copy.onnx", cached=True, device=device)
-        third.compiler = None
+        third.compiler = None  # it is not needed
         check(third, 35, *LARGE)
 
 

@@ -268,3 +268,16 @@ def test_weights_are_mapped_and_unused_rows_take_no_memory(cpu, path):
     lines = Path("/proc/self/smaps").read_text().partition(f"{path}\n")[2].splitlines()
     sizes = {x.split(":")[0]: int(x.split()[1]) << 10 for x in lines[:16]}
     assert sizes["Size"] >= table.nbytes > 8 * sizes["Rss"] > 0 == sizes["Anonymous"]
+
+
+@pytest.mark.parametrize("name", ["cortex-a53", "cortex-a76", "cascadelake"])
+def test_another_processors_dot_products_of_constants_are_computed_here(cpu, path, name):
+    a, b = np.arange(7 * 40, dtype=np.uint8).reshape(7, 40), (40 * WEIGHTS[:20, :16]).astype("i1")
+    b = np.vstack([b, -b[::-1] // 2])
+    device = devmem.Device(
+        "cpu", 0, cpu.plugin, replace(cpu.plugin.adapter_for(name), packer=cpu.adapter)
+    )
+    x = np.zeros((7, 16), np.int32)
+    devmem.compile(lambda x: x + ops.quantized_matmul(a, b, 5), x, device=device).save(path)
+    with zipfile.ZipFile(path) as file:
+        assert ((a.astype("i4") - 5) @ b).tobytes() in file.read("weights.bin")

@@ -15,11 +15,8 @@ from typing import IO, Any, NamedTuple
 
 from devmem.errors import DtypeError, Error, InvalidModel, Unsupported
 from devmem.memory.weight_file import WeightFile
-from devmem.runtime.executable import Executable
-from devmem.runtime.inputs import Signatures
-from devmem.runtime.report import MemoryReport
+from devmem.runtime.saved.content import Content
 from devmem.runtime.saved.records import decode
-from devmem.spec import Spec
 
 FORMAT = 1
 MANIFEST, RECORDS, CODE, WEIGHTS = "manifest.json", "records.jsonl", "code.bin", "weights.bin"
@@ -30,15 +27,6 @@ Path = str | os.PathLike[str]
 _MEMBER, _DIRECTORY, _END, _END_BYTES = b"PK\3\4", b"PK\1\2", b"PK\5\6", 22
 _SIZE_IN_EXTRA, _ZIP64_ID = 0xFFFF_FFFF, 1
 _DAMAGE = struct.error, LookupError, OSError, TypeError, ValueError
-
-
-class Content(NamedTuple):
-    inputs: dict[str, Spec]
-    executables: list[Executable]
-    signatures: Signatures | None
-    """The shapes that it describes until its first call."""
-    memory: MemoryReport | None
-    attributes: dict[str, Any]
 
 
 class _Member(NamedTuple):
@@ -80,11 +68,10 @@ class Archive:
             rows = (row for line in lines for row in json.loads(line))
             starts = [(own, start), *((file, 0) for file in self.beside)]
             try:
-                parts = decode(rows, self._manifest["fields"], code, starts)
+                content: Content = decode(rows, self._manifest["fields"], code, starts)
             except KeyError as error:
                 raise self._too_new(f"holds a {error.args[0]}") from None
-            memory = parts["memory"] and MemoryReport(**parts["memory"])
-            return Content(**parts | {"memory": memory})
+            return content
 
     def _read(self, name: str) -> bytes:
         if name not in self._members:

@@ -51,9 +51,16 @@ def export(
     path: str | os.PathLike[str], program: BuiltProgram, outputs: Sequence[str]
 ) -> list[str]:
     """Write the files, which take their name from `path`, and return their paths."""
-    device, inputs, (executable, *others) = program.device, program.inputs, program.executables()
-    if others or executable.arithmetic.operations or executable.arithmetic.symbols:
-        raise Unsupported("A program for C has fixed shapes, and none that depend on its data.")
+    device, inputs, content = program.device, program.inputs, program.content()
+    if (
+        content.routine
+        or len(content.executables) != 1
+        or content.executables[0].arithmetic.symbols
+    ):
+        raise Unsupported(
+            "A program for C has fixed shapes, no control flow and no sizes that depend on data."
+        )
+    (executable,) = content.executables
     stem = re.sub(r"\.(o|h|weights)$", "", os.fspath(path))
     name = _identifier(os.path.basename(stem))
     if not name[:1].isalpha():

@@ -11,12 +11,14 @@ from devmem.memory.device import Device
 from devmem.memory.manager import MemoryManager
 from devmem.memory.region import Region
 from devmem.runtime import registry
+from devmem.runtime.constants import Store
 from devmem.runtime.inputs import InputData, Signatures
 from devmem.runtime.pools import Managers
 from devmem.runtime.program import BuiltProgram, Configuration
 from devmem.runtime.report import MemoryReport
-from devmem.runtime.saved.archive import Archive, Content, Path, opened
+from devmem.runtime.saved.archive import Archive, Path, opened
 from devmem.runtime.saved.compatibility import obstacle
+from devmem.runtime.saved.content import Content
 from devmem.runtime.trees import tensors_in
 from devmem.runtime.variants import Runnable
 
@@ -24,13 +26,19 @@ from devmem.runtime.variants import Runnable
 class SavedProgram(BuiltProgram):
     """It is called like the program that was saved, and never compiles."""
 
-    def __init__(self, content: Content, device: Device) -> None:
-        manager = MemoryManager(device)
-        super().__init__(content.inputs, Managers(manager, manager))
-        self._content = content
+    def __init__(
+        self, content: Content, manager: MemoryManager, store: Store | None = None
+    ) -> None:
+        super().__init__(content.inputs, Managers(manager, manager), store)
+        self._content, self.size_names = content, content.size_names
         vars(self).update(content.attributes)
         for executable in content.executables:
             self.add(executable)
+        if content.routine:
+            self.add_routine(content.routine)
+        for key, plan in content.state_plans.items():
+            program = SavedProgram(plan.program, manager, self._store)
+            self.state_plans[key] = plan._replace(program=program)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise InvalidArgument(
@@ -51,15 +59,21 @@ class SavedProgram(BuiltProgram):
 
     def _existing(self, signatures: Signatures) -> Configuration | None:
         aligned = tuple((shape, dtype, True) for shape, dtype, _ in signatures)
-        if not (instance := self.variants.find(aligned)):
+        if self._routine and not self.variants:  # its flows tell only while they run
+            self._refuse_other_extents(signatures)
+        if not (found := super()._existing(aligned)):
             return super()._existing(signatures)
-        if aligned != signatures or self.device.guarded:
-            moved = [k for k, signature in enumerate(signatures) if not signature[2]]
-            instance = _Adapted(self, instance, moved)
-        return Configuration(signatures, instance)
+        if aligned == signatures and not self.device.guarded:
+            return found
+        moved = [k for k, signature in enumerate(signatures) if not signature[2]]
+        return Configuration(signatures, _Adapted(self._content, self.device, found.built(), moved))
 
     def _configure(self, signatures: Signatures) -> Configuration:
-        served = [executable.signatures for executable in self.executables()]
+        self._refuse_other_extents(signatures)
+        return super()._configure(signatures)
+
+    def _refuse_other_extents(self, signatures: Signatures) -> None:
+        served = self._content.served()
         for k, (name, example) in enumerate(self.inputs.items()):
             ranges = dict(example.ranges)
             for axis, extent in enumerate(signatures[k][0]):
@@ -68,15 +82,19 @@ class SavedProgram(BuiltProgram):
                     raise _outside(name, axis, extent, _described(ranges[axis]))
                 if all(type(n) is int for n in built) and extent not in built:
                     raise _outside(name, axis, extent, ", ".join(map(str, sorted({*built}))))
-        return super()._configure(signatures)
 
 
 class _Adapted:
     """Copies inputs that are not aligned, and tells guards what they cannot see being written."""
 
-    def __init__(self, program: BuiltProgram, instance: Runnable, moved: list[int]) -> None:
-        self._device, self._instance, self._moved = program.device, instance, moved
-        self._changed = {k for x in program.executables() for k in x.changed_inputs()}
+    def __init__(
+        self, content: Content, device: Device, instance: Runnable, moved: list[int]
+    ) -> None:
+        self._device, self._instance, self._moved = device, instance, moved
+        self._changed = {k for x in content.executables for k in x.changed_inputs()}
+        self._changed.update(
+            k for x in (content.routine.flows if content.routine else ()) for k in x.changed
+        )
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._instance, name)
@@ -102,7 +120,7 @@ def load(path: Path, device: Device | str | None = None) -> SavedProgram:
     """
     with opened(path) as archive:
         chosen = device_for(archive, device)
-        return SavedProgram(archive.content(), chosen)
+        return SavedProgram(archive.content(), MemoryManager(chosen))
 
 
 def device_for(archive: Archive, wanted: Device | str | None) -> Device:

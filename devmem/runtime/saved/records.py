@@ -7,6 +7,7 @@ A record is written with the names of its fields, so a new field needs only a de
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import math
 from collections import namedtuple
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -16,12 +17,9 @@ from typing import Any
 import numpy as np
 
 from devmem import errors
-from devmem.hal.driver import Binary
-from devmem.memory.faults import Check
 from devmem.memory.slot import Slot
 from devmem.memory.weight_file import Stored, WeightFile
-from devmem.runtime.arithmetic import Arithmetic, Computed, Operation, Requirement
-from devmem.runtime.executable import Executable, Operand, Part, Place, PoolPlan, Result, Step
+from devmem.runtime.executable import Executable
 from devmem.runtime.kernels import LoadedKernel
 from devmem.spec import Spec
 
@@ -29,23 +27,19 @@ Row = list[Any]
 Fields = dict[str, list[str]]
 """For each type of record in a table, the names of its rows' values."""
 
-RECORDS: dict[str, type] = {
-    "Arithmetic": Arithmetic,
-    "Binary": Binary,
-    "Check": Check,
-    "Computed": Computed,
-    "Executable": Executable,
-    "Operand": Operand,
-    "Operation": Operation,
-    "Part": Part,
-    "Place": Place,
-    "PoolPlan": PoolPlan,
-    "Requirement": Requirement,
-    "Result": Result,
-    "Slot": Slot,
-    "Step": Step,
+_MODULES = {
+    "hal.driver": "Binary",
+    "memory.faults": "Check",
+    "memory.slot": "Slot",
+    "runtime.arithmetic": "Arithmetic Computed Operation Requirement",
+    "runtime.executable": "Executable Operand Part Place PoolPlan Result Step",
+    "runtime.flow": "Branch Flow Loop Output Read Register Routine Segment Stage",
+    "runtime.report": "MemoryReport",
+    "runtime.saved.content": "Content",
+    "runtime.state": "Feed Follows StatePlan",
 }
-"""By their names in files, which never change."""
+RECORDS = {name: f"devmem.{x}" for x, names in _MODULES.items() for name in names.split()}
+"""Each type's module, which is imported only for a file that has it. The names never change."""
 _SCALARS = frozenset({type(None), bool, int, str})
 _COLLECTIONS = tuple, list, frozenset
 
@@ -62,7 +56,6 @@ class Encoder:
         """Those `beside` that it refers to, numbered from 1."""
         self._beside = beside
         self._weights: dict[Slot, Row] = {}
-        self._names = {kind: name for name, kind in RECORDS.items()}
         self._seen: dict[int, tuple[Any, list[int]]] = {}
         self._equal: dict[str | bytes, list[int]] = {}
 
@@ -112,7 +105,7 @@ class Encoder:
         kind = type(item)
         if kind in _COLLECTIONS:
             return [kind.__name__, *(sorted(item, key=repr) if kind is frozenset else item)]
-        if name := self._names.get(kind):
+        if RECORDS.get(name := kind.__name__) == kind.__module__:
             names = self.fields.setdefault(name, _fields_of(kind))
             values = {field: getattr(item, field) for field in names} | self._replaced(item)
             return [name, *values.values()]
@@ -186,7 +179,7 @@ def decode(
         "scalar": lambda dtype, value: dtype.type(value),
         "error": {name: getattr(errors, name) for name in errors.__all__}.__getitem__,
     }
-    makers |= {name: _maker(RECORDS[name], names) for name, names in fields.items()}
+    makers |= {name: _maker(name, names) for name, names in fields.items()}
     made: list[Any] = []
     for kind, *values in rows:
         made.append(makers[kind](*[made[x[0]] if type(x) is list else x for x in values]))
@@ -199,10 +192,11 @@ def _fields_of(kind: Any) -> list[str]:
     return list(kind._fields)
 
 
-def _maker(kind: Any, names: list[str]) -> Callable[..., Any]:
+def _maker(name: str, names: list[str]) -> Callable[..., Any]:
+    kind = getattr(importlib.import_module(RECORDS[name]), name)
     declared = _fields_of(kind)
-    if unknown := [name for name in names if name not in declared]:
-        raise KeyError(f"{kind.__name__}.{unknown[0]}")
+    if unknown := [field for field in names if field not in declared]:
+        raise KeyError(f"{name}.{unknown[0]}")
     if names == declared and issubclass(kind, tuple):
         return kind  # type: ignore[no-any-return]
     return partial(_by_name, kind, names)

@@ -6,7 +6,7 @@ import json
 import os
 import struct
 from collections.abc import Container
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import IO, TYPE_CHECKING, Any
 from zipfile import ZipFile, ZipInfo
 
@@ -15,6 +15,7 @@ from devmem.memory.weight_file import WeightFile
 from devmem.runtime.packing import write_weights
 from devmem.runtime.saved import archive
 from devmem.runtime.saved.compatibility import described
+from devmem.runtime.saved.content import Content
 from devmem.runtime.saved.records import Encoder
 
 if TYPE_CHECKING:
@@ -28,26 +29,26 @@ _ROWS_IN_A_LINE = 1000
 """Each line is parsed and dropped in its turn."""
 
 
-def save(path: archive.Path, device: Device, content: archive.Content) -> None:
+def save(path: archive.Path, device: Device, content: Content) -> None:
     with replacing(archive.checked_path(path)) as file:
         write(file, device, content)
 
 
 def write(
-    file: IO[bytes], device: Device, content: archive.Content, beside: Container[WeightFile] = ()
+    file: IO[bytes], device: Device, content: Content, beside: Container[WeightFile] = ()
 ) -> list[WeightFile]:
     """Weights in files that will lie `beside` this one stay there. Return those that it needs."""
     encoder = Encoder(beside)
     # Nothing is packed any more, so the first run takes what any other does.
     memory = content.memory and replace(content.memory, first_run_bytes=content.memory.total_bytes)
-    encoder.add(content._asdict() | {"memory": memory and asdict(memory)})
+    encoder.add(content._replace(memory=memory))
     with ZipFile(file, "w") as zipped:
         weights = _member(archive.WEIGHTS)
         room = archive.ALIGNMENT - archive.HEADER.size - len(archive.WEIGHTS) - _ZIP64_FIELD_BYTES
         padding = _PADDING_FIELD.pack(_PADDING_ID, room - 4, archive.ALIGNMENT)
         weights.extra = padding.ljust(room, b"\0")
         with zipped.open(weights, "w", force_zip64=True) as member:
-            encoder.place(write_weights(member, device, encoder.constants))
+            encoder.place(write_weights(member, device, encoder.constants, archive.ALIGNMENT))
         weights.extra = b""  # the directory needs no padding
         file.flush()
         written = WeightFile(file, "The new file")
