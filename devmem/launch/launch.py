@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from devmem.errors import InvalidState
+from devmem.errors import InvalidState, KernelError
 from devmem.launch.library import Build, specialise
 from devmem.launch.size_map import at_examples, range_of, sizes_in
 from devmem.memory.slot import Slot
@@ -22,7 +22,7 @@ from devmem_shaders.analysis import Box, Effort, Work
 from devmem_shaders.cached import cached_property
 from devmem_shaders.kernel import Fixed
 from devmem_shaders.kernels.formula import Output
-from devmem_shaders.sizes import larger
+from devmem_shaders.sizes import larger, varies
 
 if TYPE_CHECKING:
     from devmem.memory.device import Device
@@ -61,7 +61,14 @@ class Launch:
         operator: str,
     ) -> Launch:
         call = kernel.bind(arguments)
-        build = specialise(device, kernel, call, len(grid), group)
+        try:
+            build = specialise(device, kernel, call, len(grid), group)
+        except KernelError:
+            if not any(map(varies, call.words)):
+                raise
+            # Sizes have taken the words that fusion counted on for an epilogue's numbers.
+            call = kernel.bind(arguments, saves_words=True)
+            build = specialise(device, kernel, call, len(grid), group)
         operands: list[Any] = [call.operands[k] for k in build.module.grid.operands]
         numbers = {id(tensor): k for k, tensor in enumerate(operands)}
         overwrites = []

@@ -34,7 +34,7 @@ from devmem_shaders.sizes import is_multiple, same, settled, varies
 from devmem_shaders.symbolic import Size, size_of
 from devmem_shaders.targets import Target
 from devmem_shaders.types import ELEMENT_TYPES, Type, f32, i32
-from devmem_shaders.values import Value, emit
+from devmem_shaders.values import Value, constant, emit
 
 Int: TypeAlias = Annotated[Value, i32]
 Float: TypeAlias = Annotated[Value, f32]
@@ -115,6 +115,8 @@ class Call:
     operands: list[Operand] = field(default_factory=list)
     words: list[int] = field(default_factory=list)
     """Run-time arguments, as the bits of i32."""
+    saves_words: bool = False
+    """Whether numbers are built in unless they vary, for a kernel that would take too many."""
     _shared: dict[Hashable, int] = field(default_factory=dict)
 
     def describe(self, argument: Any) -> tuple[Any, ...]:
@@ -122,6 +124,8 @@ class Call:
         if isinstance(argument, tuple):
             return "tuple", type(argument), tuple(map(self.describe, argument))
         if isinstance(argument, _Runtime):
+            if self.saves_words and not varies(argument.word):
+                return "bits", int(argument.word), argument.type
             self.words.append(argument.word)
             return "word", len(self.words) - 1, argument.type, 1
         if isinstance(argument, Operand | Alias):
@@ -188,6 +192,8 @@ def _recreate(
         case "word", number, type, multiple:
             word = emit("parameter", i32, attr=number)
             return word.bitcast(f32) if type == f32 else word * multiple
+        case "bits", bits, type:
+            return constant(bits, i32).bitcast(type)
         case "operand", element, aligned, shape, strides:
             buffers.append(Memory(stored_type(element), "buffer", aligned=aligned))
             return _recreate(("alias", element, -1, shape, strides), buffers, buffer)
@@ -211,12 +217,12 @@ class Kernel:
         types: dict[object, Type] = {Int: i32, Float: f32}
         return [types.get(hints.get(name)) for name in names]
 
-    def bind(self, arguments: Sequence[Any]) -> Call:
+    def bind(self, arguments: Sequence[Any], *, saves_words: bool = False) -> Call:
         arguments = list(arguments)
         for number, type in enumerate(self._runtime_types[: len(arguments)]):
             if type is not None and not isinstance(arguments[number], _Runtime):
                 arguments[number] = _runtime(arguments[number], type)
-        call = Call()
+        call = Call(saves_words=saves_words)
         call.key = call.describe(tuple(arguments))
         return call
 

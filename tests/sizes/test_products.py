@@ -37,3 +37,26 @@ def test_weights_are_packed_once_for_all_sizes(cpu):
             prepared = program.schedule().preparation
             packings.add(tuple((x.kernel.name, *(t.shape for t in x.operands)) for x in prepared))
     assert len(packings) == 1 and len(packings.pop()) > 2
+
+
+def test_a_long_epilogue_fits_beside_the_sizes(cpu):
+    rng = np.random.default_rng(0)
+    w, traces = rng.standard_normal((8, 64, 3, 3), np.float32), []
+    shifts = rng.standard_normal((4, 8, 1, 1), np.float32)
+
+    def function(x):
+        traces.append(x.shape)
+        y = ops.conv2d(x, w, strides=2, pads=(x.shape[2] % 2, x.shape[3] % 2, 1, 1))
+        for k, shift in enumerate(shifts):
+            y = y * (0.5 + k) + shift - (2.0 + k)
+        return y
+
+    first, second, third = (
+        rng.standard_normal((n, 64, 3 * n, 4 * n + 1), np.float32) for n in (2, 3, 4)
+    )
+    program = devmem.compile(function, first, device=cpu)
+    program(second)
+    traces.clear()
+    result = program(third).numpy()
+    assert not traces
+    np.testing.assert_allclose(result, function(cpu.tensor(third)).numpy(), rtol=1e-4, atol=1e-3)

@@ -251,7 +251,8 @@ def launch_product(
         order = _order(out, x, packed)
         grid = (across, *blocks) if order == "panels first" else (*blocks, across)
         arguments = *operands, tile, Block(*map(kl.shaped, block)), order
-        launch(product_by_rows, (plan.splits, groups, *grid), *arguments)
+        outer = [n for n in (plan.splits, groups) if not same(n, 1)]  # each takes two words
+        launch(product_by_rows, (*outer, *grid), *arguments)
     else:
         tile = tile._replace(pixels=capped(_share(pixels, tile.pixels), tile.pixels))
         down, across = ceil_divide(pixels, tile.pixels), ceil_divide(filters, tile.filters)

@@ -188,8 +188,12 @@ def product_by_rows(
     block: Block,
     order: Order,
 ) -> None:
-    """Each position is a block of pixels and a panel."""
-    split, group, *rest = kl.position()
+    """Each position is a block of pixels and a panel. One split, or one group, takes no axis."""
+    axes = iter(kl.position())
+    split, group = (
+        kl.constant(0, kl.i32) if is_one(n) else next(axes) for n in out.buffer.shape[:2]
+    )
+    rest = list(axes)
     panels_first = order == "panels first"
     number, row, column = rest if panels_first else (rest[2], rest[0], rest[1])
     panel = _Panel(out, x, weights, window, tile, (split, group, number), order == "streamed")
