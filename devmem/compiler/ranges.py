@@ -24,6 +24,7 @@ Attempt = Callable[[Signatures], tuple[Generalised, Error | None]]
 MOST_AHEAD = 512
 _MOST_POINTS = 1 << 18
 _MOST_REPAIRS = 8
+_MOST_INDEPENDENT = 9
 _FOR_ARRAYS = OPERATIONS | {"min": np.minimum, "max": np.maximum}
 
 
@@ -123,10 +124,18 @@ def _grid(ranges: dict[Axis, range], general: Generalised) -> tuple[Point, Any]:
     own = {axis: frozenset([k]) for k, axis in _axes(general).items()}
     tied = {x: a for x, a in solutions.items() if symbols.symbols_of(a) - own[x]}
     free = {axis: sizes for axis, sizes in ranges.items() if axis not in tied}
+    leaders = {axis: axis for axis in free}
+    if len(free) > _MOST_INDEPENDENT:  # as the layers of a cache, which have one length in practice
+        first: dict[tuple[int, range], Axis] = {}
+        leaders = {axis: first.setdefault((axis[1], sizes), axis) for axis, sizes in free.items()}
+        free = {axis: free[axis] for axis in leaders.values()}
+    if len(free) > _MOST_INDEPENDENT:
+        raise LimitExceeded(f"At most {_MOST_INDEPENDENT} ranges can vary apart, not {len(free)}.")
     most = max(map(len, free.values()))
     while prod(min(len(sizes), most) for sizes in free.values()) > _MOST_POINTS and most > 4:
         most = most * 3 // 4
     grid = dict(zip(free, np.ix_(*(_thinned(sizes, most) for sizes in free.values())), strict=True))
+    grid |= {axis: grid[leader] for axis, leader in leaders.items()}
     grid |= {axis: _values(symbols, _axes(general), grid)(a) for axis, a in tied.items()}
     inside = np.ones(np.broadcast_shapes(*(x.shape for x in grid.values())), bool)
     for axis in tied:

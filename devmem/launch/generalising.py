@@ -34,7 +34,8 @@ def generalised(
 ) -> Generalised:
     """Extents of 0 and 1 stay plain, since one row deserves other kernels than many do.
 
-    With `any_size` they do not, and the last signature holds integers of either sign.
+    A range from 0 is a count, such as a cache's length, and one executable may serve all of it.
+    With `any_size` no extent stays plain, and the last signature holds integers of either sign.
     """
     shapes: list[list[Any]] = [[*shape] for shape, _, _ in signatures]
     template: list[list[Any]] = [[*shape] for shape in shapes]
@@ -45,7 +46,8 @@ def generalised(
             lowest = -inf if any_size and number == len(shapes) - 1 else 0
             size = shapes[number][axis] = size_of(symbols, symbols.symbol(name, extent, lowest))
             if not any_size:
-                _ = size >= max(low, 2), high == inf or size <= high  # which records both
+                least = 0 if low == 0 and high < inf else max(low, 2)
+                _ = size >= least, high == inf or size <= high  # which records both
     return Generalised(
         symbols, _with_shapes(signatures, shapes), _with_shapes(signatures, template)
     )

@@ -10,13 +10,14 @@ from typing import Any
 
 from devmem.compiler.fixed_function import FixedFunction
 from devmem.compiler.program import Program
-from devmem.errors import InvalidArgument, InvalidModel, InvalidState, LimitExceeded
+from devmem.errors import InvalidState
 from devmem.hal.locks import Lock
 from devmem.memory.manager import MemoryManager
 from devmem.memory.tensor import Tensor
 from devmem.onnx import model_copy
 from devmem.onnx.cache import Entry
-from devmem.onnx.interface import Input, UnknownRank, check_input
+from devmem.onnx.examples import examples_of
+from devmem.onnx.interface import Input, check_input
 from devmem.onnx.interpreter import Interpreter, check_support
 from devmem.onnx.model import Body, Model, ModelSource, read, spill_weights
 from devmem.onnx.patterns import join_normalizations
@@ -29,8 +30,6 @@ from devmem.runtime.saved.content import Content
 from devmem.spec import Spec
 from devmem_shaders.sizes import example
 
-_FIRST_SIDE = 224
-_FIRST_LENGTH = 128
 _MOST_CACHED = 16
 """An entry grows to so many executables, and one program adds to it so often."""
 
@@ -46,10 +45,6 @@ class CompiledModel(ModelProgram, Program):
         **options: Any,
     ) -> None:
         """`cached` is what a program took from the entry, and the store that it shares."""
-        if unknown := sorted(shapes.keys() - model.inputs.keys()):
-            raise InvalidArgument(
-                f"The model has no input {', '.join(unknown)}. It has {', '.join(model.inputs)}."
-            )
         self.declared, self.outputs = model.inputs, model.graph.outputs
         self.interface = model.interface
         self._entry = entry
@@ -58,11 +53,7 @@ class CompiledModel(ModelProgram, Program):
         self._stored: list[Executable] = []
         self._additions = 0
         self._caching = Lock(before=manager.device.connection.building)
-        examples = [_example(name, each, shapes.get(name)) for name, each in model.inputs.items()]
-        guessed = any(
-            name not in shapes and example.shape != declared.shape
-            for (name, declared), example in zip(model.inputs.items(), examples, strict=True)
-        )
+        examples, guessed = examples_of(model.inputs, shapes)
         function = FixedFunction(_Forward(model))
         free = {
             (number, axis): size
@@ -188,21 +179,3 @@ def _checked(source: ModelSource, constants: Mapping[str, Any] | None) -> Model:
     check_support(model)
     join_normalizations(model.graph)
     return model
-
-
-def _example(name: str, declared: Input, shape: Sequence[int | range] | None) -> Spec:
-    if shape is not None:
-        example = Spec(shape, declared.dtype)
-        check_input(name, declared, example)
-        return example
-    if declared.shape is None:
-        raise UnknownRank(f"The model gives no rank for input {name}. Pass its shape in `shapes`.")
-    free = _FIRST_SIDE if len(declared.shape) == 4 else _FIRST_LENGTH
-    sizes = [
-        size if isinstance(size, int) else free if axis else 1
-        for axis, size in enumerate(declared.shape)
-    ]
-    try:
-        return Spec(sizes, declared.dtype)
-    except LimitExceeded as error:
-        raise InvalidModel(f"Input {name} has absurd dimensions. {error}") from None
