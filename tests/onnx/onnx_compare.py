@@ -35,7 +35,7 @@ def check(graph, device):
         try:
             results = _results(model, arrays, device, set(inputs) <= set(data))
             if results is not None:
-                _compare(graph, results)
+                compare(graph, results)
                 runs += 1
         except Exception as error:
             error.add_note(f"{onnx.printer.to_text(model)[:3000]}\ninputs: {arrays}"[:5000])
@@ -58,7 +58,7 @@ def _results(model, arrays, device, loads):
         raise
 
 
-def _compare(graph, results):
+def compare(graph, results):
     last = graph.steps[-1]
     for name, result in zip(last.outputs, results, strict=True):
         expected = graph.values[name]

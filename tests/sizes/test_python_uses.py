@@ -19,6 +19,9 @@ import pytest
 import devmem
 import devmem_shaders as kl
 from devmem import ops
+from devmem.ops.general.resize import scaled_extent
+from devmem_shaders.symbolic import size_of
+from devmem_shaders.symbols import Symbols
 
 TABLE = {n: n * n % 7 for n in range(20)}
 Box = dataclasses.make_dataclass("Box", ["n"], frozen=True)
@@ -158,6 +161,15 @@ def test_asking_for_other_types_pins_nothing(cpu):
 
     program = devmem.compile(mean, devmem.Spec((range(2, 900), 3)), device=cpu)
     assert program(np.ones((8, 3), "f4")).numpy().tolist() == [7 / 8] * 3
+
+
+@pytest.mark.parametrize("scale", [0.7, 1 / 3, 0.1, 1.1, 2.3, 0.75, 1e-3])
+def test_a_scaled_size_rounds_as_f32_does(scale):
+    symbols = Symbols()
+    size = scaled_extent(size_of(symbols, symbols.symbol("n", 640)), scale)
+    for n in (*range(1, 300), *range(1000, 3_000_000, 29_990)):
+        found = symbols.with_examples([n]).example(size.polynomial)
+        assert found == int(np.float32(n) * np.float32(scale))
 
 
 def test_sizes_among_the_results_are_plain_numbers(cpu):

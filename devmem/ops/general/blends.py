@@ -94,7 +94,7 @@ class VaryingTable(NamedTuple):
     def margins(self, bounds: Bounds) -> tuple[int, int]:
         """A place is less than a pitch past d * pitch, and floats move it by less than 3."""
         lost = (2 << bounds.ignored) + self.size // (1 << FRACTION_BITS)
-        return -3 - self.taps, bounds.whole + lost + 5
+        return -3 - self.taps // 2, bounds.whole + lost + 5
 
     def on_host(self) -> Table:
         """This pins the sizes."""

@@ -80,7 +80,7 @@ def network_input(
     if crop is not None:
         x = _centre(x, height, width, crop)
     if not same(x.shape[:2], (height, width)):
-        shrinks = x.shape[0] >= height and x.shape[1] >= width
+        shrinks = smaller(x.shape[0] - height, x.shape[1] - width) >= 0
         x = scale(x, (height, width), "area" if shrinks else "bilinear")
     out = empty((1, len(means), height, width), dtype)
     planes = [view(out, (height, width), (width, 1), k * height * width) for k in range(len(means))]

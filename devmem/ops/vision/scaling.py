@@ -97,7 +97,7 @@ def scale(
     elif interpolation == "bilinear":
         rows, columns = (_pairs(Linear(*k, sampling != "top_left", border)) for k in axes)
         _blend(x, out, rows, columns, 4, fill)
-    elif any(new > old for old, new in axes):
+    elif larger(*(new - old for old, new in axes)) > 0:
         rows, columns = (_pairs(GrowingArea(*axis)) for axis in axes)
         _blend(x, out, rows, columns, 4)
     else:
