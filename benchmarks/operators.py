@@ -32,6 +32,8 @@ class Case:
     constants: Sequence[Any] | Array = ()
     """The node's further inputs. None leaves one out."""
     attributes: dict[str, Any] = field(default_factory=dict)
+    outputs: int = 1
+    """The node's. The first is compared."""
 
 
 def run(bench: Bench) -> None:
@@ -79,14 +81,15 @@ def onnx_model(case: Case) -> bytes:
 
     feeds = _feeds(case)
     names = ["" if value is None else f"c{k}" for k, value in enumerate(case.constants)]
+    outputs = [f"y{k}" for k in range(case.outputs)]
     graph = helper.make_graph(
-        [helper.make_node(case.onnx_type, [*feeds, *names], ["y"], **case.attributes)],
+        [helper.make_node(case.onnx_type, [*feeds, *names], outputs, **case.attributes)],
         case.name,
         [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for name, x in feeds.items()
         ],
-        [helper.make_empty_tensor_value_info("y")],
+        [*map(helper.make_empty_tensor_value_info, outputs)],
         [
             numpy_helper.from_array(np.asarray(value), name)
             for name, value in zip(names, case.constants, strict=True)
@@ -123,6 +126,8 @@ def cases(large: bool) -> Iterator[Case]:
     yield from _elementwise(matrix, narrow, maps, normal)
     yield from _lines(matrix, narrow, maps, normal)
     yield from _movement(matrix, maps, photo, rng)
+    yield from _selections(matrix, rng)
+    yield from _detection(maps, photo, large, rng)
     yield from _windows(maps, photo, normal)
     yield from _products(matrix, large, normal)
     yield from _sequences(large, normal)
@@ -243,6 +248,41 @@ def _movement(x: Array, maps: Array, photo: Array, rng: np.random.Generator) -> 
         function = partial(ops.resize, scales=(2, 2), mode=mode)
         scales = np.array([1, 1, 2, 2], np.float32)
         yield Case(f"resize {mode}", function, "Resize", [array], [None, scales], {"mode": mode})
+
+
+def _selections(x: Array, rng: np.random.Generator) -> Iterator[Case]:
+    def largest(x: devmem.Tensor, k: int) -> devmem.Tensor:
+        return ops.top_k(x, k)[0]
+
+    flat = x.ravel()
+    for array, k in (x, 5), (x, x.shape[1]), (flat, 1000):
+        yield Case(f"top {k}", partial(largest, k=k), "TopK", [array], [[k]], outputs=2)
+    yield Case("nonzero", ops.nonzero, "NonZero", [x > 1])
+    yield Case("compress", ops.compress, "Compress", [flat, flat > 0])
+    yield Case("unique", lambda x: ops.unique(x).values, "Unique", [(flat * 99).astype(np.int64)])
+    points, rows = rng.integers(0, x.shape, (x.size // 8, 2)), rng.permutation(len(x))[::2, None]
+    yield Case("gather_nd", ops.gather_nd, "GatherND", [x, points])
+    yield Case("scatter_nd", ops.scatter_nd, "ScatterND", [x, rows.copy(), -x[::2]])
+    adding: dict[str, Any] = {"axis": 1, "reduction": "add"}
+    inputs = x, rng.integers(0, x.shape[1], x.shape), -x
+    function = partial(ops.scatter_elements, **adding)
+    yield Case("scatter_elements, adding", function, "ScatterElements", inputs, [], adding)
+
+
+def _detection(maps: Array, photo: Array, large: bool, rng: np.random.Generator) -> Iterator[Case]:
+    count, classes = (8400, 80) if large else (1000, 1)
+    corners = rng.random((1, count, 2), np.float32)
+    boxes = np.concatenate([corners, corners + 0.2 * rng.random(corners.shape, np.float32)], -1)
+    scores, options = rng.random((1, classes, count), np.float32), np.array([[0.5], [0.9]], "f4")
+    function = partial(ops.non_max_suppression, limit=100, iou_threshold=0.5, score_threshold=0.9)
+    yield Case("suppression", function, "NonMaxSuppression", [boxes, scores], [[100], *options])
+    regions = boxes[0, : count // 28] * maps.shape[2]
+    inputs = maps, regions, np.zeros(len(regions), np.int64)
+    bins = {"output_height": 7, "output_width": 7, "sampling_ratio": 2}
+    yield Case("roi_align", partial(ops.roi_align, size=7, samples=2), "RoiAlign", inputs, [], bins)
+    for x in maps, photo:
+        grid = rng.uniform(-1, 1, (1, *x.shape[2:], 2)).astype(np.float32)
+        yield Case("grid_sample", ops.grid_sample, "GridSample", [x, grid])
 
 
 def _windows(maps: Array, photo: Array, normal: Callable[..., Array]) -> Iterator[Case]:
