@@ -46,6 +46,26 @@ def test_lengths_vary_without_a_compile(device, compiles):
     assert not compiles()
 
 
+def test_counts_from_data_vary_without_a_compile(device, compiles):
+    def detect(boxes, scores):
+        is_good = scores > 0
+        boxes, scores = boxes[is_good], scores[is_good]
+        scores, order = ops.top_k(scores, smaller(scores.size, 1100))
+        kept = ops.non_max_suppression(boxes[order][None], scores[None, None], None, 0.25)
+        return ops.nonzero(is_good)[0][order][kept[:, 2]]
+
+    program = devmem.compile(detect, Spec((1500, 4)), Spec(1500), device=device)
+    rng = np.random.default_rng(0)
+    first = rng.integers(0, 60, (1500, 2))
+    boxes = np.hstack([first, first + rng.integers(1, 7, first.shape)]).astype(np.float32)
+    for count in 0, 1, 1500, 17, 700:
+        scores = (count - rng.permutation(1500)).astype(np.float32)
+        least = max(count - 1100, 0)
+        expected = selecting.kept_boxes(boxes[None], scores[None, None], count, 0.25, least)
+        assert_all_equal([program(boxes, scores)], [expected[:, 2]])
+    assert not compiles()
+
+
 def test_an_axis_may_turn_out_empty(device):
     padded, first = (
         devmem.compile(function, Spec((range(2, 9),)), device=device)

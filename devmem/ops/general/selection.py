@@ -6,7 +6,7 @@ import numpy as np
 
 import devmem_shaders as kl
 from devmem.launch.assignment import dense
-from devmem.launch.layout import picked, view
+from devmem.launch.layout import view
 from devmem.launch.operator import operator
 from devmem.launch.primitives import empty, launch, target
 from devmem.memory.tensor import Tensor
@@ -43,8 +43,12 @@ def compress(x: TensorLike, condition: TensorLike, axis: int | None = None) -> T
 
 
 def positions(x: Tensor, dtype: str) -> Tensor:
-    totals, total = _count(x)
-    return _list(x, totals, item(total, most=x.size), dtype)
+    totals = _count(x)
+    return _list(x, totals, last_total(totals, x.size), dtype)
+
+
+def last_total(totals: Tensor, most: int) -> int:
+    return item(totals if same(totals.size, 1) else totals[totals.size - 1], most=most)
 
 
 def _search(x: Tensor) -> tuple[int, kernels.Search]:
@@ -58,21 +62,21 @@ def _search(x: Tensor) -> tuple[int, kernels.Search]:
 
 
 @operator
-def _count(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The finds up to the end of each span, and all of them."""
+def _count(x: Tensor) -> Tensor:
+    """The finds up to the end of each span."""
     spans, search = _search(x)
     counts = empty([spans], "int32")
     launch(kernels.count_found, [spans], kl.general(counts), search)
     return running_totals(counts)
 
 
-def running_totals(counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Inside an operator: the running sums of a vector that is not empty, and the last of them."""
-    totals = counts
-    if not same(counts.size, 1):
-        totals = empty(counts.shape, counts.dtype)
-        scan_into(totals, counts, 0)
-    return totals, picked(totals, 0, counts.size - 1)
+def running_totals(counts: Tensor) -> Tensor:
+    """Inside an operator: the running sums of a vector."""
+    if same(counts.size, 1):
+        return counts
+    totals = empty(counts.shape, counts.dtype)
+    scan_into(totals, counts, 0)
+    return totals
 
 
 @operator

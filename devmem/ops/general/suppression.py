@@ -16,8 +16,7 @@ from devmem.launch.primitives import empty, launch, target
 from devmem.memory.tensor import Tensor
 from devmem.ops.checks import FLOATS, INTEGERS, TensorLike, check_tensor, real
 from devmem.ops.general.bounds import upper_bound, workers_for
-from devmem.ops.general.control import item
-from devmem.ops.general.selection import running_totals
+from devmem.ops.general.selection import last_total, running_totals
 from devmem.ops.general.sorting import any_size, as_matrix, sort_records
 from devmem_shaders.kernels import boxes as kernels
 from devmem_shaders.kernels.suppression import TEAM, Job, suppress_in_teams, suppress_in_turn
@@ -78,9 +77,9 @@ def non_max_suppression(
         raise InvalidArgument(f"{name}: iou_threshold must be from 0 to 1, not {overlap}.")
     least = score_threshold
     least = None if least is None else _checked_number(f"{name}: score_threshold", least)
-    order, totals, total = _kept_boxes(boxes, scores, limit, overlap, least, bool(centred))  # type: ignore[arg-type]
+    order, totals = _kept_boxes(boxes, scores, limit, overlap, least, bool(centred))  # type: ignore[arg-type]
     most = _most_kept(count, limit)
-    return _listed(order, totals, classes, most, item(total, most=images * classes * most))
+    return _listed(order, totals, classes, most, last_total(totals, images * classes * most))
 
 
 def _single(what: str, option: Any, dtypes: tuple[str, ...]) -> Any:
@@ -112,8 +111,8 @@ def _most_kept(count: int, limit: Any) -> int:
 @operator
 def _kept_boxes(
     boxes: Tensor, scores: Tensor, limit: Any, overlap: Any, least: Any, centred: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The `order` of `kernels.boxes`, the running totals of its counts, and the last of those."""
+) -> tuple[Tensor, Tensor]:
+    """The `order` of `kernels.boxes`, and the running totals of its counts."""
     images, classes, count = scores.shape
     lines, most, words = images * classes, _most_kept(count, limit), empty([3], "int32")
     for k, option in enumerate((limit, overlap, -math.inf if least is None else least)):
@@ -141,7 +140,7 @@ def _kept_boxes(
         launch(kernels.drop_overlapping, grid, job, first, block)
 
     suppress(job, lines, count, block, drop_overlapping)
-    return order, *running_totals(counts)
+    return order, running_totals(counts)
 
 
 @operator
