@@ -51,22 +51,18 @@ def last_total(totals: Tensor, most: int) -> int:
     return item(totals if same(totals.size, 1) else totals[totals.size - 1], most=most)
 
 
-def _search(x: Tensor) -> tuple[int, kernels.Search]:
-    """A serial target reads a vector at a time, faster than it could share the work."""
+def _search(x: Tensor, spans: int) -> kernels.Search:
     lanes = target().lanes()
-    spans = (
-        1 if target().serial else max(capped(ceil_divide(x.size, _SHORTEST_SPAN), _MOST_SPANS), 1)
-    )
     span = round_up(ceil_divide(x.size, spans), lanes)
-    return spans, kernels.Search(kl.general(view(dense(x), [x.size], [1])), kl.runtime(span), lanes)
+    return kernels.Search(kl.general(view(dense(x), [x.size], [1])), kl.runtime(span), lanes)
 
 
 @operator
 def _count(x: Tensor) -> Tensor:
-    """The finds up to the end of each span."""
-    spans, search = _search(x)
-    counts = empty([spans], "int32")
-    launch(kernels.count_found, [spans], kl.general(counts), search)
+    """The finds up to the end of each span. A serial target reads faster than it could share."""
+    spans = 1 if target().serial else capped(ceil_divide(x.size, _SHORTEST_SPAN), _MOST_SPANS)
+    counts = empty([max(spans, 1)], "int32")
+    launch(kernels.count_found, counts.shape, kl.general(counts), _search(x, counts.size))
     return running_totals(counts)
 
 
@@ -81,7 +77,7 @@ def running_totals(counts: Tensor) -> Tensor:
 
 @operator
 def _list(x: Tensor, totals: Tensor, count: int, dtype: str) -> Tensor:
-    spans, search = _search(x)
+    spans, search = totals.size, _search(x, totals.size)
     out = empty((x.ndim, count), dtype)
     extents = tuple(map(kl.runtime, x.shape[1:]))
     grid = [spans * smaller(count, 1)]
