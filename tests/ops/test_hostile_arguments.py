@@ -10,7 +10,7 @@ import pytest
 
 import devmem
 from devmem import Spec, ops
-from devmem.compiler.tracing import Graph
+from devmem.compiler.control import FlowGraph
 
 HOSTILE = [
     *(None, "x", -1, 0, 2**31, -(2**70), 1.5, np.nan, np.inf, 1j, object(), ..., {}),
@@ -86,7 +86,7 @@ def trace(cpu, function, arguments):
             return function(named["equation"], named["operands"])
         return function(**named)
 
-    graph = Graph(cpu, [(x.shape, x.dtype, True) for x in specs.values()])
+    graph = FlowGraph(cpu, [(x.shape, x.dtype, True) for x in specs.values()])
     graph.trace(call)
 
 
