@@ -109,7 +109,7 @@ def _compare(
 
     def prepare(name: str) -> Run:
         talk = functools.partial(_talk, contenders[name](), steps)
-        notes[f"{name} from f32"] = f"{_distance(talk(), exact):.2g}"
+        notes[f"{name} from f32"] = f"{_distance(talk(), exact):.4g}"
         return talk
 
     def check(logits: list[Array]) -> None:

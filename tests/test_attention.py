@@ -86,6 +86,20 @@ def test_a_fused_program_equals_its_steps(cpu, seed):
     assert "normalize_lines" not in kernels(program, *arrays)
 
 
+def test_operands_may_have_their_positions_last(device):
+    """As in detectors, whose queries, keys and values are an image's channels."""
+
+    def attention(q, k, v):
+        weights = ops.softmax(ops.transpose(q, (0, 2, 1)) @ k)
+        return v @ ops.transpose(weights, (0, 2, 1))
+
+    rng = np.random.default_rng(0)
+    q, k, v = normal(rng, 2, 8, 33), normal(rng, 2, 8, 70), normal(rng, 2, 5, 70)
+    program = devmem.compile(attention, q, k, v, device=device)
+    check.dot(program(q, k, v).numpy().mT, *reference.attention(q.mT @ k.astype(float), v.mT))
+    assert "normalize_lines" not in kernels(program, q, k, v)
+
+
 def test_a_layer_takes_few_launches(cpu):
     rng = np.random.default_rng(0)
     x, scale, (cos, sin) = normal(rng, 1, 3, 32), normal(rng, 32), normal(rng, 2, 3, 8)

@@ -1,22 +1,27 @@
 """Finds attention that is spelled out as two products and a softmax, and makes it one operator."""
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import devmem_shaders as kl
-from devmem.compiler.passes.rewriting import BROADCAST, TRANSPOSE, Links, operator_of, rewrite
+from devmem.compiler.passes.rewriting import (
+    BROADCAST,
+    TRANSPOSE,
+    Links,
+    operator_of,
+    order_of,
+    rewrite,
+)
 from devmem.compiler.tracing import Graph, Node
 from devmem.launch.expression import Expression
 from devmem.launch.launch import slot_of
-from devmem.launch.layout import broadcast_shapes
 from devmem.memory.tensor import Tensor
-from devmem.ops.checks import axes_of
 from devmem.ops.general.indexing import tile
 from devmem.ops.general.views import broadcast_to, reshape, sliced, transpose
 from devmem.ops.neural.attention import OWN_BINDINGS, WIDEST_HEAD, attend
 from devmem.ops.neural.linear import matrix_product
 from devmem.ops.neural.normalization import normalized
-from devmem.spec import Shape
+from devmem.spec import Dtype, Shape
 from devmem_shaders.kernels.attention import Zeroed
 from devmem_shaders.kernels.formula import Apply
 from devmem_shaders.kernels.normalization import SOFTMAX, SOFTMAX_IN_HALVES
@@ -46,13 +51,29 @@ class _Scores(NamedTuple):
 
 
 def _join(links: Links, node: Node) -> Tensor | None:
-    """`node` is the product of the weights and the values."""
-    weights, v = node.arguments["a"], node.arguments["b"]
-    if not _is_plain(node) or node.arguments["epilogue"] or not _is_head(node.results.shape[-1]):
+    """`node` is the product of the weights and the values, or of their transposes."""
+    if not _is_plain(node) or node.arguments["epilogue"]:
         return None
+    a, b, trans_b = (node.arguments[name] for name in ("a", "b", "trans_b"))
+    shape, dtype = node.results.shape, node.results.dtype
+    if (result := _attention(links, a, b, trans_b, shape, dtype)) is not None:
+        return result
+    if not trans_b:
+        turn = links.producer(b, TRANSPOSE, sole=True)
+        if not turn or order_of(turn) != _last_two_swapped(b):
+            return None
+        b = turn.inputs[0]
+    result = _attention(links, b, a, True, (*shape[:-2], shape[-1], shape[-2]), dtype)
+    return None if result is None else _swapped(result)
+
+
+def _attention(
+    links: Links, weights: Tensor, v: Tensor, is_transposed: bool, shape: Shape, dtype: Dtype
+) -> Tensor | None:
+    """weights @ v, which has this shape, if the weights come from a softmax of a product."""
     softmax, zeroed = _softmax(links, weights)
     found = softmax and _scores(links, softmax.arguments["x"], _MOST_TERMS)
-    if not softmax or not found or not same(node.results.shape[:-1], weights.shape[:-1]):
+    if not (softmax and found and _is_head(shape[-1]) and same(shape[:-1], weights.shape[:-1])):
         return None
     product, scoring, shapes = found
     if (beta := softmax.arguments["parameter"]) != 1:
@@ -62,17 +83,15 @@ def _join(links: Links, node: Node) -> Tensor | None:
     if not _fits(links, scoring) or len(shapes) != len(scoring.tensors):
         return None
     # Axes that an exporter merged for a product can be split again as views.
-    levels = [each.results.shape for each in (product, softmax, node)]
-    outer = max([*levels, *(shape for _, shape in shapes)], key=len)[:-2]
-    own = {id(x): shape for x, shape in shapes}
+    own = {id(x): level for x, level in shapes}
+    outer = max([product.results.shape, softmax.results.shape, shape, *own.values()], key=len)[:-2]
     scoring = scoring.rearranged(lambda x: _regrouped(x, own[id(x)], outer))
     q, k = (_regrouped(product.arguments[name], product.results.shape, outer) for name in "ab")
     k = k if product.arguments["trans_b"] else _swapped(k)
-    v = _regrouped(_swapped(v) if node.arguments["trans_b"] else v, node.results.shape, outer)
+    v = _regrouped(_swapped(v) if is_transposed else v, shape, outer)
     q, k, v = (_with_outer(x, outer) for x in (q, k, v))
-    stored = Expression.result(node.results.dtype)
-    result = attend(q, k, v, scoring, 1.0, zeroed, False, stored)
-    return result if same(result.shape, node.results.shape) else reshape(result, node.results.shape)
+    result = attend(q, k, v, scoring, 1.0, zeroed, False, Expression.result(dtype))
+    return result if same(result.shape, shape) else reshape(result, shape)
 
 
 def _is_plain(product: Node) -> bool:
@@ -104,14 +123,9 @@ def _softmax(links: Links, x: Tensor) -> tuple[Node | None, Zeroed]:
         return _softmax(links, earlier)
     zeroed, readers = Zeroed.NONE, 1
     if guard := links.arguments(x, "where", sole=True):
-        condition, zero, x = guard
+        shape, (condition, zero, x) = x.shape, guard
         tested = links.argument(condition, "isnan", sole=True)
-        if (
-            not isinstance(x, Tensor)
-            or tested is not x
-            or links.number(zero) != 0
-            or not same(x.shape, _widest(guard))
-        ):
+        if tested is not x or links.number(zero) != 0 or not same(x.shape, shape):
             return None, zeroed
         zeroed, readers = Zeroed.UNDEFINED, 2
     node = links.producer(x, normalized)
@@ -119,10 +133,6 @@ def _softmax(links: Links, x: Tensor) -> tuple[Node | None, Zeroed]:
         return None, zeroed
     is_softmax = node.arguments["kind"] in (SOFTMAX, SOFTMAX_IN_HALVES)
     return node if is_softmax and node.arguments["axes"] == (x.ndim - 1,) else None, zeroed
-
-
-def _widest(operands: list[Any]) -> Shape:
-    return broadcast_shapes(*(x.shape for x in operands if isinstance(x, Tensor)))
 
 
 def _scores(links: Links, x: Tensor, depth: int) -> _Scores | None:
@@ -145,8 +155,12 @@ def _scores(links: Links, x: Tensor, depth: int) -> _Scores | None:
     return None
 
 
+def _last_two_swapped(x: Tensor) -> tuple[int, ...]:
+    return *range(x.ndim - 2), x.ndim - 1, x.ndim - 2
+
+
 def _swapped(x: Tensor) -> Tensor:
-    return transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+    return transpose(x, _last_two_swapped(x))
 
 
 def _with_outer(x: Tensor, outer: Shape) -> Tensor:
@@ -253,9 +267,7 @@ class _Source(NamedTuple):
     def through(self, node: Node) -> "_Source | None":
         shape, axes = node.results.shape, self.axes
         if node.operator is TRANSPOSE:
-            order = node.arguments["axes"]
-            order = range(len(axes))[::-1] if order is None else axes_of("", order, len(axes))
-            return self._replace(axes=[axes[k] for k in order])
+            return self._replace(axes=[axes[k] for k in order_of(node)])
         if node.operator is not reshape:
             axes = [[]] * (len(shape) - len(axes)) + axes
             extents = [prod(n for _, n in parts) for parts in axes]

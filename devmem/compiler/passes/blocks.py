@@ -1,10 +1,9 @@
 """Keeps weights in blocks packed, where a program dequantises them for a product or a lookup."""
 
-from devmem.compiler.passes.rewriting import TRANSPOSE, Links, repeated, rewrite
+from devmem.compiler.passes.rewriting import TRANSPOSE, Links, order_of, repeated, rewrite
 from devmem.compiler.tracing import Graph, Node
 from devmem.launch.expression import Expression
 from devmem.memory.tensor import Tensor
-from devmem.ops.checks import axes_of
 from devmem.ops.general.indexing import take
 from devmem.ops.neural.linear import matrix_product
 from devmem.ops.quantized.blocks import BLOCK_MULTIPLE, block_product, unpacked
@@ -21,8 +20,7 @@ def _multiply_packed(links: Links, node: Node) -> Tensor | None:
     if w.ndim != 2 or node.arguments["trans_a"]:
         return None
     while turn := links.producer(w, TRANSPOSE):
-        axes = turn.arguments["axes"]
-        w, transposed = turn.inputs[0], transposed ^ (axes is None or axes_of("", axes, 2)[0] == 1)
+        w, transposed = turn.inputs[0], transposed ^ (order_of(turn) == (1, 0))
     source = links.producer(w, unpacked)
     if not source or not transposed or source.arguments["block"] % BLOCK_MULTIPLE:
         return None

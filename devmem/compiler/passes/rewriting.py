@@ -12,6 +12,7 @@ from devmem.launch.launch import slot_of
 from devmem.launch.operator import Operator
 from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
+from devmem.ops.checks import axes_of
 from devmem.ops.general import views
 from devmem.ops.general.elementwise import evaluate
 from devmem.runtime.trees import tensors_in
@@ -26,6 +27,11 @@ def operator_of(function: Callable[..., Any]) -> Operator[..., Any]:
 
 
 TRANSPOSE, BROADCAST = operator_of(views.transpose), operator_of(views.broadcast_to)
+
+
+def order_of(transposition: Node) -> tuple[int, ...]:
+    axes, rank = transposition.arguments["axes"], transposition.results.ndim
+    return tuple(range(rank))[::-1] if axes is None else axes_of("transpose", axes, rank)
 
 
 class Links:

@@ -218,8 +218,7 @@ def multi_head_attention(
     mask.filter(padding, q.shape[0], mask_filter_value)
     mask.add(attention_bias)
     # As in ONNX Runtime, a single query sees all keys.
-    sees_all = same(q.shape[2], 1) or (not same(parts[1].shape[-2], q.shape[2]) and q.shape[2] == 1)
-    mask.keep_window(-1, -1, causal=bool(unidirectional) and not sees_all)
+    mask.keep_window(-1, -1, causal=bool(unidirectional) and q.shape[2] > 1)
     return [_without_heads(mask.attend(q, k, v, scale or None, 0)), k, v]
 
 

@@ -123,9 +123,8 @@ def dequantized(x: Value, scales: Tensor, zeros: Value | None, axis: int, block:
         wide = cast_to(on_device(x), "int64")
         if zeros is not None:
             wide -= ops.gather(cast_to(on_device(zeros), "int64").reshape(shape), own, axis)
-        return ops.cast(wide, "float32") * ops.gather(
-            cast_to(scales, "float32").reshape(shape), own, axis
-        )
+        factors = ops.gather(cast_to(scales, "float32").reshape(shape), own, axis)
+        return ops.cast(wide, "float32") * factors
     bits, signed = _kind(x)
     order = [*(k for k in range(rank) if k != axis), axis]
     points = None if zeros is None else _unsigned(_bytes(zeros), bits, signed).reshape(shape)

@@ -11,6 +11,7 @@ from devmem.launch.layout import (
     bindable_extent,
     broadcast,
     broadcast_shapes,
+    expanded,
     layout_of,
     narrowed,
     permuted,
@@ -256,10 +257,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, length: int, interleaved: bool) 
     if length:
         views = [*(narrowed(each, last, range(length)) for each in (out, x)), *tables]
         order = [axis for axis in layout_of(out) or range(last) if axis != last]
-        views = [
-            broadcast(y, (1,) * (y.ndim == 1) + y.shape)
-            for y in (permuted(each, [*order, last]) for each in views)
-        ]
+        views = [expanded(permuted(each, [*order, last]), [] if order else [0]) for each in views]
         lanes = vector_lanes(length // 2, target().lanes())
         operands = map(kl.shaped, views)
         launch(kernels.rotate_pairs, views[0].shape[:-1], *operands, interleaved, lanes)

@@ -17,7 +17,7 @@ from typing import NamedTuple, cast
 
 import devmem_shaders as kl
 from devmem_shaders.kernels.elementwise import transposed
-from devmem_shaders.kernels.extents import remaining
+from devmem_shaders.kernels.extents import is_one, remaining
 from devmem_shaders.kernels.formula import Input, Output, evaluate
 from devmem_shaders.sizes import round_up
 
@@ -337,7 +337,7 @@ def attend_in_tiles(out: Output, problem: Problem, tiling: Tiling) -> None:
 
 @kl.Kernel
 def attend_by_rows(out: Output, problem: Problem, tiling: Tiling, top: kl.Index) -> None:
-    """One query from row `top` on at each position. Vectors run along the keys' rows."""
+    """One query from row `top` on at each position."""
     head, (lanes, _, _, block), width = _Head(out, problem), tiling, tiling.width
     q, k, v = head.q, problem.k, problem.v
     row, depth, columns = top + head.number, _columns(k), _columns(v)
@@ -351,15 +351,10 @@ def attend_by_rows(out: Output, problem: Problem, tiling: Tiling, top: kl.Index)
         count = kl.minimum(head.stop - first, block)
         highest = kl.variable(-math.inf, kl.f32.with_lanes(lanes))
         for number in kl.loop(_rolled(kl.ceil_divide(count, lanes))):
-            key, products = first + number * lanes, _zeros(lanes, lanes)
-            for at, length in _runs(depth, lanes):
-                part = query.load(at, lanes)
-                for j, total in enumerate(products):
-                    total.set(
-                        kl.fma(k.load((*head.key(key + j), at), lanes, count=length), part, total)
-                    )
+            key = first + number * lanes
+            products = _products(query, k, head, key, lanes)
             place, keys = (*head.in_scores, row, key), key + kl.lane_numbers(lanes)
-            value = problem.scores.load(place, lanes, head.stop - key, _lane_sums(products))
+            value = problem.scores.load(place, lanes, head.stop - key, products)
             value = kl.select(keys < head.stop, _visible(value, row, keys, problem), -math.inf)
             scores.store((number, 0), value)
             highest.set(kl.maximum(highest, value))
@@ -378,6 +373,22 @@ def attend_by_rows(out: Output, problem: Problem, tiling: Tiling, top: kl.Index)
         out.store((*head.in_out, row, at), value, length)
     if problem.span is not None:
         out.store((*head.in_out, row, columns), kl.join([softmax.peak.get(), weight]))
+
+
+def _products(query: kl.Buffer, k: kl.Buffer, head: _Head, key: kl.Value, lanes: int) -> kl.Value:
+    """Of the query with `lanes` keys. Vectors are loaded along whichever axis of k is dense."""
+    if is_one(k.strides[-2]) and not is_one(k.strides[-1]):
+        (total,) = _zeros(1, lanes)
+        for at in kl.loop(_rolled(_columns(k))):
+            column = k.load(k.offset((*head.in_kv, key, at)), lanes, count=head.stop - key)
+            total.set(kl.fma(column, query[at], total))
+        return total.get()
+    totals = _zeros(lanes, lanes)
+    for start, length in _runs(_columns(k), lanes):
+        part = query.load(start, lanes)
+        for j, total in enumerate(totals):
+            total.set(kl.fma(k.load((*head.key(key + j), start), lanes, count=length), part, total))
+    return _lane_sums(totals)
 
 
 def _lane_sums(vectors: list[kl.Variable]) -> kl.Value:
