@@ -5,6 +5,8 @@ import pytest
 
 import devmem
 from devmem import ops
+from devmem_conformance import check
+from devmem_conformance.cases._products import correlation
 from devmem_conformance.catalogue import all_cases
 
 CASES = [case for case in all_cases() if case.id.startswith("operators/any_size/")]
@@ -60,3 +62,11 @@ def test_a_long_epilogue_fits_beside_the_sizes(cpu):
     result = program(third).numpy()
     assert not traces
     np.testing.assert_allclose(result, function(cpu.tensor(third)).numpy(), rtol=1e-4, atol=1e-3)
+
+
+def test_a_range_of_widths_in_which_a_block_holds_one_row(cpu):
+    rng = np.random.default_rng(0)
+    w, x = (rng.standard_normal(shape, np.float32) for shape in ((4, 64, 3, 3), (1, 64, 3, 123)))
+    spec = devmem.Spec((1, 64, 3, range(120, 128)))
+    program = devmem.compile(lambda x: ops.conv2d(x, w, pads=1, method="direct"), spec, device=cpu)
+    check.dot(program(x), *correlation(x, w, pads=(1, 1, 1, 1)))

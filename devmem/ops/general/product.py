@@ -109,7 +109,8 @@ def multiply(
 
 def pack_for_tiles(filters: Tensor) -> tuple[Tile, Tensor]:
     """On a serial target: the largest tile and the panels that `multiply` would use."""
-    tile = _serial_tile(filters.shape[-1])
+    vectors = panel_vectors(filters.shape[-1])
+    tile = Tile(pixels_in_registers(vectors), vectors, target().lanes())
     return tile, _pack(filters, None, tile.filters)
 
 
@@ -139,23 +140,18 @@ def panel_vectors(filters: int) -> int:
     return min(min(usual, needed), 3, 5, key=lambda vectors: round_up(needed, vectors))
 
 
-def _serial_tile(filters: int) -> Tile:
-    lanes = target().lanes()
-    widest = capped(ceil_divide(filters, lanes), 4)
-    vectors = choose("vectors", panel_vectors(filters), range(1, widest + 1))
-    return Tile(pixels_in_registers(vectors), vectors, lanes)
-
-
 def _plan(out: Tensor, depth: int, taps: int) -> ProductPlan:
     """The panels' width depends on the filters alone, so that new sizes need no new packing."""
     machine, (groups, batch, height, width, filters) = target(), out.shape
     lanes, pixels = machine.lanes(), batch * height * width
     needed = 1 if depth * taps <= LONGEST_SUM else ceil_divide(depth * taps, LONGEST_SUM)
+    widest = capped(ceil_divide(filters, lanes), 4)
     if machine.serial:
-        tile = _serial_tile(filters)
+        vectors = choose("vectors", panel_vectors(filters), range(1, widest + 1))
+        tile = Tile(pixels_in_registers(vectors), vectors, lanes)
         return ProductPlan(tile, tile.filters, _splits(depth, needed))
     if machine.emulated:  # a load costs as much as dozens of multiplications, and a spill little
-        tile = Tile(16, capped(ceil_divide(filters, lanes), 4), lanes)
+        tile = Tile(16, widest, lanes)
         return ProductPlan(tile, tile.filters, _splits(depth, needed))
 
     def busy(workers: int, wanted: int, terms: int) -> int:
@@ -281,17 +277,16 @@ def _blocks(
     short = example(width) < min(tile.pixels, _MOST_SCATTERED_PIXELS) * 2 // 3
     is_deep = at_most(_DEEP, x.shape[-1]) and at_most(4 * _DEEP, taps * x.shape[-1])
     spans_rows = short or (varies(width) and is_deep)
-    spans_rows &= not same(batch * height, 1)
-    most = tile.pixels
-    if spans_rows or varies(x.strides[3]):
-        most = capped(batch * height * width, min(most, _MOST_SCATTERED_PIXELS))
-    if not spans_rows:
-        columns = _share(width // step, max(most // step, 1)) * step
-        return tile._replace(pixels=capped(columns, most)), (1, 1, columns)
-    columns = _share(width, MOST_BLOCK_PIXELS)
-    rows = _share(height, MOST_BLOCK_PIXELS // columns)
-    images = _share(batch, MOST_BLOCK_PIXELS // (rows * columns))
-    return tile._replace(pixels=most), (images, rows, columns)
+    scattered = capped(batch * height * width, min(tile.pixels, _MOST_SCATTERED_PIXELS))
+    if spans_rows:
+        columns = _share(width, MOST_BLOCK_PIXELS)
+        rows = _share(height, MOST_BLOCK_PIXELS // columns)
+        images = _share(batch, MOST_BLOCK_PIXELS // (rows * columns))
+        if not same((images, rows), (1, 1)):  # a block in one row is a single tile
+            return tile._replace(pixels=scattered), (images, rows, columns)
+    most = scattered if varies(x.strides[3]) else tile.pixels
+    columns = _share(width // step, max(most // step, 1)) * step
+    return tile._replace(pixels=capped(columns, most)), (1, 1, columns)
 
 
 def _share(total: int, most: int) -> int:

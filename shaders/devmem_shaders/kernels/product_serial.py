@@ -30,7 +30,7 @@ Sums = list[list[kl.Variable]]
 
 
 class Block(NamedTuple):
-    """The most pixels of one invocation, along each axis."""
+    """The most pixels of one invocation, along each axis. In one row, they fit one tile."""
 
     images: kl.Index
     rows: kl.Index
@@ -210,10 +210,7 @@ def product_by_rows(
 
     _, panels, terms, _ = weights.packed.shape
     tiles, own = prod(counts), row * counts[2] + column
-    if panels_first:
-        lookahead = panel.lookahead(terms, own, tiles)
-    else:
-        lookahead = panel.lookahead(terms * panels, own, tiles)
+    lookahead = panel.lookahead(terms if panels_first else terms * panels, own, tiles)
     image, y, (first, pixels) = box[0].start, box[1].start, box[2]
     width, out_width, slide = x.shape[3], size[4], window.x
     if isinstance(width, int) and isinstance(out_width, int) and isinstance(slide.before, int):
