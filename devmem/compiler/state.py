@@ -90,6 +90,8 @@ def _next_state(graph: Graph, held: Tensor, old: Tensor, new: Tensor, axis: int)
             grown = append(held, [transpose(x, order) for x in rest])
             _moved_back(grown, axis, always=True)
             graph.nodes[-1].results = new
+            for node in graph.nodes[place:]:
+                node.stage = join.stage
             graph.nodes += later
             return grown
     return transpose(new, order) if axis else new
