@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -59,9 +60,14 @@ def check(backend, expected_device, report):
         assert re.search(expected_device, f"{name} {driver}"), (expected_device, name, driver)
 
     expected = np.load("expected.npz")
-    scores, sums = devmem.onnx.load("network.onnx", device=device)(expected["x"])
-    np.testing.assert_allclose(scores.numpy(), expected["scores"], rtol=1e-4)
-    np.testing.assert_array_equal(sums.numpy(), expected["sums"])
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        devmem.onnx.load("network.onnx", device=device).save(saved := Path(folder, "network"))
+        cached = devmem.onnx.load("network.onnx", device=device)
+        assert type(cached).__name__ == "CachedModel"
+        for program in (cached, devmem.load(saved, device)):
+            scores, sums = program(expected["x"])
+            np.testing.assert_allclose(scores.numpy(), expected["scores"], rtol=1e-4)
+            np.testing.assert_array_equal(sums.numpy(), expected["sums"])
     print(f"A small network agrees with ONNX Runtime on {device.name}, under {sys.platform}.")
 
 

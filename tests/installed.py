@@ -44,6 +44,22 @@ def plain():
     assert "`search` extra" in str(caught[0].message)
 
 
+def save():
+    blur("cpu").save("blur.devmem")
+    np.save("ramp.npy", RAMP)
+
+
+def load():
+    assert not importlib.util.find_spec("llvmlite")
+    assert np.array_equal(devmem.load("blur.devmem")(RAMP).numpy()[:, 2:-2], RAMP[:, 2:-2])
+    try:
+        ops.gaussian5x5(devmem.device("cpu").tensor(RAMP))
+    except devmem.errors.Unsupported as error:
+        assert "pip install llvmlite" in str(error)
+    else:
+        raise AssertionError("A kernel was built without LLVM.")
+
+
 def search():
     plan = devmem.plan(ODD_ALIGNMENTS, time_limit=60)
     assert (plan.size, plan.optimal) == (4, True)
@@ -99,6 +115,10 @@ if __name__ == "__main__":
             plain()
         case ["cuda" | "cuda12"]:
             cuda()
+        case ["save"]:
+            save()
+        case ["load"]:
+            load()
         case ["all"]:
             for check in CHECKS.values():
                 check()

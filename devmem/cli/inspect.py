@@ -1,5 +1,7 @@
 """`devmem inspect`: the memory that a model needs on each device, before anything is allocated."""
 
+from __future__ import annotations
+
 import argparse
 from pathlib import Path
 from typing import Any

@@ -42,6 +42,8 @@ def compare():
 
 
 def check():
+    import format_samples
+
     import devmem
 
     assert platform.machine() == "aarch64"
@@ -51,6 +53,9 @@ def check():
     for batch in (1, 2):
         agree(program(expected["images"][:batch]).numpy(), expected["scores"][:batch])
     agree(devmem.load("quantized.devmem")(expected["x"]).numpy(), expected["y"])
+    assert format_samples.own()
+    for path in format_samples.own():
+        format_samples.check(devmem.load(path))
     print("The saved programs agree with ONNX Runtime on a Cortex-A76, without llvmlite.")
 
 

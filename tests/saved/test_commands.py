@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from probes import run_script
 from saved_support import check, expected, ids_of, model
 
 import devmem
@@ -54,6 +55,20 @@ def test_a_built_model_is_run_and_inspected(command, tmp_path):
     status, printed = command("inspect m.devmem --html map.html")
     assert status == 0 and "input ids: int64[2..20:2]" in printed and "Runs on cpu:0" in printed
     assert (tmp_path / "map.html").exists()
+
+
+def test_they_need_only_numpy(command):
+    command("build m.onnx -o m.devmem --device cpu --shape ids=6")
+    np.save("ids.npy", ids_of(6))
+    absent = "charset_normalizer cloudpickle llvmlite onnx platformdirs rich sortedcontainers tqdm"
+    script = f"""
+        sys.modules.update(dict.fromkeys({absent.split()}))
+        from devmem.cli import main
+        assert main("run m.devmem ids.npy".split()) == 0
+        assert main("inspect m.devmem --html map.html".split()) == 0
+        assert "devmem.ops" not in sys.modules
+    """
+    assert "y: float32[6, 24]" in run_script(script)
 
 
 def test_a_file_for_another_processor_is_described_but_not_run(command, cpu):

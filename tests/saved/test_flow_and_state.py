@@ -1,5 +1,6 @@
 """Control flow, sizes that depend on data and state, in saved files and in the cache."""
 
+import format_samples
 import numpy as np
 import onnx
 import onnx.parser
@@ -70,6 +71,12 @@ def test_all_branches_and_sizes_are_saved_before_any_run(device, path):
         assert kept.numpy().tolist() == x[x > 0].tolist() and found.numpy().tolist() == doubled
     with pytest.raises(errors.ShapeError, match=r"input x is 9, .* 1 to 8"):
         program(np.ones(9, np.float32))
+
+
+def test_control_flow_follows_a_state_that_grows(cpu, path):
+    format_samples.check(program := format_samples.compiled(cpu))
+    program.save(path)
+    format_samples.check(devmem.load(path))
 
 
 def test_a_built_decoder_appends_to_its_state(path):

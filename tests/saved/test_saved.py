@@ -9,6 +9,7 @@ from collections import namedtuple
 from dataclasses import replace
 from pathlib import Path
 
+import format_samples
 import numpy as np
 import pytest
 from probes import NUMBERS, first_device, increment, run_script
@@ -62,6 +63,12 @@ def test_it_runs_in_a_process_that_has_no_compiler(device, path, tmp_path):
     ids = np.concatenate([np.arange(n) for n in (1, 7, 40)])
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected(ids), atol=1e-3)
     assert not (tmp_path / "cache").exists()
+
+
+def test_the_file_of_each_format_still_runs():
+    assert len(format_samples.own()) == archive.FORMAT
+    for path in format_samples.own():
+        format_samples.check(devmem.load(path))
 
 
 def test_loading_imports_little(saved):

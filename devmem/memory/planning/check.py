@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from sortedcontainers import SortedList
-
 from devmem.memory.planning.buffer import Buffer
 
 
@@ -15,6 +13,8 @@ def label(buffers: Sequence[Buffer], index: int) -> str:
 
 def find_fault(buffers: Sequence[Buffer], offsets: Sequence[int | None]) -> str | None:
     """Why these offsets are not a valid plan, or None. Buffers without an offset are left out."""
+    from sortedcontainers import SortedList  # an install for saved programs lacks it
+
     events = []
     for index, (buffer, offset) in enumerate(zip(buffers, offsets, strict=True)):
         if offset is None:
