@@ -25,7 +25,10 @@ _PIECE_BYTES = 256 << 10
 
 
 class WeightFile:
-    """It has a descriptor of its own, so the file may be closed, renamed or deleted."""
+    """It has a descriptor of its own, so the file may be closed, renamed or deleted.
+
+    On Windows, using it moves the file's position.
+    """
 
     def __init__(self, file: IO[bytes], name: str) -> None:
         self.name = name

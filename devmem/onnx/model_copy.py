@@ -40,7 +40,9 @@ def write(model: Model, file: IO[bytes]) -> None:
     start = file.tell()
     file.write(text.getvalue() + struct.pack("<Q", start))
     file.flush()
-    file.write(_seal(WeightFile(file, "The copy"), file.tell()))
+    seal = _seal(WeightFile(file, "The copy"), file.tell())
+    file.seek(0, io.SEEK_END)
+    file.write(seal)
 
 
 def read(file: WeightFile) -> Model | None:

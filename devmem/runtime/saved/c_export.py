@@ -80,6 +80,7 @@ def export(
         weights.flush()
         checksums = WeightFile(weights, paths[2]).whole_checksums
         mark = hashlib.sha256(repr(checksums).encode()).digest()[:8]
+        weights.seek(0, os.SEEK_END)
         weights.write(mark)  # the header knows it too
         template = files(__package__).joinpath("header.h.in").read_text(encoding="utf-8")
         text = Template(template).substitute(
