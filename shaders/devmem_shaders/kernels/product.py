@@ -18,7 +18,7 @@ from operator import add, or_
 from typing import Any, NamedTuple
 
 import devmem_shaders as kl
-from devmem_shaders.kernels.extents import extents, is_one, remaining
+from devmem_shaders.kernels.extents import divides, extents, is_one, remaining
 from devmem_shaders.kernels.formula import Output
 from devmem_shaders.kernels.window import Window
 
@@ -140,11 +140,12 @@ def sum_without_padding(
     for totals in sums:
         for total, first in zip(totals, start, strict=True):
             total.set(first)
+    lanes = 4 if divides(4, x.shape[-1]) else 1  # one scalar access would make shaders bind scalars
     for tap, channel in terms:
         row = weights(tap * x.shape[-1] + channel)
         for pixel, totals in zip(pixels, sums, strict=True):
             place, inside = pixel.under(tap)
-            value = x[group, *place, channel]
+            value = kl.permute(x.load((group, *place, channel & -lanes), lanes), channel)
             for total, weight in zip(totals, row, strict=True):
                 total.set(kl.select(inside, kl.fma(value, weight, total), total))
 

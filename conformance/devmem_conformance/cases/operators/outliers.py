@@ -209,8 +209,8 @@ def _weights_with_infinities(rng: Generator, shape: tuple[int, ...]) -> Array:
 
 @case(
     problem={
-        "few filters": ((2, 6, 5, 7), (5, 6, 3, 3), 1),
-        "many filters": ((2, 6, 5, 7), (21, 6, 3, 3), 1),
+        "few filters": ((2, 8, 5, 7), (5, 8, 3, 3), 1),
+        "many filters": ((2, 8, 5, 7), (21, 8, 3, 3), 1),
         "short rows": ((2, 6, 7, 2), (5, 6, 3, 3), 1),
         "depthwise": ((2, 6, 5, 7), (6, 1, 3, 3), 6),
         "Winograd": (_LARGE_TILES, (_FILTERS, _DEPTH, 3, 3), 1),
