@@ -384,7 +384,8 @@ class Driver(ABC, Generic[BlockT, KernelT, TokenT]):
     def stand_in(self) -> BlockT | None:
         """A block without memory, if kernels can read any array and finish before a call returns.
 
-        It goes to `lend` and into bindings that are only read, and is simply dropped.
+        It goes to `lend` and into bindings, and is simply dropped. Those are only read, unless the
+        limits say `writes_stand_ins`.
         """
         return None
 

@@ -8,7 +8,7 @@ from numpy.random import Generator
 
 import devmem_shaders as kl
 from devmem import Device
-from devmem.vendor import Binding, Dispatch, Module
+from devmem.vendor import Binding, Dispatch, Module, TableRow
 from devmem_conformance import case, check, require
 from devmem_conformance.cases._common import Array, BareDriver, bare_driver, sample
 from devmem_shaders.operand import Operand
@@ -124,3 +124,51 @@ def kernels_on_two_queues_follow_their_tokens(device: Device, rng: Generator) ->
             bare.driver.order(queue, bare.driver.signal(1 - queue))
             bare.driver.launch(queue, stepper.chain(a, b, range(first, first + 4)))
         check.exact(bare.download(a, _BYTES).view(np.uint32), _stepped(data, range(_STEPS)))
+
+
+@case()
+def tables_take_new_figures_at_each_launch(device: Device, rng: Generator) -> None:
+    gap = max(device.limits.binding_alignment, 32)
+    with bare_driver(device) as bare:
+        require(bare.driver.takes_tables, "tables of launches")
+        stepper, size = _Stepper(device, bare), _BYTES + 2 * gap
+        a, b = bare.allocate(size), bare.allocate(size)
+        first = stepper.chain(a, b, range(1))[0]
+        pairs = (1, 0), (0, 1), (0, 1)
+        table = bare.driver.prepare_table(
+            [TableRow(first.kernel, pair, len(first.words) // 4) for pair in pairs]
+        )
+        for offset in (0, 2 * gap, gap):
+            a, b = b, a
+            data, addends = sample(rng, _COUNT, "uint32"), range(offset, offset + 3)
+            bare.driver.write(0, a, offset, data.view(np.uint8))
+            packed = b"".join(x.words for x in stepper.chain(a, b, addends))
+            words = np.frombuffer(packed, np.int32).astype(np.int64)
+            offsets = np.array([gap, offset] + [offset, gap] * 2, np.int64)
+            groups = np.array([first.groups, first.groups, 0], np.int64)  # the last is left out
+            bare.driver.launch_table(0, table, [a, b], offsets, words, groups)
+            found = bare.download(a, _BYTES, offset=offset).view(np.uint32)
+            check.exact(found, _stepped(data, addends[:2]), f"the result at offset {offset}")
+
+
+@case(written={"read": False, "written": True})
+def stand_ins_mean_the_array_that_was_lent_last(
+    device: Device, rng: Generator, written: bool
+) -> None:
+    with bare_driver(device) as bare:
+        stand_in = bare.driver.stand_in()
+        require(stand_in is not None, "stand-ins for arrays")
+        require(device.limits.writes_stand_ins or not written, "writing to stand-ins")
+        stepper, block = _Stepper(device, bare), bare.allocate(_BYTES)
+        source, target = (block, stand_in) if written else (stand_in, block)
+        recording = bare.driver.record(stepper.chain(source, target, range(1)))
+        for _ in range(2):
+            data, out = sample(rng, _COUNT, "uint32"), np.zeros(_COUNT, np.uint32)
+            if written:
+                bare.driver.write(0, block, 0, data.view(np.uint8))
+            bare.driver.lend(stand_in, out if written else data)
+            bare.driver.replay(0, recording)
+            found = out if written else bare.download(block, _BYTES).view(np.uint32)
+            check.exact(found, _stepped(data, range(1)))
+        bare.finish()
+        bare.driver.discard(recording)
