@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from devmem_shaders.builder import current
 from devmem_shaders.errors import KernelError
-from devmem_shaders.ir import VOID
-from devmem_shaders.pitfalls import BlockWatch, require_for_statement
+from devmem_shaders.ir import VOID, Node
+from devmem_shaders.pitfalls import BlockWatch, refuse_else, require_for_statement
 from devmem_shaders.targets import Target
 from devmem_shaders.types import boolean, i32
 from devmem_shaders.values import Index, Value, convert, emit
@@ -66,6 +66,12 @@ class _Loop:
         yield counter
         builder.leave(counter.node)
         watch.finish()
+        if _breaks(counter.node):
+            refuse_else(sys._getframe(1))
+
+
+def _breaks(block: Node) -> bool:
+    return any(x.op == "break" or (x.op == "if" and _breaks(x)) for x in block.body or ())
 
 
 @contextmanager

@@ -5,10 +5,12 @@ device does later. So a change to Python's state in it is never repeated or skip
 `return`. devmem's own kernels skip these checks, for speed.
 """
 
+import ast
 import inspect
 import linecache
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from types import FrameType
 
 from devmem_shaders.bytecode import bytecode_of
@@ -69,6 +71,25 @@ def require_for_statement(frame: FrameType) -> None:
             )
         if not caller.f_code.co_flags & inspect.CO_GENERATOR:
             return
+
+
+def refuse_else(frame: FrameType) -> None:
+    """For a loop with `break_if`. Only the source tells an `else` from what follows the loop."""
+    for caller in _users_frames(frame):
+        source = "".join(linecache.getlines(caller.f_code.co_filename, caller.f_globals))
+        with suppress(SyntaxError):  # the file has changed since
+            for x in ast.walk(ast.parse(source)):
+                if isinstance(x, ast.For) and x.orelse and caller.f_lineno in _header_lines(x):
+                    raise KernelError(
+                        "The `else` of this `loop` would also run after `break_if`. Note the break "
+                        "in a `variable`, and put the rest under a `when`."
+                    )
+        if not caller.f_code.co_flags & inspect.CO_GENERATOR:
+            return
+
+
+def _header_lines(loop: ast.For) -> range:
+    return range(loop.lineno, (loop.iter.end_lineno or loop.lineno) + 1)
 
 
 def _users_frames(frame: FrameType | None) -> Iterator[FrameType]:

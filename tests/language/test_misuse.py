@@ -34,6 +34,15 @@ def python_max(x):
     x[0] = max(x[0], x[1])  # here
 
 
+@misuse("`else` of this `loop`")
+def else_after_break(x):
+    for i in kl.loop(4):  # here
+        with kl.when(i > 0):
+            kl.break_if(x[i] == 2)
+    else:
+        x[0] = 9
+
+
 @misuse("use `loop`")
 def python_range(x):
     for i in range(x.shape[0]):  # here
