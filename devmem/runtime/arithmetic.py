@@ -80,6 +80,12 @@ class Evaluator:
         except ZeroDivisionError:
             return None
 
+    def refusal(self, symbols: Sequence[int]) -> str:
+        """The first condition or limit that these sizes fail, or nothing."""
+        if (values := self(symbols)) is None:
+            return "no divisor is 0"
+        return first_unmet(self._arithmetic.conditions + self._arithmetic.limits, values) or ""
+
     def _interpreted(self, symbols: Sequence[int]) -> Values:
         values = [*symbols, *self._arithmetic.initial[len(symbols) :]]
         for name, result, left, right in self._arithmetic.operations:

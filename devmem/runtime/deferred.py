@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from devmem.hal.locks import Lock
-from devmem.runtime.arithmetic import Evaluator, first_unmet
+from devmem.runtime.arithmetic import Evaluator
 from devmem.runtime.constants import Store
 from devmem.runtime.executable import Executable
 from devmem.runtime.instance import Instance
@@ -37,10 +37,7 @@ class DeferredExecutable:
 
     def refusal(self, symbols: Sequence[int]) -> str:
         """Empty if it serves these sizes."""
-        arithmetic = self.executables[0].arithmetic
-        if (values := Evaluator(arithmetic)(symbols)) is None:
-            return "no divisor is 0"
-        return first_unmet(arithmetic.conditions + arithmetic.limits, values) or ""
+        return Evaluator(self.executables[0].arithmetic).refusal(symbols)
 
     def _load(self) -> LoadedExecutable:
         if self._loaded is None:

@@ -11,7 +11,7 @@ import numpy as np
 from devmem.memory.lease import Lease
 from devmem.memory.region import Region
 from devmem.memory.slot import Slot
-from devmem.runtime.arithmetic import Evaluator, first_unmet
+from devmem.runtime.arithmetic import Evaluator
 from devmem.runtime.constants import Store, prepare
 from devmem.runtime.dispatches import run_now
 from devmem.runtime.executable import Executable, Result, Step
@@ -105,10 +105,7 @@ class LoadedExecutable:
         return Instance(self, pools, values)
 
     def refusal(self, symbols: Sequence[int]) -> str:
-        """The requirement that these sizes fail."""
-        arithmetic, values = self.executable.arithmetic, self._evaluate(symbols)
-        requirements = arithmetic.conditions + arithmetic.limits
-        return (values is not None and first_unmet(requirements, values)) or "no divisor is 0"
+        return self._evaluate.refusal(symbols)
 
     def table(self) -> Table | None:
         """The caller holds the connection's lock."""
