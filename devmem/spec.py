@@ -39,7 +39,10 @@ class Spec:
     ranges: tuple[tuple[int, range], ...] = field(default=(), repr=False)
     """Each axis that has one, with its range."""
 
-    def __init__(self, shape: int | Sequence[int | range], dtype: DTypeLike = "float32") -> None:
+    def __init__(
+        self, shape: int | range | Sequence[int | range], dtype: DTypeLike = "float32"
+    ) -> None:
+        shape = (shape,) if type(shape) is range else shape
         if isinstance(shape, tuple | list) and range in map(type, shape):
             ranges = {k: _checked_range(n) for k, n in enumerate(shape) if isinstance(n, range)}
             object.__setattr__(self, "ranges", tuple(ranges.items()))

@@ -8,6 +8,7 @@ child processes too, and any message fails the test that caused it.
 """
 
 import functools
+import logging.handlers
 import os
 import tempfile
 import warnings
@@ -99,6 +100,16 @@ def cpu():
 def device(request):
     """The first device of each backend."""
     return devmem.device(request.param)
+
+
+@pytest.fixture
+def compiles(caplog):
+    """A list that gains a record for each compile during a call."""
+    logger, handler = logging.getLogger("devmem"), logging.handlers.BufferingHandler(1 << 20)
+    caplog.set_level(logging.INFO, "devmem")
+    logger.addHandler(handler)
+    yield handler.buffer
+    logger.removeHandler(handler)
 
 
 @functools.cache

@@ -10,13 +10,14 @@ from devmem.compiler.configuration import FixedConfiguration
 from devmem.compiler.lowering import Lowering, symbolic_schedule
 from devmem.compiler.shrinking import fit
 from devmem.compiler.tracing import Graph
-from devmem.errors import LimitTooSmall
+from devmem.errors import LimitExceeded, LimitTooSmall
 from devmem.hal.locks import Lock
 from devmem.launch.building import symbolic_executable
+from devmem.launch.grid_parts import parts_of
 from devmem.launch.numbering import Numbering
 from devmem.launch.schedule import Request, Schedule
 from devmem.launch.size_map import SizeMap, moved_to, sizes_in
-from devmem.runtime.arithmetic import Arithmetic, Evaluator, first_unmet
+from devmem.runtime.arithmetic import Evaluator
 from devmem.runtime.executable import Executable
 from devmem.runtime.inputs import Signatures
 from devmem.runtime.instance import Instance
@@ -43,8 +44,8 @@ class Family:
         graph.choices = lowering.choices
         self._schedule: Schedule | None = symbolic_schedule(graph)
         lowering.choices = self._schedule.choices
-        self._conditions = Numbering(symbols, symbols.given).arithmetic(symbols.conditions)
-        self._evaluate = Evaluator(self._conditions)
+        conditions = Numbering(symbols, symbols.given).arithmetic(symbols.conditions)
+        self._evaluate = Evaluator(conditions)
         self._loaded: list[LoadedExecutable] = []
         self.varies = bool(sizes_in(self._schedule))
         """Whether any size is left that conditions have not pinned."""
@@ -63,10 +64,7 @@ class Family:
         return None if self.refusal(symbols) else self._lock.call(self._make, symbols)
 
     def refusal(self, symbols: Sequence[int]) -> str:
-        values = self._evaluate(symbols)
-        if values is None:
-            return "no divisor is 0"
-        return first_unmet(self._conditions.conditions, values) or ""
+        return self._evaluate.refusal(symbols)
 
     def schedule(self, symbols: Sequence[int]) -> Schedule:
         """The launches that these sizes run, with plain numbers."""
@@ -91,7 +89,7 @@ class Family:
             symbols, schedule = self._lowered(values)
             arguments = symbols, self._template, lowering.managers, lowering.limit
             executable = symbolic_executable(self._device, schedule, *arguments)
-            if _serves(executable.arithmetic, values):
+            if not Evaluator(executable.arithmetic).refusal(values):
                 managers = lowering.managers
                 self._loaded += [
                     LoadedExecutable(self._device, executable, lowering.store, managers)
@@ -128,11 +126,10 @@ class Family:
             return schedule.resolved(example)
 
         options: Any = {"bound": plain.peak_bytes(), "keep_pools": lowering.managers.frozen}
-        with suppress(LimitTooSmall):  # kernels that are built for one size may be cut more finely
-            return fit(lower, lowering.managers, lowering.limit, **options)
+        # Kernels that are built for one size may be cut more finely.
+        with suppress(LimitTooSmall, LimitExceeded):
+            schedule = fit(lower, lowering.managers, lowering.limit, **options)
+            for launch in schedule.launches:
+                parts_of(launch)
+            return schedule
         return fit(plain.schedule, lowering.managers, lowering.limit, **options)
-
-
-def _serves(arithmetic: Arithmetic, symbols: Sequence[int]) -> bool:
-    values = Evaluator(arithmetic)(symbols)
-    return values is not None and not first_unmet(arithmetic.limits, values)

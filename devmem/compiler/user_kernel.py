@@ -100,7 +100,8 @@ def launch_in_place(
 def _with_aliases(kernel: Kernel, grid: Shape, arguments: Any, group: int | None) -> Any:
     """Compilers for GPUs assume that a write through one binding is not read through another."""
     tensors = tensors_in(arguments)
-    if len({*map(_elements, tensors)}) == len(tensors):
+    each = [*map(_elements, tensors)]  # a set would pin their sizes
+    if sum(map(each.count, each)) == len(each):
         return arguments
     # Guards find more races between separate bindings, so those stay where they are safe.
     device = tensors[0].device

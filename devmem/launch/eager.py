@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from devmem.errors import DtypeError
+from devmem.errors import DtypeError, LimitExceeded
 from devmem.launch.assignment import as_output
 from devmem.launch.building import instantiate, symbolic_executable
-from devmem.launch.generalising import Generalised, History, generalised
+from devmem.launch.generalising import UNRELATED_TO_SIZES, Generalised, History, generalised
 from devmem.launch.launch import Launch, lifetimes, with_slots_moved
 from devmem.launch.schedule import Schedule, ScheduleBuilder
 from devmem.memory.lifetimes import blobs_of
@@ -79,10 +79,12 @@ class _AllSizes:
     def _for_all(
         self, lower: Callable[[Signatures], Schedule], general: Generalised
     ) -> Runnable | None:
-        device, (symbols, signatures, template), schedule = self._device, general, None
-        with suppress(Exception):  # plain sizes then give a result, or the error itself
+        device, (symbols, signatures, template) = self._device, general
+        try:
             schedule = lower(signatures)
-        if schedule is None:
+        except UNRELATED_TO_SIZES:
+            raise
+        except Exception:  # plain sizes then give a result, or the error itself
             return None
         symbols.recording = False
         schedule = schedule.resolved(settled)
@@ -93,7 +95,9 @@ class _AllSizes:
             if instance := loaded.instance(symbols.examples):
                 self._variants.add(loaded)
                 return instance
-        return self._for_one(schedule.resolved(example))
+        with suppress(LimitExceeded):  # kernels that are built for one size may be cut more finely
+            return self._for_one(schedule.resolved(example))
+        return None
 
     def _for_one(self, schedule: Schedule) -> Runnable:
         if not self._device.guarded:  # guards tell a temporary's first write from its slot

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from math import inf
 from typing import Any, NamedTuple
 
+from devmem.errors import DriverError
 from devmem.runtime.arithmetic import Computed
 from devmem.runtime.inputs import Signatures
 from devmem_shaders.symbolic import size_of
@@ -14,6 +15,8 @@ Axis = tuple[int, int]
 Bounds = Mapping[Axis, tuple[int, float]]
 """The lowest and the highest extent of each axis that may vary."""
 UNBOUNDED = 0, inf
+UNRELATED_TO_SIZES = OSError, MemoryError, DriverError
+"""Any other exception in a trace may come from code that takes only plain ints."""
 
 
 class Generalised(NamedTuple):
@@ -40,17 +43,38 @@ def generalised(
     shapes: list[list[Any]] = [[*shape] for shape, _, _ in signatures]
     template: list[list[Any]] = [[*shape] for shape in shapes]
     for (number, axis), (low, high) in sorted(bounds.items()):
-        if axis < len(shapes[number]) and ((extent := shapes[number][axis]) >= 2 or any_size):
-            template[number][axis] = Computed(len(symbols.given))
-            name = f"{names[number] if names else f'input {number}'}.shape[{axis}]"
-            lowest = -inf if any_size and number == len(shapes) - 1 else 0
-            size = shapes[number][axis] = size_of(symbols, symbols.symbol(name, extent, lowest))
-            if not any_size:
-                least = 0 if low == 0 and high < inf else max(low, 2)
-                _ = size >= least, high == inf or size <= high  # which records both
+        if axis >= len(shapes[number]) or (shapes[number][axis] < 2 and not any_size):
+            continue
+        template[number][axis] = Computed(len(symbols.given))
+        name = f"{names[number] if names else f'input {number}'}.shape[{axis}]"
+        lowest = -inf if any_size and number == len(shapes) - 1 else 0
+        size = size_of(symbols, symbols.symbol(name, shapes[number][axis], lowest))
+        shapes[number][axis] = size
+        if not any_size:
+            is_count = low == 0 and high < inf
+            _ = size >= (0 if is_count else max(low, 2))  # which records it
+            _ = high == inf or size <= high
     return Generalised(
         symbols, _with_shapes(signatures, shapes), _with_shapes(signatures, template)
     )
+
+
+def all_symbolic(signatures: Signatures, symbols: Symbols) -> Signatures:
+    """A symbol for every extent, in order, to learn how a function relates them."""
+    shapes = [[size_of(symbols, symbols.symbol("", n)) for n in x[0]] for x in signatures]
+    return _with_shapes(signatures, shapes)
+
+
+def with_extents(signatures: Signatures, extents: Mapping[Axis, int]) -> Signatures:
+    shapes = [
+        [extents.get((number, axis), n) for axis, n in enumerate(x[0])]
+        for number, x in enumerate(signatures)
+    ]
+    return _with_shapes(signatures, shapes)
+
+
+def extents_of(signatures: Signatures) -> dict[Axis, Any]:
+    return {(k, axis): n for k, x in enumerate(signatures) for axis, n in enumerate(x[0])}
 
 
 def _with_shapes(signatures: Signatures, shapes: list[list[int]]) -> Signatures:

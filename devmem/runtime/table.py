@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -51,8 +50,11 @@ class Table:
         self._memory, self._itemsize, self._origin = map(np.array, (memory, itemsize, origin))
         numbers: list[Any] = [*within, *reach_start, *first, *groups, *words]
         self._plain = np.array([0 if type(n) is Computed else n for n in numbers], np.int64)
-        computed = [(k, n.index) for k, n in enumerate(numbers) if type(n) is Computed]
-        self._places, self._indices = np.array(computed, np.intp).reshape(-1, 2).T.copy()
+        computed = {k: n.index for k, n in enumerate(numbers) if type(n) is Computed}
+        used, self._indices = np.unique(
+            np.array([*computed.values()], np.intp), return_inverse=True
+        )
+        self._places, self._used = np.array([*computed], np.intp), used.tolist()
 
     @classmethod
     def of(cls, loaded: LoadedExecutable) -> Table | None:
@@ -65,7 +67,8 @@ class Table:
 
     def numbers(self, values: Values) -> Integers:
         numbers = self._plain.copy()
-        numbers[self._places] = np.frombuffer(array("q", values), np.int64)[self._indices]
+        used = map(values.__getitem__, self._used)  # the others need not fit 64 bits
+        numbers[self._places] = np.fromiter(used, np.int64, len(self._used))[self._indices]
         return numbers
 
     def launch(self, driver: AnyDriver, queue: int, numbers: Integers, at: Sequence[Any]) -> None:
