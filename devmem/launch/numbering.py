@@ -83,6 +83,9 @@ class Numbering:
         if base != a:
             return self.apply("+", self.apply("*", self._polynomial(base), factor), offset)
         if len(a) > 1:
+            if a[1:] not in self._known:  # from the end, or a long sum would overflow the stack
+                for start in range(len(a) - 1, 1, -1):
+                    self._polynomial(a[start:])
             return self.apply("+", self._polynomial(a[1:]), self._polynomial(a[:1]))
         ((monomial, sign),) = a
         if len(monomial) > 1 or sign < 0:

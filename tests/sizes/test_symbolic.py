@@ -8,6 +8,8 @@ import random
 import numpy as np
 import pytest
 
+from devmem.launch.numbering import Numbering
+from devmem.runtime.arithmetic import Evaluator
 from devmem_shaders.sizes import at_most, is_multiple, larger, same, smaller, varies
 from devmem_shaders.symbolic import Size, size_of
 from devmem_shaders.symbols import Symbols
@@ -115,3 +117,10 @@ def test_any_use_of_the_number_pins_it(use):
     assert isinstance(n, int)
     assert repr(use(n)) == repr(use(5))
     assert not varies(n)
+
+
+def test_a_sum_of_many_sizes_becomes_arithmetic():
+    symbols, *terms = sizes(*[5] * 600)
+    numbering = Numbering(symbols, symbols.given)
+    total = numbering.number(sum(terms))
+    assert Evaluator(numbering.arithmetic([]))([*range(600)])[total.index] == sum(range(600))
