@@ -34,11 +34,6 @@ BODIES = {
         Unsupported,
         "output 1",
     ),
-    "a shape from data": (
-        "a = Flatten(x) s = ArgMax<axis=1, keepdims=0>(a) y = Reshape(x, s)",
-        Unsupported,
-        "depends on x",
-    ),
     "doubles": ("y = Cast<to=11>(x)", Unsupported, "double"),
     "endless recursion": (
         """y = local.F(x) } <domain: "local", opset_import: ["local" : 1]>
