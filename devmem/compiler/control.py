@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import logging
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import inf, prod
 from typing import TYPE_CHECKING, Any
 
@@ -15,23 +17,26 @@ from devmem.launch.generalising import UNBOUNDED, Axis, Generalised, generalised
 from devmem.launch.launch import slot_of
 from devmem.launch.operator import Operator
 from devmem.launch.size_map import at_examples, sizes_in
-from devmem.memory.context import Body
+from devmem.memory.context import Body, NodeName
 from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
 from devmem.runtime.arithmetic import Computed, value_of
-from devmem.runtime.flow_runner import Hints, integers, sizes_signature
+from devmem.runtime.flow import LIST, SIZES, sizes_signature
+from devmem.runtime.flow_runner import Hints, integers
 from devmem.runtime.inputs import Signatures
 from devmem.runtime.trees import map_leaves, map_tensors, tensors_in
-from devmem.spec import Signature
+from devmem.spec import Dtype, Signature
 from devmem_shaders.polynomials import Polynomial
 from devmem_shaders.sizes import depends_on_data, example, larger, same, smaller, varies
 from devmem_shaders.symbolic import size_of
-from devmem_shaders.symbols import Symbols
+from devmem_shaders.symbols import Condition, Symbols
 
 if TYPE_CHECKING:
     from devmem.memory.device import Device
 
+_log = logging.getLogger("devmem")
 _MOST_READ = 4096
+_LIKELY_TRIPS = 7
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "//": lambda a, b: a // b,
     "min": smaller,
@@ -66,16 +71,29 @@ class Reading:
         self.symbols: list[int] = []
 
 
+@dataclass(frozen=True)
+class Unknown:
+    """An extent that only a run can tell."""
+
+    guess: int
+
+
+def guessed(n: int | Unknown) -> int:
+    return n.guess if isinstance(n, Unknown) else example(n)
+
+
 @dataclass(eq=False, repr=False)
 class Calling:
-    """A branch, or a loop if it has `carried`."""
+    """A branch, a loop if it has `carried`, or a list step if it has an `operation`."""
 
+    number: int
     subroutines: list[Subroutine]
     symbols: list[list[int]]
     """For each result's extents."""
     carried: int | None = None
     scanned: int = 0
     stops: bool = False
+    operation: str = ""
 
 
 class FlowGraph(Graph):
@@ -86,20 +104,29 @@ class FlowGraph(Graph):
         symbols: Symbols | None = None,
         hints: Hints | None = None,
     ) -> None:
-        super().__init__(device, signatures, symbols)
+        tensors = [(shape, SIZES if dtype == LIST else dtype, x) for shape, dtype, x in signatures]
+        super().__init__(device, tensors, symbols)
+        for x, (_, dtype, _) in zip(self.inputs, signatures, strict=True):
+            x.dtype = dtype  # a list passes as a tensor, though no operator takes it
         self._hints = hints or {}
         self._first_read = len(self.symbols.given)
         self._ready: dict[Slot, int] = {}
         """The stage from which each value exists."""
         self._earliest = self._latest = 0
         self._read: dict[Slot, list[int]] = {}
+        self._calls = 0
+        self._unrolled_from: list[int] = []
+        """How many symbols there were before each first trip that is being unrolled."""
+        self._guessed_rank = False
+        self._awaited: set[Condition] = set()
 
     def trace(self, function: Callable[..., Any]) -> None:
         """An error that rests on a condition on data is kept for a run that meets the condition."""
         try:
             super().trace(function)
         except Exception as error:
-            if not any(self.symbols.stage(x.polynomial) for x in self.symbols.conditions):
+            stages = (self.symbols.stage(x.polynomial) for x in self.symbols.conditions)
+            if not (self._guessed_rank or any(stages)):
                 raise
             self.failure = error
 
@@ -109,8 +136,16 @@ class FlowGraph(Graph):
             self._place(self.nodes[-1], in_order=not self.nodes[-1].outputs)
         return results
 
+    def decided(self) -> None:
+        """What follows may be valid only under the conditions so far, so it waits for them."""
+        fresh = self.symbols.conditions.keys() - self._awaited
+        self._earliest = max(self._earliest, self.symbols.stage(*(x.polynomial for x in fresh)))
+        self._awaited |= fresh
+
     def _place(self, node: Node, *, in_order: bool) -> None:
         """As early as its operands allow. Nothing passes a node that may write to its operands."""
+        if not isinstance(self.source, NodeName):  # a model says where it decides
+            self.decided()
         stages = [self._ready.get(slot_of(x), 0) for x in node.inputs]
         stages += [self.symbols.stage(n.polynomial) for n in sizes_in(node.arguments)]
         node.stage = max([self._latest if in_order else self._earliest, *stages])
@@ -124,7 +159,7 @@ class FlowGraph(Graph):
         arguments = {"what": what, "tensors": [*map(self._value, tensors)], **numbers}
         self.nodes.append(node := Node(transfer, arguments, [], source=self.source))
         self.transfers = True
-        self._place(node, in_order=isinstance(what, Calling))
+        self._place(node, in_order=bool(getattr(what, "subroutines", None)))
         return node
 
     def _symbol(self, name: str, guess: int, stage: int, low: float) -> tuple[int, int]:
@@ -152,8 +187,9 @@ class FlowGraph(Graph):
     def branch(
         self, truth: int, if_false: Any, if_true: Any, operands: Sequence[Any]
     ) -> tuple[Any] | None:
-        if not depends_on_data(truth):
-            return None  # known before the run, so each outcome may as well have its own executable
+        number = self._next_call()
+        if not depends_on_data(truth) or ~number in self._hints:
+            return None  # each outcome gets its own flow
         given = Operands()
         *functions, arguments = given.taken_from([if_false, if_true, operands])
         signatures = self._signatures(given.tensors, given.sizes)
@@ -164,11 +200,11 @@ class FlowGraph(Graph):
         ):
             return None
         options = [
-            [self._outside(x, trace[0], signatures) for x in tensors_in(trace[1].results)]
+            [_outside(x.shape, trace[0], signatures) for x in tensors_in(trace[1].results)]
             for trace in traced
         ]
         shapes = [[*zip(*each, strict=True)] for each in zip(*options, strict=True)]
-        what, like = Calling(subroutines, []), traced[0][1].results
+        what, like = Calling(number, subroutines, []), traced[0][1].results
         node = self._transfer(what, given.tensors, selector=truth, sizes=given.sizes)
         return (self._results(node, like, shapes),)
 
@@ -179,50 +215,97 @@ class FlowGraph(Graph):
         carried: Sequence[Tensor],
         scanned: Sequence[Tensor],
         stops: bool,
+        again: bool = False,
     ) -> tuple[list[Tensor], Any] | None:
+        """The sizes that an unrolled trip has read are better guesses for the others."""
+        first = self._unrolled_from.pop() if again else len(self.symbols.given)
+        hints = dict(enumerate(self.symbols.examples[first:]))
+        found = self._loop(body, trips, carried, scanned, stops, hints)
+        if not (found or again) and example(trips) > 0:
+            self._unrolled_from.append(first)
+        return found
+
+    def _loop(
+        self,
+        body: Body,
+        trips: int,
+        carried: Sequence[Tensor],
+        scanned: Sequence[Tensor],
+        stops: bool,
+        hints: Hints,
+    ) -> tuple[list[Tensor], Any] | None:
+        if ~(number := self._next_call()) in self._hints:
+            return None
         given, count = Operands(), len(carried)
         function = _trip(given.taken_from(body), count, len(scanned), stops)
         rows = tuple((x.shape[1:], x.dtype, False) for x in scanned)
         inner = [*self._signatures(carried, ())[:-1], *rows]
         signatures = (*inner, *self._signatures(given.tensors, [0, *given.sizes]))
-        subroutine = self._subroutine(function, signatures, {(len(signatures) - 1, 0)})
+        lists = ((k, 0) for k, x in enumerate(carried) if x.dtype == LIST)
+        subroutine = self._subroutine(
+            function, signatures, {(len(signatures) - 1, 0), *lists}, hints
+        )
         if not subroutine.first or not _carries(subroutine.first[1], count):
             return None
         if growing := _growing(subroutine.first[1], count) - subroutine.free.keys():
-            subroutine = self._subroutine(function, signatures, {*subroutine.free, *growing})
+            subroutine = self._subroutine(function, signatures, {*subroutine.free, *growing}, hints)
         if not subroutine.first:
             return None
         general, graph = subroutine.first
         (_, following, outputs), changing = graph.results, _growing(graph, count)
+        outside = partial(_outside, general=general, signatures=signatures, changing=changing)
+        made: Any = larger(trips, 0)
+        made = Unknown(min(max(example(made), 2), _LIKELY_TRIPS)) if stops else made
         shapes: list[Any] = [
             [
-                (n, _Unknown(example(m))) if (k, axis) in changing else (n,)
-                for axis, (n, m) in enumerate(zip(x.shape, y.shape, strict=True))
+                (_after(n, made, outside([new - old])[0], example(new)),)
+                for n, old, new in zip(x.shape, before.shape, after.shape, strict=True)
             ]
-            for k, (x, y) in enumerate(zip(carried, following, strict=True))
+            for x, before, after in zip(carried, graph.inputs, following, strict=False)
         ]
-        stacked = [self._outside(x, general, signatures) for x in tensors_in(outputs)]
-        length = _Unknown(min(max(example(trips), 2), 7)) if stops else larger(trips, 0)
-        shapes += [[(length,), *((n,) for n in row)] for row in stacked]
-        what = Calling([subroutine], [], count, len(scanned), stops)
-        empty = [[n.guess if isinstance(n, _Unknown) else n for n in row] for row in stacked]
+        stacked = [outside(x.shape) for x in tensors_in(outputs)]
+        shapes += [[(made,), *((n,) for n in row)] for row in stacked]
+        what = Calling(number, [subroutine], [], count, len(scanned), stops)
+        empty = [[n.guess if isinstance(n, Unknown) else n for n in row] for row in stacked]
         tensors = [*carried, *scanned, *given.tensors]
         node = self._transfer(what, tensors, selector=trips, sizes=given.sizes, rows=empty)
         state, outputs = self._results(node, (following, outputs), shapes)
         return state, outputs
 
+    def list_step(
+        self, operation: str, sizes: list[int], tensors: list[Tensor], dtype: Dtype, shape: Any
+    ) -> Tensor:
+        """One of `lists.OPERATIONS`. A run corrects the `shape`, also in its rank."""
+        what = Calling(self._next_call(), [], [], operation=operation)
+        if (rank := self._hints.get(~what.number, len(shape))) != len(shape) and dtype != LIST:
+            shape = [Unknown(1)] * rank
+        self._guessed_rank |= dtype != LIST
+        node = self._transfer(what, tensors, sizes=sizes)
+        like = Tensor(self.device, (), dtype, Slot(0, "temporary", "value"))
+        result: Tensor = self._results(node, like, [[(n,) for n in shape]])
+        return result
+
+    def _next_call(self) -> int:
+        self._calls += 1
+        return self._calls
+
     def _signatures(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Signatures:
         return (*((x.shape, x.dtype, x.aligned) for x in tensors), *sizes_signature(sizes))
 
     def _subroutine(
-        self, function: Callable[..., Any], signatures: Signatures, free: Any = ()
+        self,
+        function: Callable[..., Any],
+        signatures: Signatures,
+        free: Any = (),
+        hints: Hints | None = None,
     ) -> Subroutine:
         axes = ((k, a) for k, x in enumerate(signatures) for a, n in enumerate(x[0]) if varies(n))
         subroutine = Subroutine(function, [*axes, *free])
         conditions = len(self.symbols.conditions)
         try:
-            general, graph = subroutine.trace(self.device, at_examples(signatures))
+            general, graph = subroutine.trace(self.device, at_examples(signatures), hints)
         except Exception:  # it is traced again if a run gets there, with that run's sizes
+            _log.debug("A branch or a loop's body fails at its first sizes.", exc_info=True)
             return subroutine
         strays = (n for n in sizes_in(graph.nodes) if n.symbols is not graph.symbols)
         if len(self.symbols.conditions) != conditions or next(strays, None) is not None:
@@ -234,40 +317,15 @@ class FlowGraph(Graph):
             subroutine.first = general, graph
         return subroutine
 
-    def _outside(self, x: Tensor, general: Generalised, signatures: Signatures) -> list[Any]:
-        """The extents of a subroutine's result in this graph's sizes, as far as they follow."""
-        inner = general.symbols
-        outer = {
-            inner.given[value_of(mine, range(len(inner.given)))]: theirs
-            for template, signature in zip(general.template, signatures, strict=True)
-            for mine, theirs in zip(template[0], signature[0], strict=True)
-            if isinstance(mine, Computed) and varies(theirs)
-        }
-
-        def variable(number: int) -> int:
-            x = inner.variables[number]
-            return _OPERATIONS[x.op](*map(value, x.args)) if x.args else outer[number]
-
-        def value(a: Polynomial) -> int:
-            return sum(k * prod(map(variable, monomial)) for monomial, k in a)
-
-        def extent(n: Any) -> Any:
-            if not varies(n):
-                return example(n)
-            known = inner.symbols_of(n.polynomial) <= outer.keys()
-            return value(n.polynomial) if known else _Unknown(example(n))
-
-        return [*map(extent, x.shape)]
-
     def _results(self, node: Node, like: Any, shapes: Sequence[Sequence[Sequence[Any]]]) -> Any:
         """`shapes` has the candidates for each extent. Where they agree, that is a condition."""
         name, stage = f"an extent that {self.source or 'a branch or a loop'} gives", node.stage + 1
         for x, candidates in zip(tensors_in(like), shapes, strict=True):
             found = []
             for options in candidates:
-                guess = max(n.guess if isinstance(n, _Unknown) else example(n) for n in options)
+                guess = max(map(guessed, options))
                 found.append(self._symbol(name, guess, stage, 0))
-                agree = not any(isinstance(n, _Unknown) or not same(n, options[0]) for n in options)
+                agree = not any(isinstance(n, Unknown) or not same(n, options[0]) for n in options)
                 _ = agree and example(found[-1][1]) == guess and found[-1][1] == options[0]
             node.arguments["what"].symbols.append([number for number, _ in found])
             shape = tuple(size_of(self.symbols, n.polynomial) for _, n in found)  # type: ignore[attr-defined]
@@ -279,9 +337,44 @@ class FlowGraph(Graph):
         return map_tensors(lambda _: next(remaining), like)
 
 
-@dataclass(frozen=True)
-class _Unknown:
-    guess: int
+def _outside(
+    sizes: Sequence[int],
+    general: Generalised,
+    signatures: Signatures,
+    changing: Container[Axis] = (),
+) -> list[Any]:
+    """A subroutine's sizes in those of its caller, as far as they follow."""
+    inner = general.symbols
+    outer = {
+        inner.given[value_of(mine, range(len(inner.given)))]: theirs
+        for k, (template, signature) in enumerate(zip(general.template, signatures, strict=True))
+        for axis, (mine, theirs) in enumerate(zip(template[0], signature[0], strict=True))
+        if isinstance(mine, Computed) and varies(theirs) and (k, axis) not in changing
+    }
+
+    def variable(number: int) -> int:
+        x = inner.variables[number]
+        return _OPERATIONS[x.op](*map(value, x.args)) if x.args else outer[number]
+
+    def value(a: Polynomial) -> int:
+        return sum(k * prod(map(variable, monomial)) for monomial, k in a)
+
+    def extent(n: Any) -> Any:
+        if not varies(n):
+            return example(n)
+        known = inner.symbols_of(n.polynomial) <= outer.keys()
+        return value(n.polynomial) if known else Unknown(example(n))
+
+    return [*map(extent, sizes)]
+
+
+def _after(extent: int, trips: Any, growth: Any, second: int) -> int | Unknown:
+    """A carried extent after the loop. After one trip it is likely to be `second`."""
+    if isinstance(growth, Unknown):
+        return Unknown(max(example(extent), second))
+    if isinstance(trips, Unknown) and not same(growth, 0):
+        return Unknown(max(example(extent + trips.guess * growth), 0))
+    return extent if same(growth, 0) else larger(extent + trips * growth, 0)
 
 
 def _branch(function: Any, arguments: Any) -> Callable[..., Any]:

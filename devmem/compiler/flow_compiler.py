@@ -5,27 +5,27 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 from devmem.compiler.configuration import FixedVariant
 from devmem.compiler.family import Family
 from devmem.compiler.lowering import Lowering
 from devmem.compiler.staging import TracedFlow, TracedRoutine, TracedSegment, staged
+from devmem.compiler.tracing import Graph
 from devmem.errors import LimitTooSmall
 from devmem.hal.locks import Lock
 from devmem.launch.generalising import Bounds
 from devmem.launch.schedule import Schedule
 from devmem.launch.size_map import moved_to
-from devmem.runtime.arithmetic import Computed, Evaluator, value_of
-from devmem.runtime.flow import Branch, Flow, Loop, Routine, Segment, Stage
-from devmem.runtime.flow_runner import FlowRunner, Hints, Miss, Used, sizes_signature
+from devmem.runtime.arithmetic import Computed, Evaluator, Values, value_of
+from devmem.runtime.flow import Branch, Flow, Loop, Routine, Segment, Stage, sizes_signature
+from devmem.runtime.flow_memory import Usage, Used
+from devmem.runtime.flow_runner import FlowRunner, Hints, Miss
 from devmem.runtime.inputs import Signatures
-from devmem.runtime.variants import Variants
-from devmem_shaders.sizes import example, varies
 
 _log = logging.getLogger("devmem")
-_MOST_FLOWS = 64
-TraceProgram = Callable[[Signatures, Bounds, Hints], TracedFlow]
+TraceProgram = Callable[[Signatures, Bounds, Hints], tuple[Graph, Signatures]]
 
 
 class FlowCompiler(FlowRunner):
@@ -33,6 +33,7 @@ class FlowCompiler(FlowRunner):
         super().__init__(lowering.store, lowering.managers)
         self._lowering, self._trace_program = lowering, trace_program
         self._lock = Lock(before=self.device.connection.building)
+        self.budget.limit = inf if lowering.limit is None else lowering.limit
 
     def trace(self, routine: Routine, signatures: Signatures, miss: Miss) -> Flow:
         assert isinstance(routine, TracedRoutine)
@@ -42,88 +43,75 @@ class FlowCompiler(FlowRunner):
     def _trace(self, routine: TracedRoutine, signatures: Signatures, hints: Hints) -> Flow:
         varying = routine.history.varying(signatures)
         if (subroutine := routine.subroutine) is None:
-            return self._trace_program(signatures[:-1], varying, hints)
+            graph, template = self._trace_program(signatures[:-1], varying, hints)
+            return self.staged(graph, template)
         subroutine.free |= varying
         general, graph = subroutine.trace(self.device, signatures, hints)
-        return staged(graph, general.template, routine.outer_bytes)
+        return staged(graph, general.template, self._lowering.limit, inner=True)
+
+    def staged(self, graph: Graph, template: Signatures) -> TracedFlow:
+        """For a trace of the program's own function."""
+        return staged(graph, template + sizes_signature(()), self._lowering.limit)
 
     def ran(self) -> None:
         self._lowering.used()
 
-    def finish(self, flow: Flow) -> None:
-        if isinstance(flow, TracedFlow) and flow.failure:
-            raise flow.failure
-
     def succeeded(self, routine: Routine, flow: Flow, signatures: Signatures) -> None:
-        assert isinstance(routine, TracedRoutine)
-        if routine.flows[:1] != [flow] or routine.history.is_empty:
-            routine.history.note(signatures)
-            super().succeeded(routine, flow, signatures)
-            del routine.flows[_MOST_FLOWS:]
+        assert isinstance(routine, TracedRoutine) and isinstance(flow, TracedFlow)
+        if flow.failure:
+            raise flow.failure
+        routine.history.note(signatures)
+        super().succeeded(routine, flow, signatures)
 
-    def plan(self, segment: Segment, symbols: Sequence[int], variants: Variants) -> Any:
+    def plan(self, segment: Segment, symbols: Sequence[int], room: float) -> Any:
         assert isinstance(segment, TracedSegment)
-        if variants:
-            _log.info(
-                "Compiling during a call, since %s.", variants.refusal(sizes_signature(symbols))
-            )
-        return self._lock.call(self._plan, segment, symbols, variants)
+        return self._lock.call(self._plan, segment, symbols, room)
 
-    def _plan(self, segment: TracedSegment, values: Sequence[int], variants: Variants) -> Any:
-        """The limit leaves room for the registers to grow, if it can."""
-        limit, template = (
-            self._lowering.limit,
-            sizes_signature([*map(Computed, range(len(values)))]),
-        )
-        for slack in (2, 1):
-            family, spare = self._family(segment, values, template, slack)
-            try:
-                instance = family.instance(values)
-            except LimitTooSmall as error:
-                if slack == 1 or limit is None:
-                    raise LimitTooSmall(limit or 0, error.smallest + spare) from None
-            else:
-                break
+    def _plan(self, segment: TracedSegment, values: Sequence[int], room: float) -> Any:
+        variants, signature, wanted = self.loaded(segment).variants, sizes_signature(values), room
+        if found := variants.find(signature, room):  # another thread was first
+            return found
+        if variants and variants.find(signature):
+            _log.info("Compiling during a call, since the run holds more than before.")
+            wanted = 2 * room - self.budget.limit  # so that it may hold twice as much
+        elif variants:
+            _log.info("Compiling during a call, since %s.", variants.refusal(signature))
+        try:
+            instance = (family := self._family(segment, values, max(wanted, 0))).instance(values)
+        except LimitTooSmall as error:
+            if error.smallest > room:
+                raise
+            instance = (family := self._family(segment, values, error.smallest)).instance(values)
         assert instance is not None
-        variants.add(family if family.varies else FixedVariant(instance, sizes_signature(values)))
+        variants.add(family if family.varies else FixedVariant(instance, signature))
         return instance
 
-    def _family(
-        self, segment: TracedSegment, values: Sequence[int], template: Signatures, slack: int
-    ) -> tuple[Family, int]:
+    def _family(self, segment: TracedSegment, values: Sequence[int], room: float) -> Family:
         symbols = segment.graph.symbols.part(segment.symbols, values)
-        lowering, spare = replace(self._lowering, choices=segment.choices), 0
-        if lowering.limit is not None:
-            reserved = moved_to(symbols)(segment.reserved)
-            spare = example(reserved) * (slack if varies(reserved) else 1)
-            _ = reserved <= spare  # which records it
-            if spare > lowering.limit and slack == 1:
-                raise LimitTooSmall(lowering.limit, spare)
-            lowering.limit = max(lowering.limit - spare, 0)
+        limit = None if room == inf else int(room)
+        lowering = replace(self._lowering, choices=segment.choices, limit=limit)
+        template = sizes_signature([*map(Computed, range(len(values)))])
         family = Family(segment.graph.mapped(moved_to(symbols), symbols), template, lowering)
         segment.choices = lowering.choices
-        return family, spare
+        return family
 
-    def expected(self, routine: Routine) -> dict[Segment, Used]:
+    def expected(self, routine: Routine) -> Usage:
         """Every segment, built for the sizes with which it was traced."""
         if not routine.flows:
             return super().expected(routine)
-        used = {}
-        for flow, stage in _stages(routine):
-            if (segment := stage.segment) and isinstance(flow, TracedFlow):
-                values = Evaluator(stage.arithmetic)(flow.examples) or ()
-                own = tuple(flow.examples[k] for k in segment.symbols)
-                sizes = (value_of(n, values) for n in (stage.carried_bytes, stage.result_bytes))
-                used[segment] = Used(self.instance(segment, own), own, *sizes)
-        return used
+        usage, stages = Usage(self.budget), [*_stages(routine)]
+        self.budget.reserve = max(self.budget.reserve, *(held for _, _, held, _ in stages))
+        for flow, stage, held, values in stages:
+            if segment := stage.segment:
+                self.admit(segment, self.loaded(segment), flow.examples, usage, held)
+            usage.hold(held)
+            if stage is routine.flows[0].stages[-1]:
+                usage.result_bytes = value_of(flow.result_bytes, values)
+        return usage
 
-    def schedules(self, used: dict[Segment, Used]) -> list[Schedule]:
-        found = []
-        for segment, (_, values, _, _) in used.items():
-            assert isinstance(segment, TracedSegment)
-            template = sizes_signature([*map(Computed, range(len(values)))])
-            found.append(self._family(segment, values, template, 1)[0].schedule(values))
-        return found
+    def schedules(self, usage: Usage) -> list[Schedule]:
+        used: dict[Any, Used] = usage.segments
+        return [self._family(k, x.symbols, x.room).schedule(x.symbols) for k, x in used.items()]
 
     def built(self, routine: Routine, ahead: bool = True) -> Routine:
         """As plain data, and perhaps with all that can be built `ahead` of a run."""
@@ -135,7 +123,9 @@ class FlowCompiler(FlowRunner):
         stages = []
         for stage in flow.stages:
             if segment := stage.segment:
-                executables = [x for each in self.variants(segment)[0] for x in each.executables]
+                executables = [
+                    x for each in self.loaded(segment).variants for x in each.executables
+                ]
                 segment = Segment(executables, segment.symbols, segment.inputs, segment.outputs)
             transfers = tuple(
                 x._replace(routines=tuple(self.built(each, False) for each in x.routines))
@@ -144,13 +134,17 @@ class FlowCompiler(FlowRunner):
                 for x in stage.transfers
             )
             stages.append(stage._replace(segment=segment, transfers=transfers))
-        return Flow(flow.signatures, tuple(stages), flow.results, flow.changed)
+        others = flow.results, flow.changed, flow.result_bytes, flow.limit
+        return Flow(flow.signatures, tuple(stages), *others)
 
 
-def _stages(routine: Routine) -> Iterator[tuple[Flow, Stage]]:
+def _stages(routine: Routine, outer: int = 0) -> Iterator[tuple[TracedFlow, Stage, int, Values]]:
+    """Each with what a run holds there, and its values, at the sizes of the traces."""
     for flow in routine.flows:
+        assert isinstance(flow, TracedFlow)
         for stage in flow.stages:
-            yield flow, stage
+            values = Evaluator(stage.arithmetic)(flow.examples) or ()
+            yield flow, stage, (held := outer + value_of(stage.carried_bytes, values)), values
             for transfer in stage.transfers:
                 for inner in transfer.routines if isinstance(transfer, Branch | Loop) else ():
-                    yield from _stages(inner)
+                    yield from _stages(inner, held)

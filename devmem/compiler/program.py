@@ -23,7 +23,7 @@ from devmem.compiler.measuring.timing import Times, time_launches
 from devmem.compiler.pickling import Portable
 from devmem.compiler.ranges import cover, ranges_of
 from devmem.compiler.shrinking import fit
-from devmem.compiler.staging import TracedFlow, TracedRoutine, staged
+from devmem.compiler.staging import TracedRoutine
 from devmem.compiler.state import WithState, probe, with_state
 from devmem.compiler.tracing import Graph
 from devmem.errors import (
@@ -45,7 +45,7 @@ from devmem.memory.manager import MemoryManager
 from devmem.memory.tensor import Tensor
 from devmem.runtime.executable import Executable
 from devmem.runtime.flow import Routine
-from devmem.runtime.flow_runner import FlowInstance, Hints, sizes_signature
+from devmem.runtime.flow_runner import FlowInstance, Hints
 from devmem.runtime.inputs import InputData, Signatures, gather, on_device
 from devmem.runtime.matching import flattened
 from devmem.runtime.pools import Managers
@@ -176,7 +176,7 @@ class Program(BuiltProgram, Portable, ABC):
 
     def _schedules(self) -> list[Schedule]:
         if isinstance(flow := self._latest().instance, FlowInstance):
-            return self._lock.call(self._flows()[0].schedules, flow.used)
+            return self._lock.call(self._flows()[0].schedules, flow.usage)
         return [self._plain_schedule(self._latest())]
 
     def _plain_schedule(self, latest: Configuration) -> Schedule:
@@ -311,7 +311,7 @@ class Program(BuiltProgram, Portable, ABC):
             trace = partial(_trace_flow, self._function, self.device, self._free, [*self.inputs])
             self._routine = (
                 FlowCompiler(self._lowering, trace),
-                TracedRoutine([], None, 0, self._history),
+                TracedRoutine([], None, self._history),
             )
         runner, routine = self._routine
         assert isinstance(runner, FlowCompiler)
@@ -320,7 +320,7 @@ class Program(BuiltProgram, Portable, ABC):
     def _add_flow(self, graph: Graph, template: Signatures) -> tuple[FlowCompiler, Routine]:
         runner, routine = self._flows()
         if not graph.failure:
-            routine.flows.append(staged(graph, template + sizes_signature(())))
+            routine.flows.append(runner.staged(graph, template))
         return runner, routine
 
     def _plan_state(self, mapping: Mapping[str, str | int]) -> StatePlan:
@@ -375,11 +375,10 @@ def _trace_flow(
     signatures: Signatures,
     varying: Bounds,
     hints: Hints,
-) -> TracedFlow:
+) -> tuple[Graph, Signatures]:
     symbols = Symbols(_recording_line if device.guarded else str)
     general = generalised(signatures, {**varying, **free} if varying else {}, symbols, names)
-    graph = function.trace(device, general.signatures, symbols, hints)
-    return staged(graph, general.template + sizes_signature(()))
+    return function.trace(device, general.signatures, symbols, hints), general.template
 
 
 def _recording_line() -> str:

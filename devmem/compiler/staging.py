@@ -2,29 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import Any
 
 from devmem.compiler.control import Calling, Reading, Subroutine
+from devmem.compiler.passes.mutation import with_aliases
 from devmem.compiler.tracing import Graph, Node
+from devmem.errors import Unsupported
 from devmem.launch.generalising import History
 from devmem.launch.launch import slot_of
 from devmem.launch.numbering import Numbering
 from devmem.launch.size_map import SizeMap, sizes_in
 from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
-from devmem.runtime.flow import Branch, Flow, Loop, Output, Read, Register, Routine, Segment, Stage
+from devmem.ops.general.views import reshape
+from devmem.runtime.flow import (
+    LIST,
+    Branch,
+    Call,
+    Flow,
+    ListStep,
+    Loop,
+    Output,
+    Read,
+    Register,
+    Routine,
+    Segment,
+    Stage,
+)
 from devmem.runtime.inputs import Signatures
 from devmem.runtime.trees import map_tensors, tensors_in
-from devmem_shaders.sizes import example, larger, round_up
+from devmem_shaders.sizes import larger, round_up
 
 
 @dataclass(eq=False)
 class TracedSegment(Segment):
     graph: Graph
-    reserved: int
-    """The part of the memory limit that registers take."""
     choices: dict[Any, Any] = field(default_factory=dict)
 
 
@@ -39,181 +53,192 @@ class TracedFlow(Flow):
 class TracedRoutine(Routine):
     subroutine: Subroutine | None
     """None for a program's own function."""
-    outer_bytes: int = 0
     history: History = field(default_factory=History)
 
 
-def staged(graph: Graph, template: Signatures, outer_bytes: int | None = None) -> TracedFlow:
-    """`outer_bytes` is what the registers of its callers take, if it has any."""
-    return _Stager(graph, outer_bytes).flow(template)
+def staged(
+    graph: Graph, template: Signatures, limit: int | None, *, inner: bool = False
+) -> TracedFlow:
+    """An `inner` one is a branch or a loop's body."""
+    return _Stager(graph, limit, inner).flow(template)
 
 
 class _Stager:
-    def __init__(self, graph: Graph, outer_bytes: int | None) -> None:
-        self._graph, self._symbols, self._outer = graph, graph.symbols, outer_bytes
+    def __init__(self, graph: Graph, limit: int | None, inner: bool) -> None:
+        self._graph, self._symbols, self._limit, self._inner = graph, graph.symbols, limit, inner
         self._symbols.recording = False
-        self._written = {slot_of(x) for n in graph.nodes if _writes(n) for x in n.inputs}
+        self._written = _written(graph)
+        self._views = {
+            slot_of(n.results): n
+            for n in graph.nodes
+            if n.operator is reshape and slot_of(n.results) in self._written
+        }
+        """Each segment makes these again, since a copy would not see what kernels write."""
         self._varying = {slot_of(x) for x in graph.inputs} | self._written
         for node in graph.nodes:
-            if any(
-                slot_of(x).varies or slot_of(x) in self._varying for x in node.inputs + node.outputs
-            ):
+            if self._varies(node.inputs) or any(slot_of(x).varies for x in node.outputs):
                 self._varying.update(map(slot_of, node.outputs))
-        stages = [node.stage + node.transfers for node in graph.nodes]
-        self._last = max(stages, default=0)
+        self._last = max((node.stage + node.transfers for node in graph.nodes), default=0)
         self._registers = {slot_of(x): k for k, x in enumerate(graph.inputs)}
-        self._held: dict[int, tuple[Tensor, int]] = {}
-        """What each further register holds, and from which stage."""
-        self._last_use = {slot_of(x): self._last + 1 for x in tensors_in(graph.results)}
-        self._crossing = set(self._last_use)
-        made = {slot_of(x): node.stage for node in graph.nodes for x in node.outputs}
+        self._held: dict[int, tuple[Tensor, int, int]] = {}
+        """What each further register holds, and its first and last stages."""
+        self._last_use: dict[Slot, int] = {}
+        self._crossing: set[Slot] = set()
+        self._made = {slot_of(x): n.stage + n.transfers for n in graph.nodes for x in n.outputs}
         for node in graph.nodes:
-            for slot in map(slot_of, node.inputs):
-                self._last_use[slot] = max(self._last_use.get(slot, 0), node.stage)
-                if node.transfers or made.get(slot) != node.stage:
-                    self._crossing.add(slot)
-        self._fresh = self._varying & made.keys()
-        """Results among these need no copy."""
+            for x in node.inputs:
+                self._note_use(x, node.stage, in_register=node.transfers)
+        for x in tensors_in(graph.results):
+            self._note_use(x, self._last + 1, in_register=True)
+        self._copies: dict[tuple[Slot, int], int] = {}
+        """The registers of constants and views, for each stage that needs them in one."""
+
+    def _note_use(self, x: Tensor, stage: int, *, in_register: bool) -> None:
+        if view := self._views.get(slot := slot_of(x)):
+            return self._note_use(view.inputs[0], stage, in_register=False)
+        self._last_use[slot] = max(self._last_use.get(slot, 0), stage)
+        if in_register or self._made.get(slot) != stage:
+            self._crossing.add(slot)
+        return None
 
     def flow(self, template: Signatures) -> TracedFlow:
-        graph, parts = self._graph, []
-        copies: list[tuple[int, Tensor]] = []
-        tree = graph.results if self._outer is None else tensors_in(graph.results)
-        results = map_tensors(lambda x: self._result(x, copies), tree)
-        for stage in range(self._last + 1):
-            parts.append(self._part(stage, copies if stage == self._last else []))
-            for node in graph.nodes:
-                for x in node.outputs if node.transfers and node.stage == stage else ():
-                    self._register(x, stage)
-        returned = {slot_of(x) for x in tensors_in(graph.results)} if self._outer is None else set()
-        carried = [self._carried(stage, returned) for stage in range(self._last + 1)]
+        graph, last = self._graph, self._last
+        segments = [self._segment(stage) for stage in range(last + 1)]
+        tree = tensors_in(graph.results) if self._inner else graph.results
+        results = map_tensors(lambda x: Register(self._holder(x, last + 1)), tree)
+        returned = {self._holder(x, last + 1) for x in tensors_in(tree) if not self._inner}
+        spans = {k: self._last_use.get(slot_of(x), 0) for k, x in enumerate(graph.inputs)}
+        spans |= {k: end for k, (_, _, end) in self._held.items()}
         stages = []
-        for stage, (nodes, inputs, outputs) in enumerate(parts):
+        for stage, segment in enumerate(segments):
             numbering = Numbering(self._symbols, self._symbols.given)
-            known = (n if self._stage_of(n) <= stage else example(n) for n in carried)
-            segment = self._segment(nodes, inputs, outputs, reduce(larger, known))
             calls = [n for n in graph.nodes if n.transfers and n.stage == stage]
-            transfers = tuple(self._transfer(n, numbering, example(carried[stage])) for n in calls)
-            dead = (k for slot, k in self._registers.items() if self._last_use.get(slot) == stage)
-            finished = [x for k, x in outputs if slot_of(x) in returned]
-            sizes = numbering.number(carried[stage]), numbering.number(self._bytes(finished))
-            results = SizeMap(numbering.number)(results) if stage == self._last else results
+            transfers = tuple(self._transfer(n, numbering) for n in calls)
+            dead = tuple(k for k, end in spans.items() if end == stage)
+            alive = {k for k, (_, start, end) in self._held.items() if start <= stage <= end}
+            carried = numbering.number(self._bytes(self._held[k][0] for k in alive - returned))
+            if stage == last:
+                result_bytes = self._bytes([] if self._inner else tensors_in(graph.results))
+                results, result_bytes = SizeMap(numbering.number)((results, result_bytes))
             conditions = (x for x in self._symbols.conditions if self._symbols.stage(x[0]) == stage)
             stages.append(
-                Stage(numbering.arithmetic(conditions), segment, transfers, tuple(dead), *sizes)
+                Stage(numbering.arithmetic(conditions), segment, transfers, dead, carried)
             )
         changed = tuple(k for k, x in enumerate(graph.inputs) if slot_of(x) in self._written)
-        examples = self._symbols.examples
-        return TracedFlow(template, tuple(stages), results, changed, examples, graph.failure)
+        fields = template, tuple(stages), results, changed, result_bytes, self._limit
+        return TracedFlow(*fields, self._symbols.examples, graph.failure)
 
-    def _register(self, x: Tensor, stage: int, *, own: bool = False) -> int:
-        """With `own`, it holds a copy that the value's other users do not see."""
-        if own or slot_of(x) not in self._registers:
-            number = len(self._graph.inputs) + len(self._held)
-            self._held[number] = x, stage
-            if own:
-                return number
-            self._registers[slot_of(x)] = number
-        number = self._registers[slot_of(x)]
-        if number in self._held:
-            self._held[number] = x, min(stage, self._held[number][1])
+    def _new_register(self, x: Tensor, first: int, last: int) -> int:
+        number = len(self._graph.inputs) + len(self._held)
+        self._held[number] = x, first, last
         return number
 
-    def _result(self, x: Tensor, copies: list[tuple[int, Tensor]]) -> Register:
-        if slot_of(x) in self._fresh:
-            self._fresh.remove(slot_of(x))
-            return Register(self._register(x, self._last))
-        copies.append((self._register(x, self._last, own=True), x))
-        return Register(copies[-1][0])
+    def _keep(self, x: Tensor, stage: int) -> int:
+        last = max(self._last_use.get(slot_of(x), 0), stage)
+        return self._registers.setdefault(slot_of(x), self._new_register(x, stage, last))
 
-    def _part(
-        self, stage: int, copies: list[tuple[int, Tensor]]
-    ) -> tuple[list[Node], list[Tensor], list[tuple[int, Tensor]]]:
-        """A segment's nodes, inputs and outputs. It computes the constants that it needs itself."""
-        here = [node for node in self._graph.nodes if node.stage == stage]
-        own = {n for n in here if not n.transfers and (_writes(n) or self._varies(n.outputs))}
-        leaving = [x for n in here if n in own for x in n.outputs if slot_of(x) in self._crossing]
-        passed = (x for n in here if n.transfers for x in n.inputs if not self._varies([x]))
-        leaving += {slot_of(x): x for x in passed if slot_of(x) not in self._registers}.values()
-        outputs = [(self._register(x, stage), x) for x in leaving] + copies
-        needed = {slot_of(x): x for _, x in outputs}
-        nodes = []
-        for node in reversed(self._graph.nodes):
-            wanted = any(slot_of(x) in needed for x in node.outputs)
-            if (node in own and (wanted or _writes(node))) or (
-                wanted and not self._varies(node.outputs)
+    def _holder(self, x: Tensor, stage: int) -> int:
+        key = slot_of(x), stage
+        return self._copies[key] if key in self._copies else self._registers[slot_of(x)]
+
+    def _is_made_again(self, x: Tensor) -> bool:
+        return slot_of(x) in self._views or not self._varies([x])
+
+    def _segment(self, stage: int) -> TracedSegment | None:
+        """It computes the constants that it needs itself."""
+        graph = self._graph
+        here = [node for node in graph.nodes if node.stage == stage]
+        calls = [n for n in here if n.transfers]
+        own = {n for n in here if not n.transfers and not any(map(self._is_made_again, n.outputs))}
+        leaving = (x for n in here if n in own for x in n.outputs if slot_of(x) in self._crossing)
+        outputs = [(self._keep(x, stage), x) for x in leaving]
+        passed = [(x, stage) for n in calls for x in n.inputs if self._is_made_again(x)]
+        for x in tensors_in(graph.results) if stage == self._last else ():
+            if self._is_made_again(x) or (not self._inner and self._is_input(x)):
+                passed.append((x, stage + 1))
+        for x, use in passed:
+            if (slot_of(x), use) not in self._copies:
+                self._copies[slot_of(x), use] = self._new_register(x, stage, use)
+                outputs.append((self._copies[slot_of(x), use], x))
+        for x in (x for n in calls for x in n.outputs):
+            self._keep(x, stage + 1)
+        if any(slot_of(x) in self._views for n in calls for x in _changed_by(n)):
+            raise Unsupported(
+                "A branch or a loop's body writes to a reshaped tensor from outside it. "
+                "Reshape the tensor inside."
+            )
+        needed, nodes = {slot_of(x): x for _, x in outputs}, []
+        for node in reversed(graph.nodes):
+            wanted = [x for x in node.outputs if slot_of(x) in needed]
+            if (node in own and (wanted or not node.outputs)) or any(
+                map(self._is_made_again, wanted)
             ):
                 nodes.append(node)
                 needed |= {slot_of(x): x for x in node.inputs}
+        if not nodes and not outputs:
+            return None
         made = {slot_of(x) for node in nodes for x in node.outputs}
         inputs = [x for slot, x in needed.items() if slot not in made and self._varies([x])]
-        return nodes[::-1], inputs, outputs
+        part = graph.part(nodes[::-1], inputs, tuple(x for _, x in outputs))
+        used = self._symbols.symbols_of(
+            *(n.polynomial for n in sizes_in((nodes, inputs, part.results)))
+        )
+        symbols = tuple(k for k, number in enumerate(self._symbols.given) if number in used)
+        registers = tuple(self._registers[slot_of(x)] for x in inputs), tuple(k for k, _ in outputs)
+        return TracedSegment([], symbols, *registers, part)
+
+    def _is_input(self, x: Tensor) -> bool:
+        return slot_of(x) not in self._made
 
     def _varies(self, tensors: list[Tensor]) -> bool:
         return any(slot_of(x) in self._varying and slot_of(x).data is None for x in tensors)
 
-    def _segment(
-        self,
-        nodes: list[Node],
-        inputs: list[Tensor],
-        outputs: list[tuple[int, Tensor]],
-        reserved: int,
-    ) -> TracedSegment | None:
-        if not nodes and not outputs:
-            return None
-        graph = self._graph.part(nodes, inputs, [x for _, x in outputs])
-        sizes = sizes_in((nodes, inputs, graph.results, reserved))
-        used = self._symbols.symbols_of(*(n.polynomial for n in sizes))
-        symbols = tuple(k for k, number in enumerate(self._symbols.given) if number in used)
-        registers = tuple(self._registers[slot_of(x)] for x in inputs), tuple(k for k, _ in outputs)
-        return TracedSegment([], symbols, *registers, graph, reserved)
-
-    def _transfer(self, node: Node, numbering: Numbering, outer: int) -> Read | Branch | Loop:
+    def _transfer(self, node: Node, numbering: Numbering) -> Read | Call:
         what: Reading | Calling = node.arguments["what"]
-        operands = tuple(self._registers[slot_of(x)] for x in node.inputs)
+        operands = tuple(self._holder(x, node.stage) for x in node.inputs)
         if isinstance(what, Reading):
             return Read(operands[0], tuple(what.symbols))
-        routines = tuple(_routine(each, outer) for each in what.subroutines)
         outputs = tuple(
             Output(self._registers[slot_of(x)], x.dtype, tuple(symbols))
             for x, symbols in zip(node.outputs, what.symbols, strict=True)
         )
         numbers = SizeMap(numbering.number)
-        selector, sizes = numbers((node.arguments["selector"], tuple(node.arguments["sizes"])))
+        common = operands, numbers(tuple(node.arguments["sizes"])), outputs, what.number
+        if what.operation:
+            return ListStep(what.operation, *common)
+        routines = tuple(map(self._routine, what.subroutines))
+        selector = numbers(node.arguments["selector"])
         if what.carried is None:
-            return Branch(routines, selector, operands, sizes, outputs)
+            return Branch(routines, selector, *common)
         rows = numbers(tuple(map(tuple, node.arguments["rows"])))
-        shape = what.carried, what.scanned, what.stops
-        return Loop(routines, selector, operands, sizes, outputs, *shape, rows)
+        return Loop(routines, selector, *common, what.carried, what.scanned, what.stops, rows)
 
-    def _carried(self, stage: int, returned: set[Slot]) -> int:
-        """A call's results count from the stage after it, when their sizes are known."""
-        held = (
-            x for x, first in self._held.values() if first <= stage and slot_of(x) not in returned
-        )
-        alive = [x for x in held if self._last_use.get(slot_of(x), 0) >= stage]
-        known = [x for x in alive if self._stage_of(x.nbytes) <= stage]
-        return self._bytes(known) + (self._outer or 0)
+    def _routine(self, subroutine: Subroutine) -> TracedRoutine:
+        flows: list[Flow] = []
+        if subroutine.first:
+            general, graph = subroutine.first
+            flows.append(staged(graph, general.template, self._limit, inner=True))
+        return TracedRoutine(flows, subroutine)
 
-    def _bytes(self, tensors: list[Tensor]) -> int:
+    def _bytes(self, tensors: Iterable[Tensor]) -> int:
+        """Lists count their own."""
         granule = self._graph.device.allocator.granule
-        return sum(round_up(larger(x.nbytes, 1), granule) for x in tensors)
-
-    def _stage_of(self, size: int) -> int:
-        return max((self._symbols.stage(n.polynomial) for n in sizes_in(size)), default=0)
+        return sum(round_up(larger(x.nbytes, 1), granule) for x in tensors if x.dtype != LIST)
 
 
-def _writes(node: Node) -> bool:
-    """Whether it may change its operands."""
+def _written(graph: Graph) -> set[Slot]:
+    """The values that kernels may change, and those that share their memory."""
+    written = {slot_of(x) for node in graph.nodes for x in _changed_by(node)}
+    return with_aliases(graph, written)
+
+
+def _changed_by(node: Node) -> list[Tensor]:
     if not node.transfers:
-        return not node.outputs
-    subroutines = getattr(node.arguments["what"], "subroutines", ())
-    return any(any(map(_writes, x.first[1].nodes)) for x in subroutines if x.first)
-
-
-def _routine(subroutine: Subroutine, outer_bytes: int) -> TracedRoutine:
-    flows: list[Flow] = []
-    if subroutine.first:
-        general, graph = subroutine.first
-        flows.append(staged(graph, general.template, outer_bytes))
-    return TracedRoutine(flows, subroutine, outer_bytes)
+        return [] if node.outputs else node.inputs
+    what, changed = node.arguments["what"], set[int]()
+    for graph in (x.first[1] for x in getattr(what, "subroutines", ()) if x.first):
+        written = _written(graph)
+        changed.update(k for k, x in enumerate(graph.inputs) if slot_of(x) in written)
+    if changed and min(changed) < (what.carried or 0):  # they may change places between trips
+        changed.update(range(what.carried))
+    return [node.inputs[k] for k in changed]

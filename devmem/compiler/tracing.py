@@ -140,7 +140,7 @@ class Graph(Context):
         other.symbols = symbols or Symbols()
         return other
 
-    def part(self, nodes: list[Node], inputs: list[Tensor], results: list[Tensor]) -> Graph:
+    def part(self, nodes: list[Node], inputs: list[Tensor], results: Any) -> Graph:
         other = copy(self)
         other.nodes, other.inputs, other.results, other.transfers = nodes, inputs, results, False
         other.signatures = [(x.shape, x.dtype, x.aligned) for x in inputs]

@@ -57,8 +57,12 @@ class Context(ABC):
         carried: Sequence[Tensor],
         scanned: Sequence[Tensor],
         stops: bool,
+        again: bool = False,
     ) -> tuple[list[Tensor], Any] | None:
-        """The carried tensors, and the stacked outputs. None leaves it to Python to unroll."""
+        """The carried tensors, and the stacked outputs. None leaves it to Python to unroll.
+
+        After one trip, Python asks `again` for the others.
+        """
         return None
 
     def run(self, function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:

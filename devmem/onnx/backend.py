@@ -12,6 +12,7 @@ from onnx.backend import base
 from devmem.errors import Error, InvalidArgument
 from devmem.lru import Lru
 from devmem.memory.device import Device
+from devmem.memory.tensor import Tensor
 from devmem.onnx import host
 from devmem.onnx.compiling import CompiledModel, runnable
 from devmem.onnx.interface import check_input
@@ -19,6 +20,7 @@ from devmem.onnx.model import NEWEST_OPSET
 from devmem.onnx.tensors import Array
 from devmem.runtime import registry
 from devmem.runtime.registry import manager_for
+from devmem.runtime.trees import map_tensors
 
 _MOST_PROGRAMS = 16
 
@@ -37,7 +39,7 @@ class PreparedModel(base.BackendRep):
         results = program(*[arrays[name] for name in program.inputs])
         tensors = results if len(program.outputs) > 1 else [results]
         outputs: Any = base.namedtupledict("Outputs", program.outputs)
-        return outputs(*[tensor.numpy() for tensor in tensors])  # type: ignore[no-any-return]
+        return outputs(*map_tensors(Tensor.numpy, [*tensors]))  # type: ignore[no-any-return]
 
     def _named(self, inputs: Any) -> dict[str, Array]:
         declared = self._model.inputs

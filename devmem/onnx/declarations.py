@@ -56,4 +56,6 @@ def _sizes(info: ValueInfoProto) -> list[int | str | None]:
 def _type_text(kind: TypeProto) -> str:
     if kind.HasField("sequence_type"):
         return f"seq({_type_text(kind.sequence_type.elem_type)})"
+    if kind.HasField("optional_type"):
+        return f"optional({_type_text(kind.optional_type.elem_type)})"
     return f"tensor({type_name(kind.tensor_type.elem_type)})"

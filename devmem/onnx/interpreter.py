@@ -16,10 +16,12 @@ from devmem.compiler.tracing import MAX_NODES
 from devmem.errors import Error, InvalidModel, LimitExceeded, Unsupported
 from devmem.memory.context import NodeName, active
 from devmem.onnx import doubles, host, rules  # noqa: F401  (importing the rules registers them)
-from devmem.onnx.control import CONTROL_FLOW
+from devmem.onnx.control import CONTROL_FLOW, TRIPS
 from devmem.onnx.lenient import standard_inputs
 from devmem.onnx.model import Body, Model, Node, Opsets, Reader, opsets_of
-from devmem.onnx.rule import DEVICE, Deferred, Rule, Value, on_device, on_host, rule_for
+from devmem.onnx.rule import DEVICE, Rule, Value, on_device, on_host, rule_for
+from devmem.onnx.rules.sequences import NAMES as ON_SEQUENCES
+from devmem.onnx.sequences import NOTHING, Listed, as_result, is_sequence
 from devmem.onnx.sizes import fold_sizes
 from devmem.onnx.tensors import detached
 
@@ -65,17 +67,18 @@ class Interpreter:
         self._expansions = expansions
         self._steps = self._depth = 0
         self._callers = ""
+        self._trips: Sequence[int] = ()
 
-    def run(self, inputs: Mapping[str, Value]) -> list[Value]:
-        results = self._body(self._model.graph, inputs)
+    def run(self, inputs: Mapping[str, Value]) -> list[Any]:
+        results = [*map(as_result, self._body(self._model.graph, inputs))]
         if context := active():
             context.source = ""
-        return [value.tensor() if isinstance(value, Deferred) else value for value in results]
+        return [x.handle if isinstance(x, Listed) else None if x is NOTHING else x for x in results]
 
     def subgraph(self, body: Body, outer: Mapping[str, Any]) -> list[Value]:
         """It may be traced again long after the model."""
         inner = copy(self)
-        inner._steps = 0
+        inner._steps, inner._trips = 0, outer[TRIPS]
         return inner._body(body, outer)
 
     def _body(self, body: Body, outer: Any) -> list[Value]:
@@ -109,10 +112,14 @@ class Interpreter:
         if self._steps > MAX_NODES:
             raise LimitExceeded(f"The model expands to more than {MAX_NODES:,} nodes.")
         if node.name in CONTROL_FLOW:
-            return CONTROL_FLOW[node.name](self.subgraph, node, inputs, scope)
+            later, scope = copy(self), ChainMap({TRIPS: self._trips}, scope)  # type: ignore[arg-type]
+            later._trips = ()
+            return CONTROL_FLOW[node.name](later.subgraph, node, inputs, scope)
         if self._model.function_of(node):
             return self._call(node, inputs, opsets)
         _require_inputs(node, inputs)
+        if node.name in ON_SEQUENCES or any(x is NOTHING or is_sequence(x) for x in inputs):
+            return [self._on_sequences(node, inputs)]
         inputs = standard_inputs(node, inputs)
         # A function passes on the optional inputs that its caller left out.
         node = _without_missing(node, inputs)
@@ -127,7 +134,7 @@ class Interpreter:
                 return host.fold(rule, node, inputs)
             if (folded := fold_sizes(rule, node, inputs)) is not None:
                 return folded
-            results = rule.apply(node, inputs, DEVICE, self._callers)
+            results = rule.apply(node, inputs, DEVICE, self._callers, self._trips)
             return results if isinstance(results, tuple | list) else [results]
         host.pin_what_the_schema_fixes(node, given, opsets)
         if node.name in _SUMMED_IN_F32 and inputs[0].dtype == "float16":
@@ -137,10 +144,17 @@ class Interpreter:
             return [_cast(y, "float16") for y in self._call(node, wide, opsets)]
         return self._call(node, inputs, opsets)
 
+    def _on_sequences(self, node: Node, inputs: list[Any]) -> Any:
+        _require_support(self._model, [node])
+        if not (rule := rule_for(node)) or node.name not in (*ON_SEQUENCES, "Identity"):
+            raise InvalidModel("It takes neither a sequence nor an optional.")
+        return rule.apply(node, inputs, DEVICE)
+
     def _call(self, node: Node, inputs: list[Any], opsets: Opsets) -> list[Value]:
         if self._depth >= _DEEPEST_CALL:
             raise InvalidModel(f"Functions call each other more than {_DEEPEST_CALL} levels deep.")
-        types = tuple(host.type_of(value).SerializeToString() for value in inputs)
+        tensors = (x if hasattr(x, "shape") else None for x in inputs)
+        types = tuple(host.type_of(x).SerializeToString() for x in tensors)
         key = node.proto.SerializeToString(), types
         if key not in self._expansions:
             self._expansions[key] = self._expand(node, types, opsets)

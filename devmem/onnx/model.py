@@ -311,7 +311,7 @@ class Reader:
                 node.attributes[attribute.name] = self._attempt("".join(outputs[:1]), reader)
             except ValueError as error:
                 raise InvalidModel(f"{node}, attribute {attribute.name}: {error}") from error
-            if node.name not in ("Constant", "If", "Loop", "Scan"):
+            if node.name not in ("Constant", "If", "Loop", "Scan", "SequenceMap"):
                 proto.attribute.append(given)
                 proto.attribute[-1].name = attribute.name
         node.attributes.pop("consumed_inputs", None)  # before opset 6: a hint to reuse memory

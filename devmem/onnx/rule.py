@@ -32,7 +32,7 @@ from devmem_shaders.sizes import varies
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MOST_PARAMETERS = 64
-_SUPPLIED = {"lib", "outputs", "path"}
+_SUPPLIED = {"lib", "outputs", "path", "trips"}
 """Parameters of a rule that are no attributes."""
 
 
@@ -105,7 +105,7 @@ def _numbers(value: Any) -> list[Any]:
     return [*on_host(value).ravel().tolist()]
 
 
-def _integers(value: Any) -> list[int]:
+def integers_of(value: Any) -> list[int]:
     return [number if varies(number) else int(number) for number in _numbers(value)]
 
 
@@ -119,8 +119,8 @@ Data: TypeAlias = Annotated[Tensor, on_device]
 OptionalData: TypeAlias = Annotated[Tensor | None, on_device]
 Known: TypeAlias = Annotated[Array, on_host]
 OptionalKnown: TypeAlias = Annotated[Array | None, on_host]
-Ints: TypeAlias = Annotated[Sequence[int], _integers]
-OptionalInts: TypeAlias = Annotated[Sequence[int] | None, _integers]
+Ints: TypeAlias = Annotated[Sequence[int], integers_of]
+OptionalInts: TypeAlias = Annotated[Sequence[int] | None, integers_of]
 Int: TypeAlias = Annotated[int, one_number]
 OptionalInt: TypeAlias = Annotated[int | None, one_number]
 Float: TypeAlias = Annotated[float, one_number]
@@ -140,17 +140,25 @@ class Rule:
         return [name for name in node.attributes if name not in known - _SUPPLIED]
 
     def apply(
-        self, node: Node, inputs: Sequence[Value | None], lib: Library, callers: str = ""
+        self,
+        node: Node,
+        inputs: Sequence[Value | None],
+        lib: Library,
+        callers: str = "",
+        trips: Sequence[int] = (),
     ) -> Any:
         """A parameter named `outputs` is told which of the node's outputs are used.
 
         One named `path` gets a name that differs for each node, and for each call of a function.
+        One named `trips` gets the number of the present trip of each loop around the node.
         """
         named = dict(node.attributes)
         if "outputs" in self.signature.parameters:
             named["outputs"] = [bool(name) for name in node.outputs]
         if "path" in self.signature.parameters:
             named["path"] = callers + ",".join(node.outputs)
+        if "trips" in self.signature.parameters:
+            named["trips"] = trips
         if "lib" in self.signature.parameters:
             named["lib"] = lib
         try:

@@ -163,4 +163,6 @@ def _checked(name: str, dtype: Dtype, value: Any) -> Any:
 
 
 def _on_the_host(result: Any) -> Any:
-    return result.numpy() if isinstance(result, Tensor) else [*map(_on_the_host, result)]
+    if isinstance(result, Tensor):
+        return result.numpy()
+    return result and [*map(_on_the_host, result)]  # a sequence, or an optional that is empty

@@ -5,12 +5,24 @@ Like an executable, all of it is plain data. Tensors pass between its parts in n
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from devmem.runtime.arithmetic import Arithmetic
 from devmem.runtime.executable import Executable
 from devmem.spec import Dtype, Signature
+
+SIZES = np.dtype("int64")
+"""The dtype in the signature that stands for sizes."""
+LIST = np.dtype(object)
+"""The dtype of a list of tensors. Its one extent is its length."""
+
+
+def sizes_signature(sizes: Sequence[Any]) -> tuple[Signature, ...]:
+    return ((tuple(sizes), SIZES, True),)
 
 
 @dataclass(frozen=True)
@@ -50,6 +62,8 @@ class Branch(NamedTuple):
     operands: tuple[int, ...]
     sizes: tuple[int, ...]
     outputs: tuple[Output, ...]
+    number: int
+    """Its place among the branches, loops and list steps of the trace."""
 
 
 class Loop(NamedTuple):
@@ -64,6 +78,7 @@ class Loop(NamedTuple):
     sizes: tuple[int, ...]
     """The body gets the number of the trip before these."""
     outputs: tuple[Output, ...]
+    number: int
     carried: int
     scanned: int
     stops: bool
@@ -71,16 +86,28 @@ class Loop(NamedTuple):
     """The shapes of what is stacked, for a loop without trips."""
 
 
+class ListStep(NamedTuple):
+    """It makes, changes or reads a list of tensors."""
+
+    operation: str
+    operands: tuple[int, ...]
+    sizes: tuple[int, ...]
+    outputs: tuple[Output, ...]
+    number: int
+
+
+Call = Branch | Loop | ListStep
+
+
 class Stage(NamedTuple):
     arithmetic: Arithmetic
     """Of all symbols. It has the conditions on those that the stage before has given values."""
     segment: Segment | None
-    transfers: tuple[Read | Branch | Loop, ...]
+    transfers: tuple[Read | Call, ...]
     dead: tuple[int, ...]
     """The registers that no later stage uses."""
     carried_bytes: int
     """What the temporaries in registers take."""
-    result_bytes: int
 
 
 @dataclass(eq=False)
@@ -93,6 +120,10 @@ class Flow:
     """Trees of registers, and of numbers of the last stage."""
     changed: tuple[int, ...]
     """The inputs that its kernels may write to."""
+    result_bytes: int
+    """A number of the last stage."""
+    limit: int | None
+    """The program's `memory_limit`."""
 
 
 @dataclass(eq=False)

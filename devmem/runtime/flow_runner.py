@@ -2,41 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from copy import copy
-from math import prod
+from itertools import chain, repeat
+from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
+from numpy import ndarray
 
-from devmem.errors import InvalidState, ShapeError
+from devmem.errors import InvalidState, LimitTooSmall, ShapeError
 from devmem.lru import Lru
 from devmem.memory.region import Region
-from devmem.memory.tensor import Tensor, dense_tensor
+from devmem.memory.tensor import Tensor
+from devmem.runtime import lists
 from devmem.runtime.arithmetic import Evaluator, Values, first_unmet, value_of
 from devmem.runtime.constants import Store
-from devmem.runtime.flow import Branch, Flow, Loop, Read, Register, Routine, Segment
-from devmem.runtime.growth import with_room
-from devmem.runtime.inputs import InputData, Signatures, gather
+from devmem.runtime.flow import (
+    Branch,
+    Call,
+    Flow,
+    ListStep,
+    Loop,
+    Read,
+    Register,
+    Routine,
+    Segment,
+    sizes_signature,
+)
+from devmem.runtime.flow_memory import Budget, Usage, Used
+from devmem.runtime.inputs import InputData, Signatures
+from devmem.runtime.lists import Stack, TensorList
 from devmem.runtime.loaded import LoadedExecutable
 from devmem.runtime.matching import Pattern, flattened
 from devmem.runtime.pools import Managers, Pools
 from devmem.runtime.report import MemoryReport
 from devmem.runtime.trees import map_leaves
-from devmem.runtime.variants import Variants, call
-from devmem.spec import dense_form
+from devmem.runtime.variants import Variants
 
 if TYPE_CHECKING:
     from devmem.memory.map import MemoryMap
 
-SIZES = np.dtype("int64")
-"""The dtype in the signature that stands for sizes."""
 _MOST_INSTANCES = 16
 _MOST_VARIANTS = 16
 _MOST_TRACES = 64
+_TRIPS_AHEAD = 8
+"""At most twice as many are queued, so that an interrupt soon leaves the device idle."""
 Hints = dict[int, int]
-"""The values that a run has read, by their symbols' numbers after those of the signatures."""
+"""The values that a run has read, by their symbols' numbers after those of the signatures.
+
+Under `~number` is the rank that a call has given, where the trace expected another result.
+"""
 
 
 class Miss(NamedTuple):
@@ -44,17 +60,38 @@ class Miss(NamedTuple):
     hints: Hints
 
 
-class Used(NamedTuple):
-    """A segment's latest run."""
-
-    instance: Any
-    symbols: tuple[int, ...]
-    carried_bytes: int
-    result_bytes: int
+_NO_FLOW = Miss("it has no executable with these extents", {})
 
 
-def sizes_signature(sizes: Sequence[Any]) -> Signatures:
-    return ((tuple(sizes), SIZES, True),)
+class LoadedSegment:
+    def __init__(self) -> None:
+        self.variants = Variants(_MOST_VARIANTS)
+        self.recent: Lru[Used] = Lru(_MOST_INSTANCES)
+        self.tight = False
+        """Whether it has failed to leave room for the budget's reserve."""
+
+
+class _LoadedFlow:
+    def __init__(self, flow: Flow, segments: list[LoadedSegment | None]) -> None:
+        evaluators = (Evaluator(stage.arithmetic) for stage in flow.stages)
+        self.stages = [*zip(flow.stages, evaluators, segments, strict=True)]
+        self.unread = [0] * flow.stages[0].arithmetic.symbols
+        results = flow.results
+        flat = type(results) in (tuple, list) and all(type(x) is Register for x in results)
+        self.results = [x.index for x in results] if flat else None
+        self.has_run = False
+        self._kinds = _kinds(flow.signatures[:-1])
+        self._pattern = Pattern(flow.signatures[:-1])
+        self._latest: tuple[Any, list[int] | None] = None, None
+
+    def symbols(self, signatures: Signatures) -> list[int] | None:
+        """Those of the tensors. The sizes follow them."""
+        known, found = self._latest
+        if signatures != known:
+            fits = _kinds(signatures) == self._kinds
+            found = self._pattern.symbols(flattened(signatures)) if fits else None
+            self._latest = signatures, found
+        return found
 
 
 class FlowRunner:
@@ -62,45 +99,49 @@ class FlowRunner:
 
     def __init__(self, store: Store, managers: Managers) -> None:
         self.device, self._store, self._managers = managers.transitions.device, store, managers
-        self._flows: WeakKeyDictionary[Flow, tuple[Pattern, list[Evaluator]]] = WeakKeyDictionary()
-        self._segments: WeakKeyDictionary[Segment, tuple[Variants, Lru[Any]]] = WeakKeyDictionary()
+        self.budget = Budget(managers)
+        self._flows: WeakKeyDictionary[Flow, _LoadedFlow] = WeakKeyDictionary()
+        self._segments: WeakKeyDictionary[Segment, LoadedSegment] = WeakKeyDictionary()
 
     def run(
-        self, routine: Routine, tensors: list[Any], sizes: Sequence[int], used: dict[Segment, Used]
+        self, routine: Routine, tensors: list[Any], sizes: list[int], usage: Usage, held: int = 0
     ) -> Any:
-        """After a condition on data has failed, another flow starts from the beginning."""
-        signatures = gather(self.device, tensors)[0] + sizes_signature(sizes)
-        miss = Miss("it has no executable with these extents", {})
+        """After a condition on data has failed, another flow starts from the beginning.
 
-        def flows() -> Iterator[Flow]:
-            yield from [*routine.flows]
-            for _ in range(_MOST_TRACES):
-                yield self.trace(routine, signatures, miss)
-
-        for flow in flows():
-            if (symbols := self._symbols(flow, signatures)) is None:
+        `held` is what the registers of its callers take.
+        """
+        signatures = tuple([_signature(x) for x in tensors])
+        flows, miss = routine.flows, _NO_FLOW
+        for known in chain(flows, repeat(None, _MOST_TRACES)):
+            flow = known or self.trace(routine, signatures + sizes_signature(sizes), miss)
+            loaded = self._flows.get(flow) or self._load(flow)
+            if (symbols := loaded.symbols(signatures)) is None:
                 continue
-            for k in flow.changed:
-                tensors[k] = self._on_device(tensors[k])
-            originals = {k: copy(tensors[k]) for k in flow.changed}
-            outcome = self._run_flow(flow, dict(enumerate(tensors)), symbols, used)
+            originals = self._before_writes(flow, tensors) if flow.changed else ()
+            outcome = self._run_flow(flow, loaded, tensors, symbols + sizes, usage, held)
             if type(outcome) is not Miss:
-                self.succeeded(routine, flow, signatures)
+                if not loaded.has_run or flow is not flows[0]:
+                    self.succeeded(routine, flow, signatures + sizes_signature(sizes))
+                    loaded.has_run = True
                 return outcome
-            miss = max(outcome, miss, key=lambda each: len(each.hints))
-            for k, original in originals.items():
-                tensors[k].region.copy_from(original.region)
+            # A run that stops early must not lose what an earlier one read later.
+            miss = Miss(outcome.reason, miss.hints | outcome.hints)
+            for x, original in originals:
+                x.region.copy_from(original.region)
         raise InvalidState(f"The function's sizes do not settle: {miss.reason}.")
 
     def trace(self, routine: Routine, signatures: Signatures, miss: Miss) -> Flow:
         raise ShapeError(f"The program was not built for these sizes: {miss.reason}.")
 
-    def plan(self, segment: Segment, symbols: Sequence[int], variants: Variants) -> Any:
-        """Add a variant for these values, and return its instance."""
-        reason = variants.refusal(sizes_signature(symbols))
+    def plan(self, segment: Segment, symbols: Sequence[int], room: float) -> Any:
+        """Add a variant for these values, whose pool takes at most `room`. Return its instance."""
+        variants, signature = self.loaded(segment).variants, sizes_signature(symbols)
+        if found := variants.find(signature):
+            raise LimitTooSmall(int(room), found.memory.pool_bytes)
+        reason = variants.refusal(signature)
         raise ShapeError(f"The program was not built for the sizes that it computed: {reason}.")
 
-    def expected(self, routine: Routine) -> dict[Segment, Used]:
+    def expected(self, routine: Routine) -> Usage:
         """What a run is likely to use."""
         raise InvalidState("The sizes depend on data, and are not known before a call.")
 
@@ -114,147 +155,203 @@ class FlowRunner:
     def ran(self) -> None:
         """A call of the program has ended."""
 
-    def finish(self, flow: Flow) -> None:
-        """All of the flow's conditions have held."""
-
     def succeeded(self, routine: Routine, flow: Flow, signatures: Signatures) -> None:
-        """The next run tries this flow first."""
-        if routine.flows[:1] != [flow]:
-            routine.flows = [flow, *(x for x in routine.flows if x is not flow)]
+        """All of the flow's conditions have held. The next run tries it first."""
+        routine.flows = [flow, *(x for x in routine.flows if x is not flow)][:_MOST_TRACES]
 
-    def variants(self, segment: Segment) -> tuple[Variants, Lru[Any]]:
-        if segment not in self._segments:
-            variants = Variants(_MOST_VARIANTS)
+    def loaded(self, segment: Segment) -> LoadedSegment:
+        if (found := self._segments.get(segment)) is None:
+            found = LoadedSegment()
             for each in segment.executables:
-                loaded = LoadedExecutable(self.device, each, self._store, self._managers)
-                variants.add(loaded, kept=True)
-            self._segments[segment] = variants, Lru(_MOST_INSTANCES)
-        return self._segments[segment]
+                executable = LoadedExecutable(self.device, each, self._store, self._managers)
+                found.variants.add(executable, kept=True)
+            found = self._segments.setdefault(segment, found)
+        return found
 
-    def instance(self, segment: Segment, symbols: tuple[int, ...]) -> Any:
-        variants, recent = self.variants(segment)
-        if not (found := recent.entry(*symbols)):
-            known = variants.find(sizes_signature(symbols))
-            found.append(known or self.plan(segment, symbols, variants))
-        return found[0]
+    def admit(
+        self, segment: Segment, loaded: LoadedSegment, symbols: list[int], usage: Usage, held: int
+    ) -> Any:
+        """The segment's instance for the flow's symbols, once there is room for it."""
+        own, budget = [symbols[k] for k in segment.symbols], self.budget
+        entry, spare = loaded.recent.entry(*own), 0
+        if budget.limit < inf:
+            spare = max(held + usage.listed_bytes(), 0 if loaded.tight else budget.reserve)
+        if not entry or entry[0].pool_bytes + spare > budget.limit:
+            room, signature = budget.limit - spare, sizes_signature(own)
+            try:
+                found = loaded.variants.find(signature, room) or self.plan(segment, own, room)
+            except LimitTooSmall as error:
+                if spare == held + usage.listed_bytes():
+                    raise LimitTooSmall(int(budget.limit), error.smallest + spare) from None
+                loaded.tight = True
+                return self.admit(segment, loaded, symbols, usage, held)
+            entry[:] = [Used(found, (*own,), found.pooled.pool_bytes if found.pooled else 0, room)]
+        used = entry[0]
+        usage.hold(held, used.pool_bytes)
+        if usage.segments.setdefault(segment, used).pool_bytes < used.pool_bytes:
+            usage.segments[segment] = used
+        return used.instance
 
-    def _symbols(self, flow: Flow, signatures: Signatures) -> list[int] | None:
-        if flow not in self._flows:
-            evaluators = [Evaluator(stage.arithmetic) for stage in flow.stages]
-            self._flows[flow] = Pattern(flow.signatures), evaluators
-        for (shape, dtype, _), (wanted, wanted_dtype, _) in zip(
-            signatures, flow.signatures, strict=True
-        ):
-            if len(shape) != len(wanted) or dtype != wanted_dtype:
-                return None
-        return self._flows[flow][0].symbols(flattened(signatures))
+    def _load(self, flow: Flow) -> _LoadedFlow:
+        self.budget.limit = inf if flow.limit is None else flow.limit
+        segments = [self.loaded(x.segment) if x.segment else None for x in flow.stages]
+        return self._flows.setdefault(flow, _LoadedFlow(flow, segments))
+
+    def _before_writes(self, flow: Flow, tensors: list[Any]) -> list[tuple[Tensor, Tensor]]:
+        """The inputs that kernels write to, with copies if the run may have to start again."""
+        for k in flow.changed:
+            tensors[k] = self.device.tensor(x) if type(x := tensors[k]) is ndarray else x
+        restarts = len(flow.stages) > 1
+        return [(tensors[k], copy(tensors[k])) for k in flow.changed] if restarts else []
 
     def _run_flow(
-        self, flow: Flow, registers: dict[int, Any], symbols: list[int], used: dict[Segment, Used]
+        self,
+        flow: Flow,
+        loaded: _LoadedFlow,
+        tensors: list[Any],
+        symbols: list[int],
+        usage: Usage,
+        outer: int,
     ) -> Any:
-        first, hints = len(symbols), Hints()
-        symbols += [0] * (flow.stages[0].arithmetic.symbols - first)
-
-        def bind(numbers: Sequence[int], found: Sequence[int]) -> None:
-            for number, value in zip(numbers, found, strict=True):
-                symbols[number] = hints[number - first] = value
-
-        for stage, evaluate in zip(flow.stages, self._flows[flow][1], strict=True):
+        registers, first, hints = dict(enumerate(tensors)), len(symbols), Hints()
+        symbols += loaded.unread[first:]
+        values: Any = ()
+        for (arithmetic, segment, transfers, dead, carried), evaluate, present in loaded.stages:
             if (values := evaluate(symbols)) is None:
                 return Miss("a divisor is 0", hints)
-            if unmet := first_unmet(stage.arithmetic.conditions, values):
+            if arithmetic.conditions and (unmet := first_unmet(arithmetic.conditions, values)):
                 return Miss(f"its nearest executable requires that {unmet}", hints)
-            if segment := stage.segment:
-                own = tuple([symbols[k] for k in segment.symbols])
-                instance = self.instance(segment, own)
-                results = call(instance, [_data(registers[k]) for k in segment.inputs])
-                registers.update(zip(segment.outputs, results, strict=True))
-                sizes = value_of(stage.carried_bytes, values), value_of(stage.result_bytes, values)
-                used[segment] = Used(instance, own, *sizes)
-            for transfer in stage.transfers:
-                if isinstance(transfer, Read):
-                    bind(transfer.symbols, integers(registers[transfer.register]))
-                    continue
-                results = self._call(transfer, registers, values, used)
-                for output, result in zip(transfer.outputs, results, strict=True):
-                    if (result.ndim, result.dtype) != (len(output.symbols), output.dtype):
-                        return Miss(f"a branch or a loop has given {result}", hints)
-                    registers[output.register] = result
-                    bind(output.symbols, result.shape)
-            for register in stage.dead:
+            held = outer + value_of(carried, values)
+            if segment and present:
+                instance = self.admit(segment, present, symbols, usage, held)
+                data = [getattr(x := registers[k], "storage", x) for k in segment.inputs]
+                pools = instance.pooled
+                data = pools.holding(instance.run, data) if pools else instance.run(data)
+                registers.update(zip(segment.outputs, data, strict=True))
+                del data
+            else:
+                usage.hold(held)
+            for each in transfers:
+                if isinstance(each, Read):
+                    found = [*zip(each.symbols, integers(registers[each.register]), strict=True)]
+                else:
+                    found = self._call(each, registers, values, usage, held)
+                for number, value in found:
+                    if number < 0:
+                        return Miss("a result has another rank", hints | {number: value})
+                    symbols[number] = hints[number - first] = value
+            for register in dead:
                 del registers[register]
-        self.finish(flow)
-        return map_leaves(_resolver(registers, values), flow.results)
+        usage.result_bytes = value_of(flow.result_bytes, values)
+        if loaded.results is not None:
+            return type(flow.results)([registers[k] for k in loaded.results])
+        return map_leaves(
+            lambda x: registers[x.index] if type(x) is Register else value_of(x, values),
+            flow.results,
+        )
 
     def _call(
-        self, call: Branch | Loop, registers: dict[int, Any], values: Values, used: Any
-    ) -> Sequence[Tensor]:
+        self, call: Call, registers: dict[int, Any], values: Values, usage: Usage, held: int
+    ) -> list[tuple[int, int]]:
+        """Fill its outputs' registers, and give the numbers and the values of their symbols."""
         operands = [registers[k] for k in call.operands]
         sizes = [value_of(n, values) for n in call.sizes]
         if isinstance(call, Branch):
             chosen = call.routines[bool(value_of(call.condition, values))]
-            results: list[Tensor] = self.run(chosen, operands, sizes, used)
-            return results
-        split = call.carried + call.scanned
-        carried, others = operands[: call.carried], operands[split:]
-        scanned = [self._on_device(x) for x in operands[call.carried : split]]
-        stacks = [_Stack(self.device) for _ in call.rows]
-        trips = value_of(call.trips, values)
+            results = self.run(chosen, operands, sizes, usage, held)
+        elif isinstance(call, ListStep):
+            results = [lists.OPERATIONS[call.operation](usage, *sizes, *map(self._plain, operands))]
+        else:
+            results = self._loop(call, operands, sizes, values, usage, held)
+        if len(results) != len(call.outputs):
+            return [(~call.number, 0)]
+        found: list[tuple[int, int]] = []
+        for (register, dtype, symbols), x in zip(call.outputs, results, strict=True):
+            if len(x.shape) != len(symbols) or x.dtype != dtype:
+                return [(~call.number, len(x.shape))]
+            registers[register] = self._plain(x)
+            found += zip(symbols, x.shape, strict=True)
+        return found
+
+    def _loop(
+        self,
+        loop: Loop,
+        operands: list[Any],
+        sizes: list[int],
+        values: Values,
+        usage: Usage,
+        outer: int,
+    ) -> list[Any]:
+        device, split, stops = self.device, loop.carried + loop.scanned, loop.stops
+        carried, trips, held = operands[: loop.carried], value_of(loop.trips, values), outer
+        if trips <= 0:
+            shapes = ((0, *(value_of(n, values) for n in row)) for row in loop.rows)
+            dtypes = (x.dtype for x in loop.outputs[loop.carried :])
+            return [*carried, *map(device.empty, shapes, dtypes)]
+        scanned = [*map(self._plain, operands[loop.carried : split])]
+        others = [device.tensor(x) if type(x) is ndarray else x for x in operands[split:]]
+        stacks, queued = [Stack(device, None if stops else trips) for _ in loop.rows], None
         for trip in range(trips):
-            rows = [_row(x, trip) for x in scanned]
-            given = self.run(call.routines[0], [*carried, *rows, *others], [trip, *sizes], used)
-            carried = given[call.stops :][: call.carried]
-            for stack, row in zip(stacks, given[call.stops + call.carried :], strict=True):
-                stack.add(row)
-            if call.stops and not integers(given[0])[0]:
+            carried += [_row(x, trip) for x in scanned] + others
+            carried = self.run(loop.routines[0], carried, [trip, *sizes], usage, held)
+            held = outer + sum([self._bytes(x) for x in carried] + [x.nbytes for x in stacks])
+            for stack in reversed(stacks):
+                held -= self._stacked(stack, self._plain(carried.pop()), usage, held)
+            if stops and not integers(carried.pop(0))[0]:
                 break
-        if trips > 0:
-            return [*carried, *(stack.tensor for stack in stacks if stack.tensor is not None)]
-        shapes = ((0, *(value_of(n, values) for n in row)) for row in call.rows)
-        dtypes = (x.dtype for x in call.outputs[call.carried :])
-        return [
-            *(copy(self._on_device(x)) for x in carried),
-            *map(self.device.empty, shapes, dtypes),
-        ]
+            usage.trips += 1
+            if not stops and not usage.trips % _TRIPS_AHEAD:
+                earlier, queued = queued, device.queues.current.record()
+                (earlier or queued).wait()
+        return [*carried, *(stack.tensor() for stack in stacks)]
 
-    def _on_device(self, x: Any) -> Tensor:
-        return x if isinstance(x, Tensor) else self.device.tensor(x)
+    def _stacked(self, stack: Stack, row: Tensor, usage: Usage, held: int) -> int:
+        """Return by how much the run then holds less."""
+        before = stack.nbytes + self._bytes(row)
+        stack.add(row, usage, held)
+        return before - stack.nbytes
+
+    def _bytes(self, x: Any) -> int:
+        return self.device.allocator.padded(x.region.nbytes) if type(x) is Tensor else 0
+
+    def _plain(self, x: Any) -> Any:
+        """On the device, and aligned."""
+        if type(x) is ndarray:
+            return self.device.tensor(x)
+        return x if _signature(x)[2] else copy(x)
+
+    def owned(self, x: Any, taken: set[int]) -> Any:
+        """A program's result shares nothing with the tensors whose ids are `taken`."""
+        if type(x) is TensorList:
+            return [self.owned(each, taken) for each in x.tensors]
+        if type(x) is Tensor:
+            x = copy(x) if id(x) in taken else x
+            taken.add(id(x))
+        return x
 
 
-def _data(x: Any) -> InputData:
-    return x.region if isinstance(x, Tensor) else x
+def _kinds(signatures: Signatures) -> list[Any]:
+    return [(len(shape), dtype) for shape, dtype, _ in signatures]
+
+
+def _signature(x: Any) -> Any:
+    return (x.shape, x.dtype, True) if type(x) is ndarray else x.signature or x.note_signature()
 
 
 def integers(x: Any) -> list[int]:
     """Floats give their bits."""
     array = x.numpy() if isinstance(x, Tensor) else x
-    return [*map(int, (array.view(f"i{array.itemsize}") if x.dtype.kind == "f" else array).flat)]
-
-
-def _resolver(registers: dict[int, Any], values: Any) -> Callable[[Any], Any]:
-    return lambda x: registers[x.index] if type(x) is Register else value_of(x, values)
+    if array.dtype.kind not in "iu":
+        array = array.view(f"i{array.itemsize}") if array.dtype.kind == "f" else array + 0
+    numbers: list[int] = array.ravel().tolist()
+    return numbers
 
 
 def _row(x: Tensor, number: int) -> Tensor:
     """It counts as unaligned, so that all rows have one signature."""
-    shape, nbytes = x.shape[1:], prod(x.shape[1:]) * x.dtype.itemsize
-    region = x.region.subregion(number * nbytes, nbytes)
-    return Tensor(x.device, shape, x.dtype, region, signature=(shape, x.dtype, False))
-
-
-class _Stack:
-    def __init__(self, device: Any) -> None:
-        self._device = device
-        self.tensor: Tensor | None = None
-
-    def add(self, row: Tensor) -> None:
-        old = self._device.empty((0, *row.shape), row.dtype) if self.tensor is None else self.tensor
-        if (old.shape[1:], old.dtype) != (row.shape, row.dtype):
-            raise ShapeError(f"A loop's trips give {row} and the shape {old.shape[1:]} to stack.")
-        form = dense_form((len(old) + 1, *row.shape), row.dtype)
-        memory = with_room(old.region, form.nbytes, "the results of a loop")
-        Region(self._device, memory, old.nbytes, row.nbytes).copy_from(row.region)
-        self.tensor = dense_tensor(self._device, form, memory)
+    shape, nbytes = x.shape[1:], x.nbytes // x.shape[0]
+    region = Region(x.device, x.region, number * nbytes, nbytes)
+    return Tensor(x.device, shape, x.dtype, region, x.strides[1:], 0, (shape, x.dtype, False))
 
 
 class FlowInstance:
@@ -265,45 +362,33 @@ class FlowInstance:
 
     def __init__(self, runner: FlowRunner, routine: Routine, signatures: Signatures) -> None:
         self._runner, self._routine, self._signatures = runner, routine, signatures
-        self._used: dict[Segment, Used] = {}
+        self._usage: Usage | None = None
 
     def run(self, inputs: list[InputData], pools: Any = ()) -> Any:
-        device, used = self._runner.device, dict[Segment, Used]()
+        runner = self._runner
         tensors = [
-            Tensor(device, *signature[:2], x, signature=signature) if isinstance(x, Region) else x
-            for x, signature in zip(inputs, self._signatures, strict=True)
+            x if type(x) is ndarray else Tensor(runner.device, *each[:2], x, signature=each)  # type: ignore[arg-type]
+            for x, each in zip(inputs, self._signatures, strict=True)
         ]
-        results = self._runner.run(self._routine, tensors, (), used)
-        self._used = used
-        self._runner.ran()
-        return results
+        results = runner.run(self._routine, tensors, [], usage := Usage(runner.budget))
+        self._usage, taken = usage, {*map(id, tensors)}
+        runner.ran()
+        flat = type(results) is tuple and {*map(type, results)} == {Tensor}
+        if flat and len(taken.union(map(id, results))) == len(taken) + len(results):
+            return results
+        return map_leaves(lambda x: runner.owned(x, taken), results)
 
     @property
-    def used(self) -> dict[Segment, Used]:
-        return self._used or self._runner.expected(self._routine)
+    def usage(self) -> Usage:
+        return self._usage or self._runner.expected(self._routine)
 
     @property
     def memory(self) -> MemoryReport:
-        """Segments take turns in the pool. What passes between them counts as part of it."""
-        device, used = self._runner.device, self.used.values()
-        padded, reports = device.allocator.padded, [x.instance.memory for x in used]
-        carried = max((x.carried_bytes for x in used), default=0)
-        pool = max((x.pool_bytes for x in reports), default=0) + carried
-        weights = {id(c): c for x in used for c in x.instance.loaded.constants.values()}
-        constants = sum(padded(region.nbytes) for region in weights.values())
-        io = sum(padded(prod(shape) * dtype.itemsize) for shape, dtype, _ in self._signatures)
-        io += sum(x.result_bytes for x in used)
-        total = pool + constants + io + device.limits.staging
-        packing = max((x.first_run_bytes - x.total_bytes for x in reports), default=0)
-        unshared = sum(x.unshared_bytes for x in reports) + carried
-        return MemoryReport(
-            pool, unshared, constants, io, device.limits.staging, total, total + packing
-        )
+        return self.usage.report(self._runner.device, self._signatures)
 
     def memory_map(self, title: str) -> MemoryMap:
         """Of the segment with the largest pool."""
-        instances = [x.instance for x in self.used.values()]
-        if not instances:
+        if not (used := self.usage.segments.values()):
             raise InvalidState("The program launches nothing for these inputs.")
-        found: MemoryMap = max(instances, key=lambda x: x.memory.pool_bytes).memory_map(title)
+        found: MemoryMap = max(used, key=lambda x: x.pool_bytes).instance.memory_map(title)
         return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import count
+from math import inf
 from typing import TYPE_CHECKING, Any, Protocol
 
 from devmem.runtime.matching import Pattern, flattened
@@ -74,11 +75,13 @@ class Variants:
         if len(others) > self._most:
             self._last_used.pop(min(others, key=others.__getitem__), None)
 
-    def find(self, signatures: Sequence[Signature]) -> Runnable | None:
+    def find(self, signatures: Sequence[Signature], room: float = inf) -> Runnable | None:
+        """`room` is the most that its pools may take."""
         given = flattened(signatures)
         for variant in self:
             symbols = variant.pattern.symbols(given)
-            if symbols is not None and (found := variant.instance(symbols)):
+            found = None if symbols is None else variant.instance(symbols)
+            if found and (room == inf or not found.pooled or found.pooled.pool_bytes <= room):
                 self._last_used[variant] = next(self._clock)
                 return found
         return None

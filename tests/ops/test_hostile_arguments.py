@@ -52,6 +52,10 @@ VALID = {
     "batch_norm": {"x": BATCH} | dict.fromkeys(["scale", "bias", "mean", "variance"], Spec(2)),
     "canny": {"x": GREY, "low": 1, "high": 2},
     "concat": {"tensors": [np.ones(2, np.float32)] * 2},
+    "cond": {"condition": Spec((), "bool"), "if_true": tuple, "if_false": tuple},
+    "item": {"x": Spec((), "int32")},
+    "scan": {"step": lambda state, row: (state, row), "state": Spec(2), "sequences": BATCH},
+    "while_loop": {"condition": lambda x: x[0] > 0, "body": ops.negative, "state": Spec(2)},
     "convolve": {"x": GREY, "kernel": [[1, 2, 1]] * 3},
     "col2im": {"x": Spec((1, 4, 4)), "shape": (3, 3), "size": 2},
     "conv3d": {"x": VOLUME, "w": VOLUME},
@@ -84,6 +88,9 @@ def trace(cpu, function, arguments):
         named = arguments | dict(zip(specs, tensors, strict=True))
         if function is ops.einsum:  # whose operands have no names
             return function(named["equation"], named["operands"])
+        if function in (ops.scan, ops.while_loop):  # whose last parameters take any number
+            return function(*(named[name] for name in inspect.signature(function).parameters))
+        named.pop("operands", None)
         return function(**named)
 
     graph = FlowGraph(cpu, [(x.shape, x.dtype, True) for x in specs.values()])

@@ -12,19 +12,25 @@ from devmem.compiler.user_kernel import launch_in_place
 from devmem.launch.assignment import copy, dense
 from devmem.launch.launch import slot_of
 from devmem.launch.operator import Operator
+from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
 from devmem.ops.general.views import reshape
 from devmem.runtime.trees import map_tensors, tensors_in
 
 
-def isolate_kernel_operands(graph: Graph) -> None:
-    launches = [node for node in graph.nodes if node.operator is launch_in_place]
-    exposed = {slot_of(x) for node in launches for x in node.inputs}
-    reshapes = [node for node in graph.nodes if node.operator is reshape]
+def with_aliases(graph: Graph, slots: set[Slot]) -> set[Slot]:
+    """These values, and those that share their memory through `reshape`."""
+    found, reshapes = {*slots}, [node for node in graph.nodes if node.operator is reshape]
     for node in [*reversed(reshapes), *reshapes]:  # up to each origin, then down to all its aliases
         ends = {slot_of(x) for x in (*node.inputs, *node.outputs)}
-        if ends & exposed:
-            exposed |= ends
+        if ends & found:
+            found |= ends
+    return found
+
+
+def isolate_kernel_operands(graph: Graph) -> None:
+    launches = [node for node in graph.nodes if node.operator is launch_in_place]
+    exposed = with_aliases(graph, {slot_of(x) for node in launches for x in node.inputs})
     for node in graph.nodes:
         reads, makes = (
             any(slot_of(x) in exposed for x in xs) for xs in (node.inputs, node.outputs)

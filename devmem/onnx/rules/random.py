@@ -10,13 +10,18 @@ from devmem import ops
 from devmem.memory.tensor import Tensor
 from devmem.onnx.rule import Data, Value, rule
 from devmem.onnx.tensors import dtype_of
+from devmem.ops.general.random import Seed
 from devmem.spec import Dtype
 
 
-def _seed(path: str, seed: float | None) -> int:
-    if seed is None:
-        return 1 << 32 | zlib.crc32(path.encode())
-    return int(np.float32(seed).view(np.uint32))
+def _seed(path: str, seed: float | None, trips: Sequence[int]) -> Seed:
+    """Each trip of a loop draws its own from that of the loop around it."""
+    key: Seed = 1 << 32 | zlib.crc32(path.encode())
+    key = key if seed is None else int(np.float32(seed).view(np.uint32))
+    for trip in trips:
+        high, low = (ops.cast(x, "int64") for x in ops.split(ops.random_bits(2, key), 2))
+        key = ((high << 31 ^ low) + trip).reshape(())
+    return key
 
 
 def _dtype(code: int | None, like: Value | None = None) -> Dtype:
@@ -35,9 +40,10 @@ def random_normal(
     scale: float = 1.0,
     seed: float | None = None,
     path: str,
+    trips: Sequence[int],
 ) -> Tensor:
     shape = shape if like is None else like.shape
-    key = _seed(path, seed)
+    key = _seed(path, seed, trips)
     return ops.random_normal(shape, key, mean=mean, scale=scale, dtype=_dtype(dtype, like))
 
 
@@ -51,15 +57,18 @@ def random_uniform(
     high: float = 1.0,
     seed: float | None = None,
     path: str,
+    trips: Sequence[int],
 ) -> Tensor:
     shape = shape if like is None else like.shape
-    key = _seed(path, seed)
+    key = _seed(path, seed, trips)
     return ops.random_uniform(shape, key, low=low, high=high, dtype=_dtype(dtype, like))
 
 
 @rule("Bernoulli")
-def bernoulli(p: Data, *, dtype: int | None = None, seed: float | None = None, path: str) -> Tensor:
-    return ops.bernoulli(p, _seed(path, seed), dtype=_dtype(dtype, p))
+def bernoulli(
+    p: Data, *, dtype: int | None = None, seed: float | None = None, path: str, trips: Sequence[int]
+) -> Tensor:
+    return ops.bernoulli(p, _seed(path, seed, trips), dtype=_dtype(dtype, p))
 
 
 @rule("Multinomial")
@@ -70,5 +79,6 @@ def multinomial(
     sample_size: int = 1,
     seed: float | None = None,
     path: str,
+    trips: Sequence[int],
 ) -> Tensor:
-    return ops.multinomial(logits, sample_size, _seed(path, seed), dtype=_dtype(dtype))
+    return ops.multinomial(logits, sample_size, _seed(path, seed, trips), dtype=_dtype(dtype))

@@ -22,6 +22,7 @@ from devmem.onnx.rule import (
     Ints,
     Library,
     OptionalInts,
+    SizeArray,
     Value,
     on_device,
     on_host,
@@ -34,7 +35,7 @@ from devmem.onnx.sizes import array_of
 from devmem.onnx.tensors import Array, dtype_of
 from devmem.ops.checks import axes_of, axis_of
 from devmem.spec import checked_shape
-from devmem_shaders.sizes import ceil_divide, larger, same, smaller, varies
+from devmem_shaders.sizes import ceil_divide, depends_on_data, larger, same, smaller, varies
 
 _LONGEST_RANGE = 1 << 24
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
@@ -236,14 +237,20 @@ def center_crop_pad(x: Data, shape: Ints, *, axes: Sequence[int] | None = None) 
 
 @rule("Gather")
 def gather(x: Data, indices: Value, *, axis: int = 0, lib: Library) -> Tensor:
-    if isinstance(indices, np.ndarray) and indices.ndim == 0 and lib is DEVICE:
-        return x[(*[slice(None)] * axis_of("Gather", axis, x.ndim), int(indices))]
-    return lib.gather(x, indices, axis)
+    is_number = lib is DEVICE and isinstance(indices, np.ndarray | SizeArray) and not indices.shape
+    if is_number and not depends_on_data(index := one_number(indices)):
+        return x[(*[slice(None)] * axis_of("Gather", axis, x.ndim), index)]
+    return lib.gather(x, _indices(indices), axis)
 
 
 @rule("GatherElements")
-def gather_elements(x: Data, indices: Tensor | Array, *, axis: int = 0, lib: Library) -> Tensor:
-    return lib.gather_elements(x, indices, axis)
+def gather_elements(x: Data, indices: Value, *, axis: int = 0, lib: Library) -> Tensor:
+    return lib.gather_elements(x, _indices(indices), axis)
+
+
+def _indices(value: Value) -> Tensor | Array:
+    """An array is checked when it is traced."""
+    return value if isinstance(value, np.ndarray) else on_device(value)
 
 
 @rule("DepthToSpace")

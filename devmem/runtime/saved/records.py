@@ -33,7 +33,7 @@ _MODULES = {
     "memory.slot": "Slot",
     "runtime.arithmetic": "Arithmetic Computed Operation Requirement",
     "runtime.executable": "Executable Operand Part Place PoolPlan Result Step",
-    "runtime.flow": "Branch Flow Loop Output Read Register Routine Segment Stage",
+    "runtime.flow": "Branch Flow ListStep Loop Output Read Register Routine Segment Stage",
     "runtime.report": "MemoryReport",
     "runtime.saved.content": "Content",
     "runtime.state": "Feed Follows StatePlan",
@@ -122,7 +122,7 @@ class Encoder:
                 ]
             case tuple() if hasattr(item, "_fields"):
                 return ["named", kind.__name__, tuple(item._fields), *item]
-            case np.dtype() if item.kind in "biuf":
+            case np.dtype() if item.kind in "biufO":  # the last is that of a list
                 return ["dtype", item.name]
             case np.ndarray():
                 return ["array", item.dtype, item.shape, item.tobytes()]

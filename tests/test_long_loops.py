@@ -1,0 +1,116 @@
+"""A loop can be interrupted, and its memory depends neither on its trips nor on the calls."""
+
+import gc
+import itertools
+import signal
+import tracemalloc
+from copy import copy
+
+import numpy as np
+import pytest
+
+import devmem
+from devmem import Spec, ops
+from devmem.errors import LimitTooSmall, OutOfRange
+from devmem.ops.general.control import ENDLESS, loop
+from devmem.runtime.flow_runner import FlowRunner
+
+
+def counted(x, index, trips):
+    """Nothing in its body is read, and its gather may fault."""
+    return loop(lambda _, state, rows: (None, [state[0][index] + 1], []), ops.item(trips), [x])[0][
+        0
+    ]
+
+
+def until(x, index, trips):
+    return ops.while_loop(lambda y: y[0] < trips, lambda y: y[index] + 1, x)[0]
+
+
+X, INDEX = np.zeros(4, np.int64), np.arange(4)
+
+
+@pytest.mark.parametrize("function", [counted, until])
+def test_an_interrupt_ends_a_loop_that_never_does(device, function, monkeypatch):
+    program = devmem.compile(function, X, INDEX, Spec((), "int64"), device=device)
+    program(X, INDEX, np.array(20))
+    gc.collect()
+    in_use, runs, run = device.stats().in_use, itertools.count(), FlowRunner.run
+    waits, wait = [0], device.connection.wait
+
+    def interrupted(*arguments):
+        if next(runs) == 300:
+            signal.raise_signal(signal.SIGINT)
+        return run(*arguments)
+
+    monkeypatch.setattr(FlowRunner, "run", interrupted)
+    monkeypatch.setattr(
+        device.connection, "wait", lambda x: (waits.append(next(copy(runs))), wait(x))
+    )
+    with pytest.raises(KeyboardInterrupt):
+        program(X, INDEX, np.array(ENDLESS))
+    if function is counted:  # the other one reads in each trip
+        assert max(np.diff([*waits, 300])) <= 16, "the queue grew without a wait"
+    gc.collect()
+    assert device.stats().in_use == in_use
+    np.testing.assert_array_equal(program(X, INDEX, np.array(3)).numpy(), X + 3)
+
+
+@pytest.mark.parametrize("function", [counted, until])
+def test_memory_grows_with_neither_trips_nor_calls(device, function):
+    with device.reopen() as own:
+        program = devmem.compile(function, X, INDEX, Spec((), "int64"), device=own)
+
+        def peaks(trips, calls):
+            tracemalloc.start()
+            for _ in range(calls):
+                np.testing.assert_array_equal(program(X, INDEX, np.array(trips)).numpy(), X + trips)
+            host = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            return host, own.stats().peak
+
+        peaks(100, 2)
+        host, on_device = peaks(100, 1)
+        for more in (peaks(800, 1), peaks(3, 100)):
+            assert more[0] < host + 50_000
+            assert more[1] < 2 * on_device
+        with pytest.raises(OutOfRange):
+            program(X, INDEX + 1, np.array(100)).numpy()
+
+
+def spread(x, n):
+    """A large pool first, and then as much to hold as the data asks for."""
+    first = ops.sum(ops.sum((x * x + 1) @ x, 0))
+    held = ops.arange(ops.item(n), dtype="float32") + first
+    return ops.cond(held[0] > 0, lambda: ops.max(held), lambda: first)
+
+
+def test_the_limit_and_the_report_count_what_callers_hold(device):
+    x, limit = np.eye(64, dtype=np.float32), 100_000
+    with device.reopen() as own:
+        program = devmem.compile(spread, x, Spec((), "int64"), device=own, memory_limit=limit)
+        for n in (10, 20_000, 23_000, 10, 23_000):
+            expected = n - 1 + 64 * 65
+            np.testing.assert_allclose(program(x, np.array(n)).numpy(), expected, 1e-4)
+            own.allocator.reset_peaks()
+            program(x, np.array(n))
+            memory = program.memory
+            assert 4 * n < memory.pool_bytes <= limit
+            assert own.stats().peak <= limit + memory.total_bytes - memory.pool_bytes
+        with pytest.raises(LimitTooSmall) as caught:
+            program(x, np.array(30_000))
+        assert caught.value.smallest >= 120_000
+
+
+def test_the_report_covers_a_run(device):
+    def function(x):
+        return ops.sum(ops.scan(lambda total, row: (total + row, row * total), x[0], x)[1], 0)
+
+    x = np.ones((50, 1024), np.float32)
+    with device.reopen() as own:
+        program, given = devmem.compile(function, x, device=own), own.tensor(x)
+        program(given)
+        own.allocator.reset_peaks()
+        program(given)
+        reported = program.memory.total_bytes - program.memory.staging_bytes
+        assert 0.97 * reported <= own.stats().peak <= reported
