@@ -181,11 +181,12 @@ class Instance:
             self._recordings.add(driver, queue, places, dispatches)
 
     def _launch_table(self, driver: AnyDriver, queue: int, places: Places) -> bool:
-        if not self._runs_from_table or (table := self.loaded.table()) is None:
+        passing = self._runs_from_table or (self._recordings and self._recordings.passes(places))
+        if not passing or (table := self.loaded.table()) is None:
             return False
         if self._numbers is None:
             self._numbers = table.numbers(self.values)
-        self._runs_from_table -= 1
+        self._runs_from_table -= bool(self._runs_from_table)
         table.launch(driver, queue, self._numbers, places)
         return True
 

@@ -1,7 +1,7 @@
 """The dispatches of one schedule. They hold addresses, so there is a list for each set of them."""
 
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,6 +35,15 @@ class Recordings:
         """The one that was used longest ago comes first."""
         self._recorded: dict[Places, list[tuple[Any, object]]] = {}
         """Each recording, with what owns it."""
+        self._passed: deque[int] = deque(maxlen=_MOST_RECORDINGS)
+
+    def passes(self, key: Places) -> bool:
+        """Whether addresses keep changing, as in a scan, and these have not come lately."""
+        if len(self._dispatches) < _MOST_RECORDINGS or key in self._dispatches:
+            return False
+        again = (number := hash(key)) in self._passed
+        self._passed.append(number)
+        return not again
 
     def add(self, driver: AnyDriver, queue: int, key: Places, dispatches: list[Dispatch]) -> None:
         """Queue the dispatches, and keep them for these addresses."""
