@@ -22,7 +22,7 @@ from devmem.onnx.model import Body, Model, Node, Opsets, Reader, opsets_of
 from devmem.onnx.rule import DEVICE, Rule, Value, on_device, on_host, rule_for
 from devmem.onnx.rules.sequences import NAMES as ON_SEQUENCES
 from devmem.onnx.sequences import NOTHING, Listed, as_result, is_sequence
-from devmem.onnx.sizes import fold_sizes
+from devmem.onnx.sizes import fold_sizes, read_for_comparison
 from devmem.onnx.tensors import detached
 
 _DEEPEST_CALL = 64
@@ -83,11 +83,14 @@ class Interpreter:
 
     def _body(self, body: Body, outer: Any) -> list[Value]:
         scope = ChainMap(dict[str, Any](body.constants), outer)
+        conditions = {node.inputs[:1] for node in body.nodes if node.name == "If"}
         for node in body.nodes:
             inputs = [scope.get(name) for name in node.inputs]
             if not self._depth and (context := active()):
                 context.source = NodeName(node)
             try:
+                if node.outputs in conditions:
+                    inputs = read_for_comparison(node, inputs)
                 results = self._node(node, inputs, scope, body.opsets)
             except Error as error:
                 if self._depth < 3:

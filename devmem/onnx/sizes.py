@@ -17,7 +17,15 @@ from devmem.onnx.model import Node
 from devmem.onnx.rule import HOST, Rule, SizeArray, Value, on_device
 from devmem.onnx.tensors import Array, dtype_of
 from devmem.spec import Dtype
-from devmem_shaders.sizes import ceil_divide, depends_on_data, larger, settled, smaller, varies
+from devmem_shaders.sizes import (
+    ceil_divide,
+    depends_on_data,
+    larger,
+    same,
+    settled,
+    smaller,
+    varies,
+)
 
 _MOST_SIZES = 64
 _EXACT_IN_F32 = 1 << 24
@@ -73,6 +81,16 @@ def fold_sizes(rule: Rule, node: Node, inputs: Sequence[Any]) -> list[Value] | N
     except (IndexError, ValueError) as error:
         raise ShapeError(f"It cannot take these sizes: {error}") from error
     return None if result is None or not _is_exact(result) else [result]
+
+
+def read_for_comparison(node: Node, inputs: list[Any]) -> list[Any]:
+    """For a condition that is read anyway. Reading the integers that it compares saves a launch."""
+    integers = all(
+        hasattr(x, "dtype") and x.dtype.kind == "i" and same(x.shape, ()) for x in inputs
+    )
+    if node.name not in _COMPARISONS or not integers:
+        return inputs
+    return [array_of([ops.item(x)], (), x.dtype) if isinstance(x, Tensor) else x for x in inputs]
 
 
 def _moved(rule: Rule, node: Node, inputs: Sequence[Any]) -> list[Value] | None:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from math import inf, prod
 from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakSet
+from weakref import ref
 
 from devmem.errors import InvalidState, LimitTooSmall
 from devmem.runtime.flow import Segment
 from devmem.runtime.inputs import Signatures
 from devmem.runtime.pools import Managers
 from devmem.runtime.report import MemoryReport
-from devmem_shaders.cached import cached_property
 
 if TYPE_CHECKING:
     from devmem.memory.device import Device
@@ -56,24 +55,22 @@ class Usage:
     """What one run has used so far."""
 
     most_held = result_bytes = trips = 0
-    has_lists = False
+    _lists: Sequence[ref[Items]] = ()
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self.segments: dict[Segment, Used] = {}
         """Each at the sizes at which its pool was largest."""
 
-    @cached_property
-    def lists(self) -> WeakSet[Items]:
-        self.has_lists = True
-        return WeakSet()
+    def count(self, items: Items) -> None:
+        self._lists = [*(x for x in self._lists if x()), ref(items)]
 
     def listed_bytes(self) -> int:
-        return sum(x.nbytes for x in self.lists) if self.has_lists else 0
+        return sum([items.nbytes for x in self._lists if (items := x())])
 
     def hold(self, held: int, pool_bytes: int = 0) -> None:
         """Call it before those bytes are allocated. Those of lists are added."""
-        if self.has_lists:
+        if self._lists:
             held += self.listed_bytes()
         if self._budget.limit < inf:
             self._budget.admit(held, pool_bytes)

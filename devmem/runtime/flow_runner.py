@@ -32,7 +32,7 @@ from devmem.runtime.flow import (
 )
 from devmem.runtime.flow_memory import Budget, Usage, Used
 from devmem.runtime.inputs import InputData, Signatures
-from devmem.runtime.lists import Stack, TensorList
+from devmem.runtime.lists import Stack, TensorList, held_bytes
 from devmem.runtime.loaded import LoadedExecutable
 from devmem.runtime.matching import Pattern, flattened
 from devmem.runtime.pools import Managers, Pools
@@ -110,7 +110,7 @@ class FlowRunner:
 
         `held` is what the registers of its callers take.
         """
-        signatures = tuple([_signature(x) for x in tensors])
+        signatures = (*map(_signature, tensors),)
         flows, miss = routine.flows, _NO_FLOW
         for known in chain(flows, repeat(None, _MOST_TRACES)):
             flow = known or self.trace(routine, signatures + sizes_signature(sizes), miss)
@@ -172,7 +172,7 @@ class FlowRunner:
         self, segment: Segment, loaded: LoadedSegment, symbols: list[int], usage: Usage, held: int
     ) -> Any:
         """The segment's instance for the flow's symbols, once there is room for it."""
-        own, budget = [symbols[k] for k in segment.symbols], self.budget
+        own, budget = (*map(symbols.__getitem__, segment.symbols),), self.budget
         entry, spare = loaded.recent.entry(*own), 0
         if budget.limit < inf:
             spare = max(held + usage.listed_bytes(), 0 if loaded.tight else budget.reserve)
@@ -185,7 +185,7 @@ class FlowRunner:
                     raise LimitTooSmall(int(budget.limit), error.smallest + spare) from None
                 loaded.tight = True
                 return self.admit(segment, loaded, symbols, usage, held)
-            entry[:] = [Used(found, (*own,), found.pooled.pool_bytes if found.pooled else 0, room)]
+            entry[:] = [Used(found, own, found.pooled.pool_bytes if found.pooled else 0, room)]
         used = entry[0]
         usage.hold(held, used.pool_bytes)
         if usage.segments.setdefault(segment, used).pool_bytes < used.pool_bytes:
@@ -243,8 +243,10 @@ class FlowRunner:
             for register in dead:
                 del registers[register]
         usage.result_bytes = value_of(flow.result_bytes, values)
+        if type(flow.results) is Register:
+            return registers[flow.results.index]
         if loaded.results is not None:
-            return type(flow.results)([registers[k] for k in loaded.results])
+            return type(flow.results)(map(registers.__getitem__, loaded.results))
         return map_leaves(
             lambda x: registers[x.index] if type(x) is Register else value_of(x, values),
             flow.results,
@@ -254,8 +256,8 @@ class FlowRunner:
         self, call: Call, registers: dict[int, Any], values: Values, usage: Usage, held: int
     ) -> list[tuple[int, int]]:
         """Fill its outputs' registers, and give the numbers and the values of their symbols."""
-        operands = [registers[k] for k in call.operands]
-        sizes = [value_of(n, values) for n in call.sizes]
+        operands = [*map(registers.__getitem__, call.operands)]
+        sizes = [*map(value_of, call.sizes, repeat(values))]
         if isinstance(call, Branch):
             chosen = call.routines[bool(value_of(call.condition, values))]
             results = self.run(chosen, operands, sizes, usage, held)
@@ -292,11 +294,13 @@ class FlowRunner:
         others = [device.tensor(x) if type(x) is ndarray else x for x in operands[split:]]
         stacks, queued = [Stack(device, None if stops else trips) for _ in loop.rows], None
         for trip in range(trips):
-            carried += [_row(x, trip) for x in scanned] + others
+            carried += [_row(x, trip) for x in scanned] + others if scanned else others
             carried = self.run(loop.routines[0], carried, [trip, *sizes], usage, held)
-            held = outer + sum([self._bytes(x) for x in carried] + [x.nbytes for x in stacks])
-            for stack in reversed(stacks):
-                held -= self._stacked(stack, self._plain(carried.pop()), usage, held)
+            held = outer + sum(map(held_bytes, carried))
+            if stacks:
+                held += sum([x.nbytes for x in stacks])
+                for stack in reversed(stacks):
+                    held = stack.add(self._plain(carried.pop()), usage, held)
             if stops and not integers(carried.pop(0))[0]:
                 break
             usage.trips += 1
@@ -305,20 +309,11 @@ class FlowRunner:
                 (earlier or queued).wait()
         return [*carried, *(stack.tensor() for stack in stacks)]
 
-    def _stacked(self, stack: Stack, row: Tensor, usage: Usage, held: int) -> int:
-        """Return by how much the run then holds less."""
-        before = stack.nbytes + self._bytes(row)
-        stack.add(row, usage, held)
-        return before - stack.nbytes
-
-    def _bytes(self, x: Any) -> int:
-        return self.device.allocator.padded(x.region.nbytes) if type(x) is Tensor else 0
-
     def _plain(self, x: Any) -> Any:
         """On the device, and aligned."""
         if type(x) is ndarray:
             return self.device.tensor(x)
-        return x if _signature(x)[2] else copy(x)
+        return x if (x.signature or x.note_signature())[2] else copy(x)
 
     def owned(self, x: Any, taken: set[int]) -> Any:
         """A program's result shares nothing with the tensors whose ids are `taken`."""
@@ -341,10 +336,9 @@ def _signature(x: Any) -> Any:
 def integers(x: Any) -> list[int]:
     """Floats give their bits."""
     array = x.numpy() if isinstance(x, Tensor) else x
-    if array.dtype.kind not in "iu":
-        array = array.view(f"i{array.itemsize}") if array.dtype.kind == "f" else array + 0
-    numbers: list[int] = array.ravel().tolist()
-    return numbers
+    if array.dtype.kind == "f":
+        array = array.view(f"i{array.itemsize}")
+    return [*map(int, array.ravel().tolist())]
 
 
 def _row(x: Tensor, number: int) -> Tensor:
@@ -373,8 +367,9 @@ class FlowInstance:
         results = runner.run(self._routine, tensors, [], usage := Usage(runner.budget))
         self._usage, taken = usage, {*map(id, tensors)}
         runner.ran()
-        flat = type(results) is tuple and {*map(type, results)} == {Tensor}
-        if flat and len(taken.union(map(id, results))) == len(taken) + len(results):
+        leaves = results if type(results) is tuple else (results,)
+        distinct = len(taken.union(map(id, leaves))) == len(taken) + len(leaves)
+        if distinct and {*map(type, leaves)} == {Tensor}:
             return results
         return map_leaves(lambda x: runner.owned(x, taken), results)
 

@@ -22,14 +22,13 @@ class Items:
     """Lists that grew from one another share these, so that appending takes constant time."""
 
     def __init__(self, usage: Usage, tensors: Sequence[Tensor]) -> None:
-        self.tensors: list[Tensor] = []
-        self.nbytes = 0
-        self.extend(tensors)
-        usage.lists.add(self)
+        self.tensors, self.nbytes = [*tensors], sum(map(held_bytes, tensors))
+        usage.count(self)
 
-    def extend(self, tensors: Sequence[Tensor]) -> None:
-        self.tensors += tensors
-        self.nbytes += sum(x.device.allocator.padded(x.nbytes) for x in tensors)
+
+def held_bytes(x: Any) -> int:
+    """Of a register's tensor. An array is not on the device, and lists count their own."""
+    return x.device.allocator.padded(x.region.nbytes) if type(x) is Tensor else 0
 
 
 class TensorList:
@@ -60,7 +59,8 @@ def _new(usage: Usage, *tensors: Tensor) -> TensorList:
 def _insert(usage: Usage, position: int, listed: TensorList, x: Tensor) -> TensorList:
     length, tensors = listed.length, listed.items.tensors
     if (k := place_in(length, position, end=True)) == length == len(tensors):
-        listed.items.extend([x])
+        tensors.append(x)
+        listed.items.nbytes += held_bytes(x)
         return TensorList(listed.items, length + 1)
     return _new(usage, *tensors[:k], x, *tensors[k:length])
 
@@ -85,8 +85,8 @@ def _join(usage: Usage, new_axis: int, listed: TensorList) -> Tensor:
     shape = sum(each[0] for each in shapes), *shapes[0][1:]
     joined, start = tensors[0].device.empty(shape, tensors[0].dtype), 0
     for x in tensors:
-        joined.region.subregion(start, x.nbytes).copy_from(x.region)
-        start += x.nbytes
+        Region(x.device, joined.region, start, x.region.nbytes).copy_from(x.region)
+        start += x.region.nbytes
     return joined
 
 
@@ -109,9 +109,9 @@ class Stack:
         self._memory: Any = None
         self._row: Any = None
 
-    def add(self, row: Tensor, usage: Usage, held: int) -> None:
-        """`held` is what the run holds, with this stack."""
-        device, nbytes = self._device, row.region.nbytes
+    def add(self, row: Tensor, usage: Usage, held: int) -> int:
+        """`held` is what the run holds, with the stack and the row. Return it without the row."""
+        device, nbytes, others = self._device, row.region.nbytes, held - self.nbytes
         self._row = self._row or (row.shape, row.dtype)
         if (row.shape, row.dtype) != self._row:
             raise ShapeError(f"A loop's trips give {row} and the shape {self._row[0]} to stack.")
@@ -126,6 +126,7 @@ class Stack:
                 Region(device, self._memory, 0, filled).copy_from(Region(device, old, 0, filled))
         Region(device, self._memory, self._count * nbytes, nbytes).copy_from(row.region)
         self._count += 1
+        return others + self.nbytes - held_bytes(row)
 
     def tensor(self) -> Tensor:
         shape, dtype = self._row

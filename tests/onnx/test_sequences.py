@@ -1,8 +1,11 @@
 """Sequences and optionals in branches and loops, in the forms that exporters give them."""
 
 import logging
+import os
 
 import numpy as np
+import onnx
+import onnx_flow_recipes as recipes
 import pytest
 from onnx_support import normal, parse, reference
 
@@ -166,6 +169,20 @@ def test_other_numbers_of_trips_take_no_other_trace(device, name, caplog):
     reads_shape = name == "a shape that is read in the body"  # whose 0 and 1 broadcast
     assert reads_shape or not [x for x in caplog.messages if x.startswith("Compiling")]
     agree(program, model, normal(1, 2, 4))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(5 * int(os.environ.get("DEVMEM_ONNX_ROUNDS", "1"))))
+def test_generated_models(device, seed):
+    model = recipes.model(seed)
+    program = devmem.onnx.load(model, device, shapes={model.graph.input[0].name: (3, 4)})
+    for number in range(5):
+        agree(program, model, recipes.data(seed + number))
+
+
+def test_the_recipes_use_all_their_operators():
+    text = "".join(onnx.printer.to_text(recipes.model(seed)) for seed in range(20))
+    assert not [name for name in recipes.OPERATORS if f"= {name} " not in text]
 
 
 def test_an_empty_sequence_is_an_output_but_cannot_be_joined(device):
