@@ -126,7 +126,8 @@ class FlowCompiler(FlowRunner):
                 executables = [
                     x for each in self.loaded(segment).variants for x in each.executables
                 ]
-                segment = Segment(executables, segment.symbols, segment.inputs, segment.outputs)
+                registers = segment.inputs, segment.outputs, segment.bundles
+                segment = Segment(executables, segment.symbols, *registers)
             transfers = tuple(
                 x._replace(routines=tuple(self.built(each, False) for each in x.routines))
                 if isinstance(x, Branch | Loop)

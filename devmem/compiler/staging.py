@@ -35,6 +35,8 @@ from devmem.runtime.inputs import Signatures
 from devmem.runtime.trees import map_tensors, tensors_in
 from devmem_shaders.sizes import larger, round_up
 
+_FEWEST_BUNDLED = 4
+
 
 @dataclass(eq=False)
 class TracedSegment(Segment):
@@ -90,6 +92,8 @@ class _Stager:
                 self._note_use(x, node.stage, in_register=node.transfers)
         for x in tensors_in(graph.results):
             self._note_use(x, self._last + 1, in_register=True)
+        calls = (n for n in graph.nodes if isinstance(n.arguments.get("what"), Calling))
+        self._passed = {slot_of(x) for node in calls for x in node.inputs}
         self._copies: dict[tuple[Slot, int], int] = {}
         """The registers of constants and views, for each stage that needs them in one."""
 
@@ -185,7 +189,15 @@ class _Stager:
         )
         symbols = tuple(k for k, number in enumerate(self._symbols.given) if number in used)
         registers = tuple(self._registers[slot_of(x)] for x in inputs), tuple(k for k, _ in outputs)
-        return TracedSegment([], symbols, *registers, part)
+        return TracedSegment([], symbols, *registers, self._bundles(outputs), part)
+
+    def _bundles(self, outputs: list[tuple[int, Tensor]]) -> tuple[tuple[int, ...], ...]:
+        """A call may keep what it is given, and a result outlives the run."""
+        by_end: dict[int, list[int]] = {}
+        for place, (register, x) in enumerate(outputs):
+            if slot_of(x) not in self._passed and (end := self._held[register][2]) <= self._last:
+                by_end.setdefault(end, []).append(place)
+        return tuple((*x,) for x in by_end.values() if len(x) >= _FEWEST_BUNDLED)
 
     def _is_input(self, x: Tensor) -> bool:
         return slot_of(x) not in self._made

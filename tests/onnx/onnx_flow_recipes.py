@@ -55,7 +55,9 @@ class Writer:
         return x, s
 
     def hashed(self, x, modulus):
-        return self.add("Mod", self.add("Cast", self.add("ReduceSum", x, keepdims=0), to=7), modulus)
+        return self.add(
+            "Mod", self.add("Cast", self.add("ReduceSum", x, keepdims=0), to=7), modulus
+        )
 
     def position(self, x, s):
         kind = self.rng.choice(["n0", "last", "data"])

@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import onnx_cases as cases
+import onnx_flow_recipes as flow
 import onnx_node_suite as suite
 import pytest
 from onnx_compare import check
@@ -55,9 +56,9 @@ def test_small_constants_are_folded_in_every_version(operator):
 def test_every_supported_operator_is_generated():
     supported = {name for name in RULES if not name.startswith("devmem.")}
     supported |= suite.claims(suite.cases())[0].keys()
-    generated = {*cases.OPERATORS}  # the table leaves out ONNX's own domains
+    generated = {*cases.OPERATORS, *flow.OPERATORS}  # the table leaves out ONNX's own domains
     generated |= {name.rpartition(".")[2] for name in generated if name.startswith("ai.onnx.")}
-    assert supported - generated == {"Constant", "If"}  # which `Graph.model` wraps around others
+    assert supported - generated == {"Constant"}  # which `Graph.model` makes of sources
 
 
 @pytest.mark.parametrize("operator", [x for x in cases.OPERATORS if "microsoft" not in x])

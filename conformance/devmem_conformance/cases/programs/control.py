@@ -46,6 +46,27 @@ def any_number_of_selected_rows_takes_one_trace(device: Device, rng: Generator) 
 
 
 @case()
+def many_counts_may_wait_together(device: Device, rng: Generator) -> None:
+    def function(x: Tensor) -> Tensor:
+        return ops.concat([x[k][x[k] > 0] for k in range(6)])
+
+    program = devmem.compile(function, Spec((6, 9)), device=device)
+    for x in (sample(rng, (6, 9)), np.zeros((6, 9), np.float32), sample(rng, (6, 9))):
+        check.exact(program(x), x[x > 0])
+
+
+@case()
+def an_operator_waits_for_the_condition_that_guards_it(device: Device) -> None:
+    def function(x: Tensor, index: Tensor) -> Tensor:
+        return x[index] if ops.item(index) < 10 else x[0]
+
+    x = np.arange(1, 11, dtype=np.float32)
+    program = devmem.compile(function, x, Spec((), "int32"), device=device)
+    for index in (3, 10, 9, 1000):
+        check.exact(program(x, np.array(index, "i4")), np.array(x[index if index < 10 else 0]))
+
+
+@case()
 def python_may_branch_on_a_size_that_is_read(device: Device) -> None:
     def function(x: Tensor, n: Tensor) -> Tensor:
         length = ops.item(n)
