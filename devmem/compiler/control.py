@@ -52,6 +52,13 @@ class Subroutine:
         self.free = dict.fromkeys(free, UNBOUNDED)
         self.first: tuple[Generalised, FlowGraph] | None = None
         """Its trace for the sizes at hand, unless that failed."""
+        self.expected: Any = None
+        """The results that its caller was traced with."""
+
+    def fits(self, graph: Graph) -> bool:
+        """Whether a later trace has results of that structure. A run checks the tensors."""
+        found, expected = (map_tensors(lambda _: Tensor, x) for x in (graph.results, self.expected))
+        return not sizes_in(found) and bool(found == expected)
 
     def trace(
         self, device: Device, signatures: Signatures, hints: Hints | None = None
@@ -205,6 +212,8 @@ class FlowGraph(Graph):
         ]
         shapes = [[*zip(*each, strict=True)] for each in zip(*options, strict=True)]
         what, like = Calling(number, subroutines, []), traced[0][1].results
+        for subroutine in subroutines:
+            subroutine.expected = like
         node = self._transfer(what, given.tensors, selector=truth, sizes=given.sizes)
         return (self._results(node, like, shapes),)
 
@@ -252,6 +261,7 @@ class FlowGraph(Graph):
         if not subroutine.first:
             return None
         general, graph = subroutine.first
+        subroutine.expected = graph.results
         (_, following, outputs), changing = graph.results, _growing(graph, count)
         outside = partial(_outside, general=general, signatures=signatures, changing=changing)
         made: Any = larger(trips, 0)
@@ -390,7 +400,7 @@ def _trip(body: Any, carried: int, scanned: int, stops: bool) -> Callable[..., A
         state, rows = [*tensors[:carried]], [*tensors[carried:][:scanned]]
         function = filled(body, device, tensors[carried + scanned :], sizes[1:])
         going, following, outputs = function(sizes[0], state, rows)
-        return [going] * stops, following, outputs
+        return [going] * stops, [*following], outputs
 
     return call
 

@@ -11,7 +11,7 @@ from typing import Any
 from devmem.compiler.configuration import FixedVariant
 from devmem.compiler.family import Family
 from devmem.compiler.lowering import Lowering
-from devmem.compiler.staging import TracedFlow, TracedRoutine, TracedSegment, staged
+from devmem.compiler.staging import TracedFlow, TracedRoutine, TracedSegment, staged, written_inputs
 from devmem.compiler.tracing import Graph
 from devmem.errors import LimitTooSmall
 from devmem.hal.locks import Lock
@@ -47,7 +47,10 @@ class FlowCompiler(FlowRunner):
             return self.staged(graph, template)
         subroutine.free |= varying
         general, graph = subroutine.trace(self.device, signatures, hints)
-        return staged(graph, general.template, self._lowering.limit, inner=True)
+        flow = staged(graph, general.template, self._lowering.limit, inner=True)
+        writes = subroutine.first and written_inputs(subroutine.first[1])
+        flow.unexpected = not (subroutine.fits(graph) and {*flow.changed} <= {*(writes or ())})
+        return flow
 
     def staged(self, graph: Graph, template: Signatures) -> TracedFlow:
         """For a trace of the program's own function."""
@@ -135,7 +138,7 @@ class FlowCompiler(FlowRunner):
                 for x in stage.transfers
             )
             stages.append(stage._replace(segment=segment, transfers=transfers))
-        others = flow.results, flow.changed, flow.result_bytes, flow.limit
+        others = flow.results, flow.changed, flow.result_bytes, flow.limit, flow.unexpected
         return Flow(flow.signatures, tuple(stages), *others)
 
 

@@ -128,8 +128,15 @@ class _Stager:
             stages.append(
                 Stage(numbering.arithmetic(conditions), segment, transfers, dead, carried)
             )
-        changed = tuple(k for k, x in enumerate(graph.inputs) if slot_of(x) in self._written)
-        fields = template, tuple(stages), results, changed, result_bytes, self._limit
+        fields = (
+            template,
+            tuple(stages),
+            results,
+            written_inputs(graph),
+            result_bytes,
+            self._limit,
+            False,
+        )
         return TracedFlow(*fields, self._symbols.examples, graph.failure)
 
     def _new_register(self, x: Tensor, first: int, last: int) -> int:
@@ -238,19 +245,28 @@ class _Stager:
         return sum(round_up(larger(x.nbytes, 1), granule) for x in tensors if x.dtype != LIST)
 
 
+def written_inputs(graph: Graph) -> tuple[int, ...]:
+    written = _written(graph)
+    return tuple(k for k, x in enumerate(graph.inputs) if slot_of(x) in written)
+
+
 def _written(graph: Graph) -> set[Slot]:
-    """The values that kernels may change, and those that share their memory."""
-    written = {slot_of(x) for node in graph.nodes for x in _changed_by(node)}
-    return with_aliases(graph, written)
+    """The values that kernels may change, and those that may share their memory."""
+    written = with_aliases(graph, {slot_of(x) for node in graph.nodes for x in _changed_by(node)})
+    for node in reversed(graph.nodes) if written else ():
+        if node.transfers and not written.isdisjoint(map(slot_of, node.outputs)):
+            written = with_aliases(graph, written.union(map(slot_of, node.inputs)))
+    return written
 
 
 def _changed_by(node: Node) -> list[Tensor]:
     if not node.transfers:
         return [] if node.outputs else node.inputs
-    what, changed = node.arguments["what"], set[int]()
-    for graph in (x.first[1] for x in getattr(what, "subroutines", ()) if x.first):
-        written = _written(graph)
-        changed.update(k for k, x in enumerate(graph.inputs) if slot_of(x) in written)
-    if changed and min(changed) < (what.carried or 0):  # they may change places between trips
-        changed.update(range(what.carried))
-    return [node.inputs[k] for k in changed]
+    if not isinstance(what := node.arguments["what"], Calling):
+        return []
+    changed = {k for x in what.subroutines if x.first for k in written_inputs(x.first[1])}
+    carried = range(what.carried or 0)
+    if not changed.isdisjoint(carried):  # they may change places between trips
+        changed.update(carried)
+    rows = range(len(carried), len(carried) + what.scanned)  # which are copies
+    return [node.inputs[k] for k in changed.difference(rows)]

@@ -126,6 +126,8 @@ class Flow:
     """A number of the last stage."""
     limit: int | None
     """The program's `memory_limit`."""
+    unexpected: bool
+    """It gives or writes what its caller was not traced for, so the caller must unroll it."""
 
 
 @dataclass(eq=False)

@@ -109,7 +109,7 @@ class FlowRunner:
     ) -> Any:
         """After a condition on data has failed, another flow starts from the beginning.
 
-        `held` is what the registers of its callers take.
+        `held` is what the registers of its callers take. An `unexpected` flow gives None.
         """
         signatures = (*map(_signature, tensors),)
         flows, miss = routine.flows, _NO_FLOW
@@ -120,15 +120,19 @@ class FlowRunner:
                 continue
             originals = self._before_writes(flow, tensors) if flow.changed else ()
             outcome = self._run_flow(flow, loaded, tensors, symbols + sizes, usage, held)
-            if type(outcome) is not Miss:
+            if type(outcome) is Miss:
+                # A run that stops early must not lose what an earlier one read later.
+                miss = Miss(outcome.reason, miss.hints | outcome.hints)
+            else:
                 if not loaded.has_run or flow is not flows[0]:
                     self.succeeded(routine, flow, signatures + sizes_signature(sizes))
                     loaded.has_run = True
-                return outcome
-            # A run that stops early must not lose what an earlier one read later.
-            miss = Miss(outcome.reason, miss.hints | outcome.hints)
+                if not flow.unexpected:
+                    return outcome
             for x, original in originals:
                 x.region.copy_from(original.region)
+            if type(outcome) is not Miss:
+                return None
         raise InvalidState(f"The function's sizes do not settle: {miss.reason}.")
 
     def trace(self, routine: Routine, signatures: Signatures, miss: Miss) -> Flow:
@@ -204,7 +208,7 @@ class FlowRunner:
         """The inputs that kernels write to, with copies if the run may have to start again."""
         for k in flow.changed:
             tensors[k] = self.device.tensor(x) if type(x := tensors[k]) is ndarray else x
-        restarts = len(flow.stages) > 1
+        restarts = len(flow.stages) > 1 or flow.unexpected
         return [(tensors[k], copy(tensors[k])) for k in flow.changed] if restarts else []
 
     def _run_flow(
@@ -241,7 +245,9 @@ class FlowRunner:
                     found = self._call(each, registers, values, usage, held)
                 for number, value in found:
                     if number < 0:
-                        return Miss("a result has another rank", hints | {number: value})
+                        return Miss(
+                            "a call has given another kind of result", hints | {number: value}
+                        )
                     symbols[number] = hints[number - first] = value
             for register in dead:
                 del registers[register]
@@ -268,7 +274,7 @@ class FlowRunner:
             results = [lists.OPERATIONS[call.operation](usage, *sizes, *map(self._plain, operands))]
         else:
             results = self._loop(call, operands, sizes, values, usage, held)
-        if len(results) != len(call.outputs):
+        if results is None:
             return [(~call.number, 0)]
         found: list[tuple[int, int]] = []
         for (register, dtype, symbols), x in zip(call.outputs, results, strict=True):
@@ -286,19 +292,25 @@ class FlowRunner:
         values: Values,
         usage: Usage,
         outer: int,
-    ) -> list[Any]:
+    ) -> list[Any] | None:
         device, split, stops = self.device, loop.carried + loop.scanned, loop.stops
         carried, trips, held = operands[: loop.carried], value_of(loop.trips, values), outer
         if trips <= 0:
             shapes = ((0, *(value_of(n, values) for n in row)) for row in loop.rows)
             dtypes = (x.dtype for x in loop.outputs[loop.carried :])
             return [*carried, *map(device.empty, shapes, dtypes)]
-        scanned = [*map(self._plain, operands[loop.carried : split])]
+        written = {k for flow in loop.routines[0].flows for k in flow.changed}
+        scanned = [
+            copy(self._plain(operands[k])) if k in written else self._plain(operands[k])
+            for k in range(loop.carried, split)
+        ]
         others = [device.tensor(x) if type(x) is ndarray else x for x in operands[split:]]
         stacks, queued = [Stack(device, None if stops else trips) for _ in loop.rows], None
         for trip in range(trips):
             carried += [_row(x, trip) for x in scanned] + others if scanned else others
             carried = self.run(loop.routines[0], carried, [trip, *sizes], usage, held)
+            if carried is None:
+                return None
             held = outer + sum(map(held_bytes, carried))
             if stacks:
                 held += sum([x.nbytes for x in stacks])

@@ -48,14 +48,19 @@ def items(x: Tensor, guess: int = _GUESS) -> list[int]:
     return context.read(x, guess) if context else [*map(int, np.asarray(x).flat)]
 
 
+def _as_bool(condition: Any) -> Tensor:
+    """On the device, or else in an array."""
+    if not isinstance(condition, int | np.generic):
+        check_tensor("A condition", condition)
+        if condition.size != 1:
+            raise ShapeError(f"A condition holds one element, not the shape {condition.shape}.")
+    if not isinstance(condition, Tensor):
+        return cast(Tensor, np.array(bool(condition)))
+    return condition if condition.dtype.kind == "b" else condition != 0
+
+
 def _truth(condition: Tensor | int) -> int:
-    if isinstance(condition, int):
-        return condition
-    x: Any = np.asarray(condition) if isinstance(condition, np.generic) else condition
-    check_tensor("A condition", x)
-    if isinstance(x, np.ndarray):
-        return item(cast(Tensor, x.astype(bool)))
-    return item(x if x.dtype.kind == "b" else x != 0)
+    return item(_as_bool(condition))
 
 
 def _check_functions(name: str, *functions: Any) -> None:
@@ -66,9 +71,7 @@ def _check_functions(name: str, *functions: Any) -> None:
 
 def goes_on(condition: Tensor | int, trips: int) -> int:
     """For an unrolled loop. Each trace guesses up to twice the trips that a run has made."""
-    if not isinstance(condition, Tensor) or condition.dtype.kind != "b" or condition.size != 1:
-        return _truth(condition)
-    return items(condition, int(trips.bit_count() > 1))[0]
+    return items(_as_bool(condition), int(trips.bit_count() > 1))[0]
 
 
 def cond(
@@ -76,7 +79,7 @@ def cond(
 ) -> R:
     """Call one of two functions on the operands. A program holds both, and runs one."""
     _check_functions("cond", if_true, if_false)
-    truth, context = _truth(condition), active()
+    truth, context = condition if isinstance(condition, int) else _truth(condition), active()
     if context and varies(truth) and (found := context.branch(truth, if_false, if_true, operands)):
         result: R = found[0]
         return result
@@ -93,7 +96,7 @@ def while_loop(
 
     def trip(_: int, carried: list[Tensor], rows: list[Tensor]) -> Any:
         following = tensors_in(body(*carried))
-        return condition(*following), following, []
+        return _as_bool(condition(*following)), following, []
 
     trips = _truth(condition(*state)) * ENDLESS
     return tuple(loop(trip, trips, state, stops=True)[0])
