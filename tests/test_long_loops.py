@@ -57,23 +57,29 @@ def test_an_interrupt_ends_a_loop_that_never_does(device, function, monkeypatch)
 
 
 @pytest.mark.parametrize("function", [counted, until])
-def test_memory_grows_with_neither_trips_nor_calls(device, function):
+def test_memory_grows_with_neither_trips_nor_calls(device, function, monkeypatch):
+    """Up to 256 unread runs' flags follow a tensor, so the first trips do add some."""
+    runs, run, samples = itertools.count(), FlowRunner.run, []
+
+    def sampled(*arguments):
+        if next(runs) in (400, 1424):
+            gc.collect()
+            samples.append((tracemalloc.get_traced_memory()[0], own.stats().peak))
+        return run(*arguments)
+
+    monkeypatch.setattr(FlowRunner, "run", sampled)
     with device.reopen() as own:
         program = devmem.compile(function, X, INDEX, Spec((), "int64"), device=own)
-
-        def peaks(trips, calls):
+        for trips, calls in ((1430, 1), (3, 360)):
+            runs, samples = itertools.count(), []
             tracemalloc.start()
             for _ in range(calls):
-                np.testing.assert_array_equal(program(X, INDEX, np.array(trips)).numpy(), X + trips)
-            host = tracemalloc.get_traced_memory()[1]
+                result = program(X, INDEX, np.array(trips)).numpy()
             tracemalloc.stop()
-            return host, own.stats().peak
-
-        peaks(100, 2)
-        host, on_device = peaks(100, 1)
-        for more in (peaks(800, 1), peaks(3, 100)):
-            assert more[0] < host + 50_000
-            assert more[1] < 2 * on_device
+            np.testing.assert_array_equal(result, X + trips)
+            (host, on_device), (later_host, later_on_device) = samples
+            assert later_host < host + 32_000
+            assert later_on_device == on_device
         with pytest.raises(OutOfRange):
             program(X, INDEX + 1, np.array(100)).numpy()
 

@@ -51,6 +51,15 @@ def _array(value):
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
+def _pairs(results, expected):
+    """The elements of sequences are compared one by one."""
+    for result, wanted in zip(results, expected, strict=True):
+        assert isinstance(result, list) == isinstance(wanted, list)
+        yield from (
+            _pairs(result, wanted) if isinstance(wanted, list) else [(result, _array(wanted))]
+        )
+
+
 def _are_draws(result, _):
     assert set(result.flat) <= {0, 1}
 
@@ -87,7 +96,7 @@ def run(name, device, way=through_backend):
     call = way(case.model, device)
     for inputs, outputs in case.data_sets:
         inputs = [*map(_array, inputs)]
-        for result, expected in zip(call(inputs), map(_array, outputs), strict=True):
+        for result, expected in _pairs([*call(inputs)], outputs):
             expected = np.asarray(expected)
             assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
             if other := _other_check(name):
