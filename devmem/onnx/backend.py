@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,39 +11,34 @@ from onnx import ModelProto, NodeProto, helper
 from onnx.backend import base
 
 from devmem.errors import Error, InvalidArgument
-from devmem.lru import Lru
 from devmem.memory.device import Device
 from devmem.memory.tensor import Tensor
 from devmem.onnx import host
 from devmem.onnx.compiling import CompiledModel, runnable
-from devmem.onnx.interface import check_input
 from devmem.onnx.model import NEWEST_OPSET
+from devmem.onnx.open_model import OpenModel
 from devmem.onnx.tensors import Array
 from devmem.runtime import registry
 from devmem.runtime.registry import manager_for
 from devmem.runtime.trees import map_tensors
 
-_MOST_PROGRAMS = 16
-
 
 class PreparedModel(base.BackendRep):
     def __init__(self, model: ModelProto, device: Device, **options: Any) -> None:
-        self._model = runnable(model, options.pop("constants", None))
-        self._manager = manager_for(device, None)
-        self._options = options
-        self._programs: Lru[CompiledModel] = Lru(_MOST_PROGRAMS)
+        read = runnable(model, options.pop("constants", None))
+        load = partial(CompiledModel, manager=manager_for(device, None), **options)
+        self._open = OpenModel(read, load)
 
     def run(self, inputs: Any, **_: Any) -> tuple[Array, ...]:
         """Takes a list or dict of arrays. The results are found by position or by name."""
-        arrays = self._named(inputs)
-        program = self._program(arrays)
-        results = program(*[arrays[name] for name in program.inputs])
+        program, arrays = self._open.prepared(self._named(inputs))
+        results = program(*arrays)
         tensors = results if len(program.outputs) > 1 else [results]
         outputs: Any = base.namedtupledict("Outputs", program.outputs)
         return outputs(*map_tensors(Tensor.numpy, [*tensors]))  # type: ignore[no-any-return]
 
-    def _named(self, inputs: Any) -> dict[str, Array]:
-        declared = self._model.inputs
+    def _named(self, inputs: Any) -> Mapping[str, Any]:
+        declared = self._open.model.inputs
         if not isinstance(inputs, Mapping):
             listed = [inputs] if isinstance(inputs, np.ndarray) else inputs
             inputs = (
@@ -50,17 +46,8 @@ class PreparedModel(base.BackendRep):
             )
         if inputs.keys() != declared.keys():
             raise InvalidArgument(f"The model takes these inputs: {', '.join(declared)}.")
-        arrays = {name: np.asarray(inputs[name]) for name in declared}
-        for name, array in arrays.items():
-            check_input(name, declared[name], array)
-        return arrays
-
-    def _program(self, arrays: Mapping[str, Array]) -> CompiledModel:
-        """One for each set of ranks, which a model may leave open."""
-        if not (known := self._programs.entry(*(x.ndim for x in arrays.values()))):
-            shapes = {name: array.shape for name, array in arrays.items()}
-            known.append(CompiledModel(self._model, self._manager, shapes, **self._options))
-        return known[0]
+        named: Mapping[str, Any] = inputs
+        return named
 
 
 class Backend(base.Backend):

@@ -17,11 +17,12 @@ from devmem.memory.tensor import Tensor
 from devmem.onnx import model_copy
 from devmem.onnx.cache import Entry
 from devmem.onnx.examples import examples_of
-from devmem.onnx.interface import Input, check_input
+from devmem.onnx.interface import Input, NotATensor, check_input
 from devmem.onnx.interpreter import Interpreter, check_support
 from devmem.onnx.model import Body, Model, ModelSource, read, spill_weights
 from devmem.onnx.patterns import join_normalizations
 from devmem.onnx.program import ModelProgram
+from devmem.onnx.sequences import NOTHING
 from devmem.runtime.constants import FilingStore
 from devmem.runtime.executable import Executable
 from devmem.runtime.packing import Filer
@@ -45,6 +46,11 @@ class CompiledModel(ModelProgram, Program):
         **options: Any,
     ) -> None:
         """`cached` is what a program took from the entry, and the store that it shares."""
+        if model.containers:
+            raise NotATensor(
+                f"A program's inputs are tensors, unlike {', '.join(model.containers)}. "
+                "`InferenceSession` takes sequences and optionals."
+            )
         self.declared, self.outputs = model.inputs, model.graph.outputs
         self.interface = model.interface
         self._entry = entry
@@ -133,7 +139,9 @@ class _Forward:
         for name, tensor in inputs.items():
             check_input(name, self._model.inputs[name], tensor)
         _tie_named_sizes(self._model.inputs, inputs)
-        results = Interpreter(self._model, self._expansions).run(inputs)
+        parts = self._model.parts.items()
+        whole: Any = {k: NOTHING if x is None else [inputs[name] for name in x] for k, x in parts}
+        results = Interpreter(self._model, self._expansions).run(inputs | whole)
         return results[0] if len(results) == 1 else tuple(results)
 
 

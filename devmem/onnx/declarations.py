@@ -11,13 +11,24 @@ from devmem.onnx.tensors import dtype_of, type_name
 _NO_VERSION = 2**63 - 1
 
 
+def containers_of(info: ValueInfoProto) -> tuple[list[str], TypeProto]:
+    """Which of "optional" and "sequence" it is, and the type inside those."""
+    kinds, inner = list[str](), info.type
+    for kind in ("optional", "sequence"):
+        if inner.HasField(f"{kind}_type"):
+            kinds, inner = [*kinds, kind], getattr(inner, f"{kind}_type").elem_type
+    return kinds, inner
+
+
 def input_of(info: ValueInfoProto) -> Input:
-    if not info.type.HasField("tensor_type"):
+    """For a sequence or an optional, that of its tensors."""
+    kinds, inner = containers_of(info)
+    if not inner.HasField("tensor_type"):
         raise Unsupported(f"Input {info.name} is not a tensor.")
-    tensor = info.type.tensor_type
-    shape = tuple("?" if size is None else size for size in _sizes(info))
+    tensor = inner.tensor_type
+    shape = tuple("?" if size is None else size for size in _sizes(inner))
     dtype = dtype_of(tensor.elem_type, f"Input {info.name}")
-    return Input(dtype, shape if tensor.HasField("shape") else None)
+    return Input(dtype, shape if tensor.HasField("shape") and "sequence" not in kinds else None)
 
 
 def interface_of(model: ModelProto, inputs: Container[str], weights: Container[str]) -> Interface:
@@ -42,14 +53,14 @@ def interface_of(model: ModelProto, inputs: Container[str], weights: Container[s
 
 
 def _argument(info: ValueInfoProto) -> NodeArg:
-    return NodeArg(info.name, _type_text(info.type), _sizes(info))
+    return NodeArg(info.name, _type_text(info.type), _sizes(info.type))
 
 
-def _sizes(info: ValueInfoProto) -> list[int | str | None]:
+def _sizes(kind: TypeProto) -> list[int | str | None]:
     return [
         # Some exporters write -1 for a free size.
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-        for dim in info.type.tensor_type.shape.dim
+        for dim in kind.tensor_type.shape.dim
     ]
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from devmem.errors import DtypeError, ShapeError
+from devmem.errors import DtypeError, ShapeError, Unsupported
 from devmem.spec import Dtype
 
 
@@ -56,6 +56,10 @@ class Interface:
 
 class UnknownRank(ShapeError):
     """A model cannot be compiled before the ranks of its inputs are given."""
+
+
+class NotATensor(UnknownRank, Unsupported):
+    """Nor can it before it is known what its sequences and optionals hold."""
 
 
 def check_input(name: str, declared: Input, value: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import graphlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from devmem.errors import DtypeError, InvalidArgument, InvalidModel, Unsupported
 from devmem.hal.files import Stamp
 from devmem.memory.spill import spilled
-from devmem.onnx.declarations import input_of, interface_of
+from devmem.onnx.declarations import containers_of, input_of, interface_of
 from devmem.onnx.external import ExternalData
 from devmem.onnx.files import RawData, parse
 from devmem.onnx.interface import Input, Interface, as_array, check_input
@@ -116,6 +116,10 @@ class Model:
     """Those that hold its external data."""
     gaps: set[str]
     """The types that it uses and devmem lacks. With any, it cannot run."""
+    containers: dict[str, list[str]]
+    """The inputs that are sequences or optionals. `OpenModel` turns them into `parts`."""
+    parts: dict[str, tuple[str, ...] | None] = field(default_factory=dict)
+    """The inputs that make up each sequence, or None for an empty optional."""
 
     def function_of(self, node: Node) -> FunctionProto | None:
         return self.functions.get((node.name, node.proto.overload))
@@ -145,7 +149,9 @@ def read(source: ModelSource, constants: Mapping[str, Any] | None = None) -> Mod
         for each in proto.functions
     }
     interface = interface_of(proto, inputs, graph.constants)
-    return Model(graph, inputs, functions, interface, external.files if external else {}, gaps)
+    kinds = {x.name: containers_of(x)[0] for x in proto.graph.input if x.name in inputs}
+    files, containers = external.files if external else {}, {k: x for k, x in kinds.items() if x}
+    return Model(graph, inputs, functions, interface, files, gaps, containers)
 
 
 def spill_weights(model: Model) -> Model:
@@ -211,8 +217,8 @@ def _check_text(message: Any) -> None:
     is_tensor = isinstance(message, onnx.TensorProto)
     names = ("name", "external_data") if is_tensor else ()
     fields = [(message.DESCRIPTOR.fields_by_name[name], getattr(message, name)) for name in names]
-    for field, value in fields or message.ListFields():
-        if field.type in (field.TYPE_MESSAGE, field.TYPE_STRING) and field.name != "doc_string":
+    for each, value in fields or message.ListFields():
+        if each.type in (each.TYPE_MESSAGE, each.TYPE_STRING) and each.name != "doc_string":
             for item in [value] if isinstance(value, str | bytes | Message) else value:
                 if isinstance(item, bytes):
                     raise InvalidModel(f"The model is damaged: {item[:40]!r} is not UTF-8.")

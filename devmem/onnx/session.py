@@ -26,6 +26,7 @@ from devmem.spec import Dtype
 
 if TYPE_CHECKING:
     from devmem.onnx.model import ModelSource
+    from devmem.onnx.open_model import OpenModel
     from devmem.onnx.program import ModelProgram
 
 _WITHOUT_EFFECT = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
@@ -63,19 +64,22 @@ class InferenceSession:
         options = dict(self._options)
         named = options.pop("device", None)
         device = registry.device(named) if named else chosen_device(providers, provider_options)
-        self._by_ranks: dict[tuple[int, ...], ModelProgram] = {}
+        self._open: OpenModel | None = None
+        self._optional: set[str] = set()
         try:
             self.program: ModelProgram | None = load(self._source, device, **options)
-            """If the file leaves a rank open, it is that of the latest run."""
+            """If the file leaves a rank or a length open, it is that of the latest run."""
         except UnknownRank:
             from devmem.onnx.compiling import runnable
+            from devmem.onnx.open_model import OpenModel
 
             self.program, model = None, runnable(self._source, options.pop("constants", None))
-            self._load = partial(load, model, device, **options)
+            self._open = OpenModel(model, partial(load, device=device, **options))
+            self._optional = {name for name, x in model.containers.items() if "optional" in x}
             self._interface, declared = model.interface, model.inputs
         else:
             self._interface, declared = self.program.interface, self.program.declared
-        self.device, self._ranks_vary = device, self.program is None
+        self.device = device
         self._dtypes = {name: each.dtype for name, each in declared.items()}
         self._positions = {each.name: k for k, each in enumerate(self._interface.outputs)}
 
@@ -89,37 +93,35 @@ class InferenceSession:
         if run_options is not None and run_options.terminate:
             raise InvalidState("The run was not started, since `terminate` is set.")
         if input_feed.keys() != self._dtypes.keys():
-            self._refuse(input_feed)
+            self._check_names(input_feed)
         if unknown := [name for name in output_names or () if name not in self._positions]:
             raise InvalidArgument(
                 f"The model has no output {', '.join(unknown)}. "
                 f"It has {', '.join(self._positions)}."
             )
-        inputs = [_checked(name, dtype, input_feed[name]) for name, dtype in self._dtypes.items()]
-        program = self._for_ranks(inputs) if self._ranks_vary or not self.program else self.program
-        results = program(*inputs)
+        if self._open:
+            self.program, inputs = self._open.prepared(input_feed)
+        else:
+            inputs = [_checked(name, x, input_feed[name]) for name, x in self._dtypes.items()]
+        assert self.program
+        results = self.program(*inputs)
         results = results if len(self._interface.outputs) > 1 else [results]
         if output_names:
             results = [results[self._positions[name]] for name in output_names]
         return [*map(_on_the_host, results)]
 
-    def _for_ranks(self, inputs: Sequence[Any]) -> ModelProgram:
-        ranks = tuple(x.ndim for x in inputs)
-        if ranks not in self._by_ranks:
-            shapes = {name: x.shape for name, x in zip(self._dtypes, inputs, strict=True)}
-            self._by_ranks[ranks] = self._load(shapes=shapes)
-        self.program = program = self._by_ranks[ranks]
-        return program
-
-    def _refuse(self, feed: Mapping[str, Any]) -> None:
+    def _check_names(self, feed: Mapping[str, Any]) -> None:
         if weights := [each.name for each in self._interface.overridable if each.name in feed]:
             raise Unsupported(
                 f"A run cannot replace a weight ({', '.join(weights)}). "
                 "Give it to the session, in `constants=`."
             )
-        problems = [f"{name} is missing" for name in self._dtypes if name not in feed]
+        given = {*feed, *self._optional}
+        problems = [f"{name} is missing" for name in self._dtypes if name not in given]
         problems += [f"{name} is unknown" for name in feed if name not in self._dtypes]
-        raise InvalidArgument(f"The model takes {', '.join(self._dtypes)}: {', '.join(problems)}.")
+        if problems:
+            names = ", ".join(self._dtypes)
+            raise InvalidArgument(f"The model takes {names}: {', '.join(problems)}.")
 
     def get_inputs(self) -> list[NodeArg]:
         return copy.deepcopy(self._interface.inputs)

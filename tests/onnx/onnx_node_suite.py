@@ -95,7 +95,7 @@ def run(name, device, way=through_backend):
     case = cases()[name]
     call = way(case.model, device)
     for inputs, outputs in case.data_sets:
-        inputs = [*map(_array, inputs)]
+        inputs = [[*map(_array, x)] if isinstance(x, list) else _array(x) for x in inputs]
         for result, expected in _pairs([*call(inputs)], outputs):
             expected = np.asarray(expected)
             assert (result.dtype, result.shape) == (expected.dtype, expected.shape)

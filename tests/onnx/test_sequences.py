@@ -10,7 +10,7 @@ import pytest
 from onnx_support import normal, parse, reference
 
 import devmem
-from devmem.errors import DtypeError, InvalidModel, OutOfRange, ShapeError
+from devmem.errors import DtypeError, InvalidModel, OutOfRange, ShapeError, Unsupported
 from devmem.runtime.trees import map_tensors
 
 CONSTANTS = {"zero": 0, "one": 1, "three": 3, "last": -1, "yes": True, "half": np.float32(0.5)}
@@ -237,6 +237,20 @@ def test_branches_give_sequences_and_optionals():
     session, x = devmem.onnx.InferenceSession(model.SerializeToString(), device="cpu"), normal(3)
     for truth in map(np.array, (True, False, True)):
         np.testing.assert_equal(session.run(None, {"x": x, "c": truth}), reference(model, x, truth))
+
+
+def test_a_session_takes_sequences_and_optionals():
+    model = parse("""(seq(float[n]) s, optional(float[2]) o) => (seq(float[n]) y, bool has) {
+        y = SequenceInsert (s, w)
+        has = OptionalHasElement (o)
+    }""", w=normal(3))  # fmt: skip
+    session = devmem.onnx.InferenceSession(model.SerializeToString(), device="cpu")
+    for feed in ({"s": [normal(2), normal(5)], "o": normal(2)}, {"s": [normal(4)]}, {"s": []}):
+        np.testing.assert_equal(session.run(None, feed), [[*feed["s"], normal(3)], "o" in feed])
+    with pytest.raises(DtypeError, match="must be a list"):
+        session.run(None, {"s": normal(2)})
+    with pytest.raises(Unsupported, match="InferenceSession"):
+        devmem.onnx.load(model, "cpu")
 
 
 def test_each_trip_draws_other_numbers(device):
