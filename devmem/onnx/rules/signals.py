@@ -9,6 +9,7 @@ from devmem.memory.tensor import Tensor
 from devmem.onnx.rule import Data, Float, Int, OptionalData, OptionalInt, rule
 from devmem.onnx.tensors import Array, dtype_of
 from devmem.spec import checked_shape
+from devmem_shaders.sizes import depends_on_data, pinned
 
 
 @rule("DFT")
@@ -34,6 +35,8 @@ def stft(
     *,
     onesided: int = 1,
 ) -> Tensor:
+    if length is not None and depends_on_data(length):
+        length = pinned(length)  # a frame of a plain length takes one product
     return ops.stft(x, step, window, length, onesided=bool(onesided))
 
 
