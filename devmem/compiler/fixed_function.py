@@ -26,6 +26,9 @@ from devmem_shaders.symbols import Symbols
 if TYPE_CHECKING:
     from devmem.memory.device import Device
 
+REFUSALS = ValueError, IndexError, ArithmeticError, AssertionError
+"""How a function refuses a shape. A `ShapeError` is one of them."""
+
 
 class FirstTrace(NamedTuple):
     signatures: Sequence[Signature]
@@ -53,7 +56,7 @@ class FixedFunction:
     ) -> Graph:
         symbolic = bool(symbols and symbols.given)
         if symbolic and self._snapshot is None:
-            with suppress(Error):  # the symbolic trace says more about it
+            with suppress(Error, *REFUSALS):  # the symbolic trace says more about it
                 self.trace(device, at_examples(signatures))
         function = self.restored()
         graph = _traced(function, device, signatures, symbols, hints)

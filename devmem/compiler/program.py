@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import inspect
 import logging
-import sys
 from abc import ABC
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from traceback import format_exc
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import DTypeLike
 
 from devmem.compiler.configuration import FixedConfiguration, FixedVariant
-from devmem.compiler.control import FlowGraph
+from devmem.compiler.diagnosis import conflicting_axes, new_symbols
 from devmem.compiler.family import Family
-from devmem.compiler.fixed_function import FixedFunction
+from devmem.compiler.fixed_function import REFUSALS, FixedFunction
 from devmem.compiler.flow_compiler import FlowCompiler
 from devmem.compiler.lowering import Lowering
 from devmem.compiler.measuring.timing import Times, time_launches
 from devmem.compiler.pickling import Portable
-from devmem.compiler.ranges import cover, ranges_of
+from devmem.compiler.ranges import Outcome, cover, pins_of, ranges_of
 from devmem.compiler.shrinking import fit
 from devmem.compiler.staging import TracedRoutine
-from devmem.compiler.state import WithState, probe, with_state
+from devmem.compiler.state import WithState, traced_plan, with_state
 from devmem.compiler.tracing import Graph
 from devmem.errors import (
     DtypeError,
@@ -37,9 +37,15 @@ from devmem.errors import (
     ShapeError,
 )
 from devmem.hal.locks import Lock
-from devmem.launch.generalising import UNBOUNDED, Bounds, Generalised, History, generalised
+from devmem.launch.generalising import (
+    UNBOUNDED,
+    UNRELATED_TO_SIZES,
+    Bounds,
+    Generalised,
+    History,
+    generalised,
+)
 from devmem.launch.schedule import Schedule
-from devmem.launch.size_map import at_examples
 from devmem.memory.device import Device
 from devmem.memory.manager import MemoryManager
 from devmem.memory.tensor import Tensor
@@ -51,15 +57,32 @@ from devmem.runtime.matching import flattened
 from devmem.runtime.pools import Managers
 from devmem.runtime.program import BuiltProgram, Configuration, signatures_of
 from devmem.runtime.registry import manager_for
-from devmem.runtime.state import SizeNames, StatePlan, matching, plan_state
+from devmem.runtime.state import SizeNames, StatePlan
 from devmem.spec import Spec, checked_precision, host_array, whole_number
-from devmem_shaders.symbolic import size_of
 from devmem_shaders.symbols import Symbols
 
 if TYPE_CHECKING:
     from devmem.compiler.measuring.profile import Profile
 
 _log = logging.getLogger("devmem")
+
+
+class _Failure(NamedTuple):
+    """An exception as text, since its frames would keep the program and its weights alive."""
+
+    kind: type[Exception]
+    summary: str
+    traceback: str
+    internal: bool
+    """Whether it was unforeseen, and came after the function had returned."""
+
+
+class _Attempt(NamedTuple):
+    """At compiling with symbols."""
+
+    general: Generalised
+    family: Family | None = None
+    failure: _Failure | None = None
 
 
 class Program(BuiltProgram, Portable, ABC):
@@ -116,7 +139,7 @@ class Program(BuiltProgram, Portable, ABC):
         self._most_input_bytes = -1
         """Of the plain shapes that have run."""
         self._lock = Lock(before=self.device.connection.building)
-        self._initial_shape_error: Error | None = None
+        self._initial_shape_error: str | None = None
         if self._ranges or not stateless:
             self._compile_examples(examples, tentative)
 
@@ -133,11 +156,12 @@ class Program(BuiltProgram, Portable, ABC):
                 signatures = cover(examples, self._compile_ahead)
             if self._routine and self._routine[1].flows:
                 self._routine[0].expected(self._routine[1])  # which builds it
-            self._current = self._existing(signatures) or self._fixed(signatures)
+            self._current = self._existing(signatures) or self._fixed(self._traced(signatures))
         except (ShapeError, OutOfRange, LimitExceeded, OutOfDeviceMemory) as error:
             if not tentative:
-                raise self._explained(error, signatures) from error.__cause__
-            self._initial_shape_error = error
+                self._explain(error, signatures)
+                raise
+            self._initial_shape_error = str(error)
             return
         self._configurations.entry(*signatures).append(self._current)
         if not tentative:
@@ -194,14 +218,14 @@ class Program(BuiltProgram, Portable, ABC):
         """The operator calls and the results for such inputs. Nothing is built or planned."""
         signatures = signatures_of(examples)
         self._check(signatures)
-        return self._function.trace(self.device, signatures)
+        return self._traced(signatures)
 
     def _latest(self) -> Configuration:
         if self._current is None:
             raise InvalidState(
                 "The sizes are not known yet. Call the program, or give `shapes=`. "
                 f"A guess at them failed: {self._initial_shape_error}"
-            ) from self._initial_shape_error
+            )
         return self._current
 
     def _inline(self, inputs: Sequence[Any]) -> Any:
@@ -227,75 +251,70 @@ class Program(BuiltProgram, Portable, ABC):
             if self._routine and (found := self._existing(signatures)):
                 return found
         try:
-            fixed = self._fixed(signatures)
+            fixed = self._fixed(self._traced(signatures))
         except ShapeError as error:
-            raise self._explained(error, signatures) from error.__cause__
+            self._explain(error, signatures)
+            raise
         if failure:
-            _log.log(level, "The function takes only plain sizes.", exc_info=failure)
+            level = logging.WARNING if failure.internal else level
+            _log.log(level, "Only plain sizes work. Symbolic ones gave:\n%s", failure.traceback)
         return fixed
 
-    def _generalise(
-        self, signatures: Signatures, bounds: Bounds
-    ) -> tuple[Generalised, Family | None, Exception | None]:
+    def _generalise(self, signatures: Signatures, bounds: Bounds) -> _Attempt:
         """Plain sizes may still work after an error, and otherwise give a plainer message."""
-        symbols = Symbols(_recording_line if self.device.guarded else str)
+        symbols, graph = new_symbols(self.device), None
         general = generalised(signatures, bounds, symbols, [*self.inputs])
         if not symbols.given:
-            return general, None, None
+            return _Attempt(general)
         try:
-            graph = self._function.trace(self.device, general.signatures, symbols)
-            if graph.transfers:
-                self._add_flow(graph, general.template)
-                return general, None, None
-            return general, Family(graph, general.template, self._lowering), None
+            graph = self._traced(general.signatures, symbols)
+            if not graph.transfers:
+                return _Attempt(general, Family(graph, general.template, self._lowering))
+            self._add_flow(graph, general.template)
+        except UNRELATED_TO_SIZES:
+            raise
         except Exception as error:
-            return general, None, error
+            internal = graph is not None and not isinstance(error, Error)
+            return _Attempt(
+                general, None, _Failure(type(error), repr(error), format_exc(), internal)
+            )
+        return _Attempt(general)
 
-    def _compile_ahead(self, signatures: Signatures) -> tuple[Generalised, Error | None]:
+    def _compile_ahead(self, signatures: Signatures) -> Outcome:
         bounds = {axis: (sizes[0], sizes[-1]) for axis, sizes in self._ranges.items()}
         general, family, failure = self._generalise(signatures, bounds)
         symbols = general.symbols
-        if self._routine and symbols.given and not (family or failure):
-            early = (x for x in symbols.conditions if not symbols.stage(x.polynomial))
-            symbols.conditions = dict.fromkeys(early, "")
-            return general, None
         if family and (instance := family.instance(symbols.examples)):
             self.variants.add(family if family.varies else FixedVariant(instance), kept=True)
-            return general, None
+            return Outcome(general, symbols.conditions)
+        if symbols.given and not (family or failure):  # it has become a flow
+            return Outcome(general, symbols.conditions)
+        pins = pins_of(symbols, f" (symbolic sizes gave {failure.summary})" if failure else "")
         try:
-            if isinstance(fixed := self._fixed(signatures), FixedConfiguration):
-                self.variants.add(FixedVariant(fixed.built()), kept=True)
-        except (ShapeError, OutOfRange) as error:
-            symbols.conditions = symbols.unshown or symbols.conditions
-            return general, self._explained(error, signatures)
-        repr(general.signatures)  # which pins all of them
-        return general, None
+            graph = self._traced(signatures)
+        except LimitExceeded:
+            raise
+        except REFUSALS as error:
+            if failure and failure.kind is type(error):  # so other sizes are refused alike
+                return Outcome(general, symbols.unshown or symbols.conditions, refused=True)
+            return Outcome(general, pins, refused=True)
+        if isinstance(fixed := self._fixed(graph), FixedConfiguration):
+            self.variants.add(FixedVariant(fixed.built()), kept=True)
+        return Outcome(general, pins)
 
-    def _explained(self, error: Error, signatures: Signatures) -> Error:
-        """Adds the inputs and axes that a `ShapeError` is about."""
-        if type(error) is ShapeError and (axes := self._conflicting_axes(signatures)):
-            error.args = (f"{error} {axes}" if axes not in str(error) else str(error),)
-        return error
+    def _explain(self, error: Error, signatures: Signatures) -> None:
+        """Add the inputs and axes that a `ShapeError` is about."""
+        if type(error) is ShapeError:
+            axes = conflicting_axes(self._function, self.device, [*self.inputs], signatures)
+            if axes not in str(error):
+                error.args = (f"{error} {axes}",)
 
-    def _conflicting_axes(self, signatures: Signatures) -> str:
-        symbols, sized = Symbols(), []
-        for name, (shape, dtype, aligned) in zip(self.inputs, signatures, strict=True):
-            named = (symbols.symbol(f"axis {k} of input {name}", n) for k, n in enumerate(shape))
-            sized.append((tuple(size_of(symbols, a) for a in named), dtype, aligned))
-        try:
-            FlowGraph(self.device, sized, symbols).trace(self._function.restored())
-        except ShapeError:
-            cause = symbols.mismatch() or next((x.polynomial for x in reversed(symbols.latest)), ())
-            found = [symbols.variables[k] for k in sorted(symbols.symbols_of(cause))]
-            listed = ", and ".join(f"{x.op} is {x.example}" for x in found)
-            return listed and f"Here, {listed}."
-        except Exception:  # it only adds to a message
-            pass
-        return ""
+    def _traced(self, signatures: Signatures, symbols: Symbols | None = None) -> Graph:
+        return self._function.trace(self.device, signatures, symbols)
 
-    def _fixed(self, signatures: Signatures) -> Configuration:
+    def _fixed(self, graph: Graph) -> Configuration:
         """Smaller inputs use the pools and weights that there are. Larger ones may get more."""
-        graph = self._function.trace(self.device, signatures)
+        signatures = (*graph.signatures,)
         if graph.transfers:
             runner, routine = self._add_flow(graph, signatures)
             return Configuration(signatures, runner.bound(routine, signatures))
@@ -324,21 +343,21 @@ class Program(BuiltProgram, Portable, ABC):
         return runner, routine
 
     def _plan_state(self, mapping: Mapping[str, str | int]) -> StatePlan:
-        names, trace = [*self.inputs], partial(self._function.trace, self.device)
-        state = [number for pattern in mapping for number in matching(pattern, names)]
         known = self._current.signatures if self._current else signatures_of(self.inputs.values())
-        graph = self._lock.call(probe, trace, known, state, self.size_names)
-        inputs = dict(zip(names, graph.signatures, strict=True))
-        plan = plan_state(
-            mapping, inputs, at_examples(graph.results), self.outputs, self.size_names
-        )
+        inputs = dict(zip(self.inputs, known, strict=True))
+        arguments = self._traced, inputs, mapping, self.outputs, self.size_names
+        plan = self._lock.call(traced_plan, *arguments)
         examples, size_names = with_state([*self.inputs.values()], self.size_names, plan.feeds)
-        function, scratch = (
+        program = Program(
             FixedFunction(WithState(self._function, plan.feeds)),
-            self._managers.scratch,
+            examples,
+            self.manager,
+            [*self.inputs],
+            scratch_manager=self._managers.scratch,
+            size_names=size_names,
+            stateless=self,
         )
-        options: Any = {"scratch_manager": scratch, "size_names": size_names, "stateless": self}
-        return plan._replace(program=Program(function, examples, self.manager, names, **options))
+        return plan._replace(program=program)
 
     def _first_run(self, found: Configuration, sources: list[InputData]) -> Any:
         results = super()._first_run(found, sources)
@@ -359,7 +378,7 @@ class Program(BuiltProgram, Portable, ABC):
             self._most_input_bytes, self._lowering.choices = fixed.input_bytes, fixed.choices
 
     def _schedule(self, signatures: Signatures, choices: Any, keep_pools: bool) -> Schedule:
-        return self._fit(self._function.trace(self.device, signatures), choices, keep_pools)
+        return self._fit(self._traced(signatures), choices, keep_pools)
 
     def _fit(self, graph: Graph, choices: Any, keep_pools: bool) -> Schedule:
         bound, limit = self._lowering.optimise(graph), self._lowering.limit
@@ -376,17 +395,9 @@ def _trace_flow(
     varying: Bounds,
     hints: Hints,
 ) -> tuple[Graph, Signatures]:
-    symbols = Symbols(_recording_line if device.guarded else str)
+    symbols = new_symbols(device)
     general = generalised(signatures, {**varying, **free} if varying else {}, symbols, names)
     return function.trace(device, general.signatures, symbols, hints), general.template
-
-
-def _recording_line() -> str:
-    """The innermost line that compares or pins a size."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals["__name__"].startswith("devmem_shaders.symbol"):
-        frame = frame.f_back
-    return f" ({frame.f_code.co_filename}:{frame.f_lineno})"
 
 
 def compile(

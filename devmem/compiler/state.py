@@ -1,41 +1,86 @@
 """Compiles a function for `stateful`: a state that grows is appended to, and never copied."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from devmem.compiler.fixed_function import FixedFunction
 from devmem.compiler.tracing import Graph, append
-from devmem.errors import InvalidArgument, OutOfRange, ShapeError
+from devmem.errors import InvalidArgument
+from devmem.launch.generalising import UNRELATED_TO_SIZES, all_symbolic, extents_of, with_extents
 from devmem.launch.launch import slot_of
+from devmem.launch.size_map import at_examples
 from devmem.memory.context import active
 from devmem.memory.tensor import Tensor
 from devmem.ops.general.indexing import concat
 from devmem.ops.general.views import transpose
 from devmem.runtime.inputs import Signatures
-from devmem.runtime.state import Feed, SizeNames, listed
-from devmem.spec import Spec
+from devmem.runtime.state import Feed, Follows, SizeNames, StatePlan, listed, matching, plan_state
+from devmem.runtime.trees import tensors_in
+from devmem.spec import Signature, Spec
+from devmem_shaders.sizes import same, varies
+from devmem_shaders.symbols import Symbols
 
 
-def probe(
-    trace: Callable[[Signatures], Graph],
-    examples: Signatures,
-    state: Sequence[int],
+class Trace(Protocol):
+    def __call__(self, signatures: Signatures, symbols: Symbols | None = None) -> Graph: ...
+
+
+def traced_plan(
+    trace: Trace,
+    examples: Mapping[str, Signature],
+    mapping: Mapping[str, str | int],
+    outputs: Sequence[str],
     free: SizeNames,
-) -> Graph:
+) -> StatePlan:
+    """It has no program yet."""
+    state = [number for pattern in mapping for number in matching(pattern, [*examples])]
+    graph = _probe(trace, (*examples.values(),), state, free)
+    inputs = dict(zip(examples, graph.signatures, strict=True))
+    plan = plan_state(mapping, inputs, at_examples(graph.results), outputs, free)
+    if any(type(n) is Follows for feed in plan.feeds for n in feed.start):
+        return plan  # the names of its sizes have told
+    return plan._replace(feeds=_with_batches(trace, (*graph.signatures,), plan.feeds))
+
+
+def _probe(trace: Trace, examples: Signatures, state: Sequence[int], free: SizeNames) -> Graph:
     """A trace that shows how results relate to inputs. Guessed sizes of a state may not fit."""
     known = {name for (number, _), name in free.items() if number not in state} - {"?"}
     unknown = {axis for axis, name in free.items() if axis[0] in state and name not in known}
     for size in (0, 1) if unknown else ():
-        shapes = (
-            tuple(size if (k, axis) in unknown else n for axis, n in enumerate(x[0]))
-            for k, x in enumerate(examples)
-        )
-        with suppress(ShapeError, OutOfRange, InvalidArgument):
-            graph = trace(tuple((a, *x[1:]) for a, x in zip(shapes, examples, strict=True)))
-            if not graph.failure and all(x.size for x in listed(graph.results)):
+        with suppress(InvalidArgument):
+            graph = trace(with_extents(examples, dict.fromkeys(unknown, size)))
+            if not graph.failure and all(x.size for x in tensors_in(graph.results)):
                 return graph
     return trace(examples)
+
+
+def _with_batches(trace: Trace, examples: Signatures, feeds: tuple[Feed, ...]) -> tuple[Feed, ...]:
+    """An axis of a state follows another input's, if the function requires them to be equal."""
+    symbols = Symbols()
+    general = all_symbolic(examples, symbols)
+    try:
+        trace(general, symbols)
+    except UNRELATED_TO_SIZES:
+        raise
+    except Exception:  # it takes only plain sizes
+        return feeds
+    state = {feed.input for feed in feeds}
+    others = {axis: n for axis, n in extents_of(general).items() if axis[0] not in state}
+
+    def start(feed: Feed, axis: int) -> int | Follows:
+        size = general[feed.input][0][axis]
+        tied = [other for other, n in others.items() if varies(n) and same(n, size)]
+        if not tied or not feed.start[axis]:
+            return feed.start[axis]
+        if feed.start[axis] == 1:  # it may be meant to stay 1, and broadcast
+            with suppress(InvalidArgument):
+                wider = trace(with_extents(examples, dict.fromkeys(tied, 2)))
+                if same(listed(wider.results)[feed.result].shape[axis], 1):
+                    return 1
+        return Follows(*tied[0])
+
+    return tuple(x._replace(start=tuple(start(x, k) for k in range(len(x.start)))) for x in feeds)
 
 
 def with_state(
@@ -44,7 +89,7 @@ def with_state(
     """The inputs, and the axes that vary, when each state's growing axis comes first."""
     examples, moved = [*examples], dict(names)
     for number, _, start, outermost in feeds:
-        x, order = examples[number], order_of(len(start), outermost)
+        x, order = examples[number], _order_of(len(start), outermost)
         examples[number] = Spec([dict(x.ranges).get(k, x.shape[k]) for k in order], x.dtype)
         moved = {axis: name for axis, name in moved.items() if axis[0] != number}
         for place, axis in enumerate(order):
@@ -53,7 +98,7 @@ def with_state(
     return examples, moved
 
 
-def order_of(rank: int, outermost: int) -> list[int]:
+def _order_of(rank: int, outermost: int) -> list[int]:
     return sorted(range(rank), key=lambda axis: axis != outermost)
 
 
@@ -77,7 +122,7 @@ class WithState:
 
 
 def _next_state(graph: Graph, held: Tensor, old: Tensor, new: Tensor, axis: int) -> Tensor:
-    order = order_of(new.ndim, axis)
+    order = _order_of(new.ndim, axis)
     if not all(node.outputs for node in graph.nodes if not node.transfers):
         return transpose(new, order)  # a kernel may write to either
     if slot_of(new) is slot_of(old):
@@ -98,5 +143,5 @@ def _next_state(graph: Graph, held: Tensor, old: Tensor, new: Tensor, axis: int)
 
 
 def _moved_back(x: Tensor, axis: int, *, always: bool = False) -> Tensor:
-    order = order_of(x.ndim, axis)
+    order = _order_of(x.ndim, axis)
     return transpose(x, [order.index(k) for k in range(x.ndim)]) if axis or always else x

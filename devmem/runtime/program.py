@@ -100,14 +100,14 @@ class BuiltProgram:
         """
         from devmem.runtime.state import Stateful
 
-        plan = self.state_plan(feeds)
-        return Stateful(plan._replace(program=plan.program or self), self)
+        return Stateful(self, feeds)
 
     def state_plan(self, feeds: Mapping[str, str | int]) -> StatePlan:
-        if not isinstance(feeds, Mapping) or not feeds:
+        targets = feeds.values() if isinstance(feeds, Mapping) else ()
+        if not targets or not all(isinstance(x, str | int) for x in targets):
             raise InvalidArgument(f"stateful needs a dict from inputs to outputs, not {feeds!r}.")
         if (key := tuple(feeds.items())) not in self.state_plans:
-            self.state_plans[key] = self._plan_state(feeds)
+            self.state_plans.setdefault(key, self._plan_state(feeds))  # a thread may be first
         return self.state_plans[key]
 
     def _plan_state(self, mapping: Mapping[str, str | int]) -> StatePlan:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from devmem.errors import DtypeError, InvalidArgument
+from devmem.errors import DtypeError, InvalidArgument, InvalidState
 from devmem.hal.locks import Lock
+from devmem.memory.context import active
 from devmem.memory.device import Device
 from devmem.memory.tensor import Tensor
 from devmem.spec import Signature, host_array
@@ -52,18 +53,30 @@ class Stateful:
     the state as it was.
     """
 
-    def __init__(self, plan: StatePlan, stateless: Any) -> None:
-        self._stateless = stateless
-        program, feeds, outputs = plan
-        self.program = program
+    def __init__(
+        self,
+        stateless: Any,
+        mapping: Mapping[str, str | int],
+        state: Mapping[str, Any] | None = None,
+    ) -> None:
+        program, feeds, outputs = stateless.state_plan(mapping)
+        self._stateless, self._mapping = stateless, dict(mapping)
+        self.program = program = program or stateless
         self.device: Device = program.device
         names = [*program.inputs]
         self._feeds = {names[feed.input]: feed for feed in feeds}
         self.inputs = {name: x for name, x in program.inputs.items() if name not in self._feeds}
         self._fed = {feed.result for feed in feeds}
         self.outputs = [name for k, name in enumerate(outputs) if k not in self._fed]
-        self._held: dict[str, Tensor] = {}
+        self._held = {name: self._uploaded(name, x) for name, x in (state or {}).items()}
         self._lock = Lock(before=self.device.connection.building)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy must not share a state's memory, since each would append to it."""
+        return Stateful, (self._stateless, self._mapping, self.state)
+
+    def __deepcopy__(self, memo: Any) -> Stateful:
+        return Stateful(self._stateless, self._mapping, self.state)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Save the program that this came from, with what it compiled for states, but no state."""
@@ -71,7 +84,7 @@ class Stateful:
 
     def reset(self) -> None:
         """Start from zeros again, and from nothing along an axis that grows."""
-        self._held = {}
+        self._lock.call(setattr, self, "_held", {})
 
     @property
     def state(self) -> dict[str, NDArray[Any]]:
@@ -80,6 +93,8 @@ class Stateful:
         return {name: _moved(x.numpy(), 0, self._feeds[name].outermost) for name, x in held}
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        if active():
+            raise InvalidState("A state cannot be part of a program. Call the plain program there.")
         given = dict(zip(self.inputs, inputs, strict=False))
         complete = len(inputs) <= len(self.inputs) and given.keys().isdisjoint(named)
         given |= named
@@ -93,8 +108,11 @@ class Stateful:
     def _advance(self, given: dict[str, Any]) -> Any:
         arguments = self._held | given
         if len(given) > len(self.inputs) or not self._held:
-            missing = (name for name in self._feeds if name in given or name not in self._held)
-            arguments |= {name: self._initial(name, given) for name in missing}
+            for name in self._feeds:
+                if name in given:
+                    arguments[name] = self._uploaded(name, given[name])
+                elif name not in self._held:
+                    arguments[name] = self._uploaded(name, self._zeros(name, given))
         results = self.program(*map(arguments.__getitem__, self.program.inputs))
         flat = listed(results)
         self._held = {name: flat[feed.result] for name, feed in self._feeds.items()}
@@ -103,19 +121,19 @@ class Stateful:
         others = tuple(x for k, x in enumerate(flat) if k not in self._fed)
         return others[0] if len(others) == 1 else others or None
 
-    def _initial(self, name: str, given: dict[str, Any]) -> Tensor:
-        feed, names = self._feeds[name], [*self.program.inputs]
+    def _zeros(self, name: str, given: dict[str, Any]) -> NDArray[Any]:
+        names = [*self.program.inputs]
 
         def extent(n: int | Follows) -> int:
             if isinstance(n, int):
                 return n
-            shape = getattr(other := given[names[n.input]], "shape", None) or np.shape(other)
-            return int(shape[n.axis]) if n.axis < len(shape) else 1
+            shape = np.shape(given[names[n.input]])
+            return shape[n.axis] if n.axis < len(shape) else 1
 
-        if name in given:
-            array = host_array(given[name])
-        else:
-            array = np.zeros([*map(extent, feed.start)], self.program.inputs[name].dtype)
+        return np.zeros([*map(extent, self._feeds[name].start)], self.program.inputs[name].dtype)
+
+    def _uploaded(self, name: str, value: Any) -> Tensor:
+        feed, array = self._feeds[name], host_array(value)
         fits = array.ndim == len(feed.start)  # the program says what is wrong otherwise
         return self.device.tensor(_moved(array, feed.outermost, 0) if fits else array)
 
@@ -138,8 +156,9 @@ def matched(
     for pattern, feeding in mapping.items():
         for number, match in matching(pattern, inputs).items():
             output = re.sub(r"\*", _in_turn(match.groups()), str(feeding))
-            if isinstance(feeding, int) and -len(outputs) <= feeding < len(outputs):
-                output = outputs[feeding]
+            is_place = isinstance(feeding, int) and -len(outputs) <= feeding < len(outputs)
+            if is_place and output not in outputs:
+                output = outputs[int(feeding)]
             if output not in outputs:
                 raise InvalidArgument(
                     f"No output is named {output!r}, to feed {inputs[number]}. There are "
@@ -172,7 +191,8 @@ def plan_state(
     free: SizeNames,
 ) -> StatePlan:
     """From the inputs and the results of one call. An axis whose extent changes grows."""
-    keys, results = results if isinstance(results, dict) else (), listed(results)
+    keys = results if isinstance(results, dict) else getattr(results, "_fields", ())
+    results = listed(results)
     outputs = tuple(outputs or map(str, keys or range(len(results))))
     pairs = matched(mapping, [*inputs], outputs)
     shapes, state, feeds = [shape for shape, _, _ in inputs.values()], dict(pairs), []

@@ -131,11 +131,11 @@ class Symbols:
         terms = (" * ".join([str(k)] * (k != 1 or not m) + [*map(factor, m)]) for m, k in a)
         return " + ".join(terms).replace("-1 * ", "-").replace("+ -", "- ") or "0"
 
-    def described(self, condition: Condition) -> str:
+    def described(self, condition: Condition, origin: str = "") -> str:
         """With no negative term on either side, and with the code that recorded it."""
         left = tuple(term for term in condition.polynomial if term[1] > 0)
         right = p.add(left, condition.polynomial, -1)
-        origin = self.conditions.get(condition, "")
+        origin = origin or self.conditions.get(condition, "")
         return f"{self.text(left)} {condition.relation} {self.text(right)}{origin}"
 
     # Arithmetic
