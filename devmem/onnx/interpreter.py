@@ -8,6 +8,7 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from onnx import FunctionProto
 from onnx.defs import OpSchema
 
@@ -70,7 +71,8 @@ class Interpreter:
         self._trips: Sequence[int] = ()
 
     def run(self, inputs: Mapping[str, Value]) -> list[Any]:
-        results = [*map(as_result, self._body(self._model.graph, inputs))]
+        values = self._body(self._model.graph, inputs)
+        results = [x if isinstance(x, np.ndarray) else as_result(x) for x in values]
         if context := active():
             context.source = ""
         return [x.handle if isinstance(x, Listed) else None if x is NOTHING else x for x in results]
