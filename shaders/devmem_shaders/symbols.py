@@ -84,10 +84,11 @@ class Symbols:
         vars(other).update({k: copy(x) for k, x in vars(self).items() if isinstance(x, Collection)})
         other.recording, other.variables = True, []
         for number, x in enumerate(self.variables):
-            a, b = map(other.example, x.args or [(), ()])
-            value = (
-                _OPERATIONS[x.op](a, b or x.op == "//") if x.args else given.get(number, x.example)
-            )
+            value = given.get(number, x.example)
+            if x.args:
+                a, b = map(other.example, x.args)
+                unused = x.op == "//" and not b  # a condition rules that divisor out
+                value = a if unused else _OPERATIONS[x.op](a, b)
             other.variables.append(replace(x, example=int(value)))
         return other
 
@@ -207,7 +208,7 @@ class Symbols:
         for monomial, k in a:
             low = high = float(k)
             for x in map(self.variables.__getitem__, monomial):
-                ends = [m and n and m * n for m in (low, high) for n in (x.low, x.high)]
+                ends = [_product(m, n) for m in (low, high) for n in (x.low, x.high)]
                 low, high = min(ends), max(ends)
             total_low, total_high = total_low + low, total_high + high
         if max(abs(end) for end in (total_low, total_high, 0) if abs(end) < inf) >= 2**53:
@@ -312,6 +313,11 @@ class Symbols:
             self._solved[number] = solution
             self._rewritten.clear()
             self.version += 1
+
+
+def _product(a: float, b: float) -> float:
+    """Of bounds, where infinity times 0 is 0."""
+    return a * b if a and b else 0
 
 
 def _floor(a: float, b: float) -> float:

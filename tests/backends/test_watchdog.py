@@ -196,3 +196,15 @@ def test_timing_finds_the_rate_with_short_launches(rate):
     assert speed._best_rate(seconds, 1 << 24) == pytest.approx(rate, rel=0.05)
     assert max(taken) < 0.04
     assert sum(taken) < 0.1
+
+
+def test_a_symbolic_launch_is_cut_where_it_would_take_too_long(gpu, monkeypatch):
+    give_speed(monkeypatch, 2e7)
+    program = devmem.compile(lambda x: churn(x, grid=x.shape), devmem.Spec(10), device=gpu)
+    submissions = watch(gpu, monkeypatch)
+    for length in (10, 20, 900, 12_800, 30):
+        x = gpu.tensor(np.zeros(length, np.float32))
+        submissions[:] = [[]]
+        program(x)
+        assert np.allclose(x.numpy(), 2)
+        assert len(submissions) >= length / 1100

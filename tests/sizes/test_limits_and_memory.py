@@ -152,3 +152,26 @@ def test_options_profiles_and_maps_follow_the_latest_shape(cpu, options):
         assert top == program.memory.pool_bytes
         assert f"{rows}, 16" in str(program.schedule().shapes)
         assert program.profile(repeats=1)
+
+
+@devmem.kernel
+def count(out, x):
+    total = kl.variable(0.0)
+    for i in kl.loop(x.shape[0]):
+        total += x[i]
+    out[0] = total
+
+
+def test_a_loop_that_outgrows_its_budget_is_refused(cpu):
+    def function(x):
+        out = x.device.empty(1, "float32")
+        count(out, x, grid=1)
+        return out
+
+    with cpu.reopen(loop_budget=1000) as device:
+        program = devmem.compile(function, Spec(3), device=device)
+        for length in (3, 4, 70, 900):
+            assert program(np.ones(length, "f4")).numpy() == length
+        with pytest.raises(errors.LimitExceeded, match="allows 1,000"):
+            program(np.ones(1001, "f4"))
+        assert program(np.ones(5, "f4")).numpy() == 5
