@@ -197,9 +197,10 @@ def slice_of(
     key = [slice(None)] * x.ndim
     for axis, start, end, step in zip(chosen, starts, ends, steps, strict=True):
         # Going backwards from before the axis, ONNX starts at 0 where Python takes nothing.
+        may_be_open = not varies(end) or (step < 0 and depends_on_data(end))
         key[axis] = slice(
             larger(start, -x.shape[axis]) if step < 0 else start,
-            None if not varies(end) and end in _OPEN_ENDS else end,
+            None if may_be_open and end in _OPEN_ENDS else end,
             step,
         )
     return x[tuple(key)]
