@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
 from traceback import format_exc
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from devmem.compiler.configuration import FixedConfiguration, FixedVariant
 from devmem.compiler.diagnosis import conflicting_axes, new_symbols
@@ -49,6 +49,9 @@ from devmem.runtime.variants import Variant
 from devmem.spec import Spec
 from devmem_shaders.symbols import Symbols
 
+if TYPE_CHECKING:
+    from devmem.runtime.saved.content import Content
+
 _log = logging.getLogger("devmem")
 
 
@@ -84,6 +87,8 @@ class CompilingProgram(BuiltProgram):
         """Of the plain shapes that have run."""
         self._lock = Lock(before=self.device.connection.building)
         self._initial_shape_error: str | None = None
+        self._cut_ahead: Signatures | None = None
+        """Shapes of its ranges that got an executable of their own, in place of a symbolic one."""
 
     @property
     def _free(self) -> Bounds:
@@ -115,6 +120,15 @@ class CompilingProgram(BuiltProgram):
             self._keep(self._current)
             self._lowering.used()
         return super().executables()
+
+    def content(self, *, ahead: bool = True) -> Content:
+        if ahead and self._cut_ahead:
+            raise LimitExceeded(
+                "A saved program could not serve its ranges. A memory limit, a limit of the device "
+                f"or guards have each shape planned apart, as {self._described(self._cut_ahead)}. "
+                "Give narrower ranges or a higher limit, or run plain shapes and save those."
+            )
+        return super().content(ahead=ahead)
 
     def _latest(self) -> Configuration:
         if self._current is None:
@@ -178,6 +192,8 @@ class CompilingProgram(BuiltProgram):
         symbols = general.symbols
         if family and (instance := family.instance(symbols.examples)):
             self.variants.add(_variant(family, instance), kept=True)
+            if family.varies and not family.executables:
+                self._cut_ahead = self._cut_ahead or signatures
             return Outcome(general, symbols.conditions)
         if symbols.given and not (family or failure):  # it has become a flow
             return Outcome(general, symbols.conditions)

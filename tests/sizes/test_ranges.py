@@ -115,3 +115,16 @@ def test_a_program_goes_without_the_collector(cpu, function, extent):
         assert reference() is None
     finally:
         gc.enable()
+
+
+def test_ranges_that_a_file_would_lose_are_not_saved(cpu, tmp_path):
+    def compiled(most):
+        def layers(x):
+            return ops.relu(x @ ones(64, 64)) @ ones(64, 64)
+
+        return devmem.compile(layers, Spec((range(2, most), 64)), device=cpu, memory_limit=100_000)
+
+    with pytest.raises(errors.LimitExceeded, match=r"could not serve its ranges.*\(1999, 64\)"):
+        compiled(2000).save(tmp_path / "program")
+    compiled(200).save(tmp_path / "program")
+    assert devmem.load(tmp_path / "program", cpu)(ones(10, 64)).numpy()[9, 0] == 64 * 64
