@@ -86,7 +86,7 @@ class FixedFunction:
     ) -> None:
         if self.first is None or self.first.target != repr(device.target):
             return
-        if latest is None or latest.signatures != self.first.signatures:
+        if latest is None or [*latest.signatures] != [*self.first.signatures]:
             latest = _traced(function, device, self.first.signatures)
         if _digest(latest) != self.first.digest:
             raise InvalidState(
