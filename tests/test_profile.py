@@ -23,7 +23,7 @@ def increment(x):
 
 
 def test_a_product_counts_its_arithmetic_and_its_bytes(device):
-    a, b = np.ones((2, 256, 256), np.float32)
+    a, b = np.full((2, 256, 256), 0.1, np.float32)  # which 16 bits cannot hold
     profile = devmem.compile(lambda x: ops.matmul(x, b), a, device=device).profile(repeats=1)
     assert sum(entry.operations for entry in profile.launches) == pytest.approx(2 * 256**3, rel=0.1)
     assert sum(entry.bytes for entry in profile.launches) >= 3 * a.nbytes
