@@ -109,15 +109,15 @@ class AllocationTooLarge(OutOfDeviceMemory):
 
 
 class LimitTooSmall(OutOfDeviceMemory):
-    """No schedule fits `memory_limit`."""
+    """No schedule fits `memory_limit` or `total_limit`."""
 
-    def __init__(self, limit: int, smallest: int) -> None:
-        super().__init__(limit, smallest)
-        self.limit, self.smallest = limit, smallest
+    def __init__(self, limit: int, smallest: int, option: str = "memory_limit") -> None:
+        super().__init__(limit, smallest, option)
+        self.limit, self.smallest, self.option = limit, smallest, option
 
     def __str__(self) -> str:
         return (
-            f"The program does not fit a memory_limit of {self.limit:,} bytes. "
+            f"The program does not fit a {self.option} of {self.limit:,} bytes. "
             f"The smallest limit that works is {self.smallest:,}."
         )
 

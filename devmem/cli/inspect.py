@@ -70,6 +70,7 @@ def _describe(program: devmem.Program) -> bool:
 
 
 def _inspect_saved(options: argparse.Namespace) -> int:
+    from devmem.runtime.pools import Managers
     from devmem.runtime.saved.archive import opened
     from devmem.runtime.saved.loading import SavedProgram, device_for
 
@@ -94,5 +95,6 @@ def _inspect_saved(options: argparse.Namespace) -> int:
                 print(f"Does not run here. {error}")
     if options.html and running:
         title = f"{Path(options.model).name} on {running[0].id}"
-        SavedProgram(content, devmem.MemoryManager(running[0])).memory_map(title).save(options.html)
+        manager = devmem.MemoryManager(running[0])
+        SavedProgram(content, Managers(manager, manager)).memory_map(title).save(options.html)
     return 0 if running else 1

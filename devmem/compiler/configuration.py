@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from devmem.compiler.lowering import Lowering
+from devmem.compiler.shrinking.total import streamed_report
 from devmem.hal.locks import Lock
 from devmem.launch.building import instantiate
 from devmem.launch.launch import slot_of
@@ -29,6 +30,8 @@ class FixedConfiguration(Configuration):
         self._device = lowering.managers.transitions.device
         results = [*map(slot_of, tensors_in(schedule.results))]
         self._memory = memory_report(self._device, schedule, self._pools.plan, results)
+        if streamer := lowering.managers.streamer:
+            self._memory = streamed_report(streamer, schedule, self._memory)
         self._pools.register()
         self._store = lowering.store
         self._built: Instance | None = None

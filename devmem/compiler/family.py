@@ -75,7 +75,8 @@ class Family:
     def _within_limits(self, symbols: Sequence[int]) -> Instance | None:
         managers = self._lowering.managers
         for loaded in self._loaded:
-            if found := loaded.instance(symbols):
+            found = loaded.instance(symbols)
+            if found and (not managers.streamer or managers.streamer.fits(found)):
                 frozen = managers.frozen and found.pooled
                 if not frozen or frozen.grown_bytes <= managers.built_bytes:
                     return found

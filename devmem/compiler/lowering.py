@@ -35,7 +35,7 @@ class Lowering:
 
     def optimise(self, graph: Graph) -> int:
         """Run the passes over operator calls. Return the peak bytes of the graph as written."""
-        bound = graph.peak_bytes()
+        bound, graph.streams = graph.peak_bytes(), self.managers.streamer is not None
         continue_joins(graph)
         fuse(graph)
         isolate_kernel_operands(graph)

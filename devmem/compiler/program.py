@@ -27,7 +27,7 @@ from devmem.memory.tensor import Tensor
 from devmem.runtime.flow_runner import FlowInstance
 from devmem.runtime.inputs import gather, on_device
 from devmem.runtime.pools import Managers
-from devmem.runtime.program import BuiltProgram, signatures_of
+from devmem.runtime.program import BuiltProgram, signatures_of, with_total_limit
 from devmem.runtime.registry import manager_for
 from devmem.runtime.state import SizeNames, StatePlan
 from devmem.spec import Spec, checked_precision, host_array, whole_number
@@ -51,6 +51,7 @@ class Program(CompilingProgram, Portable, ABC):
         names: Sequence[str] = (),
         *,
         memory_limit: int | None = None,
+        total_limit: int | None = None,
         scratch_manager: MemoryManager | None = None,
         precision: DTypeLike = "float32",
         tune: bool = False,
@@ -65,7 +66,8 @@ class Program(CompilingProgram, Portable, ABC):
         """
         inputs = dict(zip(names or map(str, range(len(examples))), examples, strict=True))
         scratch = manager_for(manager.device, scratch_manager or manager)
-        super().__init__(inputs, Managers(manager, scratch))
+        managers = with_total_limit(Managers(manager, scratch), total_limit)
+        super().__init__(inputs, stateless._managers if stateless else managers)
         limit = None if memory_limit is None else whole_number(memory_limit, "memory_limit")
         precision = checked_precision(precision)
         self._lowering = Lowering(self._managers, self._store, limit, precision, tune)
@@ -80,6 +82,7 @@ class Program(CompilingProgram, Portable, ABC):
             examples,
             names=names,
             memory_limit=memory_limit,
+            total_limit=total_limit,
             precision=precision,
             tune=tune,
             tentative=tentative,
@@ -105,8 +108,8 @@ class Program(CompilingProgram, Portable, ABC):
         if isinstance(flow := self._latest().instance, FlowInstance) and sources is not None:
             flow.run(sources)  # for its sizes. Its segments are then timed on zeros
             sources = None
-        schedules = self._schedules()
-        parts = [time_launches(x, self._managers, self._store, sources, repeats) for x in schedules]
+        schedules, managers = self._schedules(), self._managers._replace(streamer=None)
+        parts = [time_launches(x, managers, self._store, sources, repeats) for x in schedules]
         launches = {launch: x for part in parts for launch, x in part.launches.items()}
         shapes = {name: x for schedule in schedules for name, x in schedule.shapes.items()}
         return Profile.of(self.device, Times(launches, sum(x.whole for x in parts)), shapes)
@@ -150,6 +153,7 @@ def compile(
     device: Device | str | None = None,
     manager: MemoryManager | None = None,
     memory_limit: int | None = None,
+    total_limit: int | None = None,
     scratch_manager: MemoryManager | None = None,
     retain_weights: bool = False,
     precision: DTypeLike = "float32",
@@ -158,6 +162,7 @@ def compile(
     """Compile `function` for inputs like `examples`: arrays, tensors or `Spec`s.
 
     `memory_limit` caps the pool, in bytes. Operators then run in bands of rows as far as needed.
+    `total_limit` caps all that it holds on the device. Weights that do not fit stream from a file.
     `precision="float16"` stores a network's weights and activations as halves, where that is safe.
     With a `scratch_manager`, operators' scratch goes there, and `manager` holds only what they hand
     to each other. Other shapes reuse the weights as first read, with or without `retain_weights`.
@@ -172,6 +177,7 @@ def compile(
         manager,
         names,
         memory_limit=memory_limit,
+        total_limit=total_limit,
         scratch_manager=scratch_manager,
         precision=precision,
         tune=tune,

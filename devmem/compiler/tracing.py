@@ -94,6 +94,7 @@ class Graph(Context):
         self.choices: dict[Hashable, Any] = {}
         """Those of an earlier schedule whose packed weights this one should use."""
         self.picks: Picks = {}
+        self.streams = False
         self._shapes = ScheduleBuilder(device, shapes_only=True)
         self.inputs = [self._shapes.input(signature, "input") for signature in signatures]
         self._values = {slot_of(tensor) for tensor in self.inputs}
@@ -164,6 +165,7 @@ class Graph(Context):
     def schedule(self, room: float = inf, granted: frozenset[Request] = frozenset()) -> Schedule:
         builder = ScheduleBuilder(self.device, room=room)
         builder.granted, builder.symbolic = granted, bool(self.symbols.given)
+        builder.streams = self.streams
         builder.choices = {} if room < inf else dict(self.choices)
         builder.picks = {} if room < inf else self.picks
         # A joined tensor is a copy, which a later write to one of its parts must not change.

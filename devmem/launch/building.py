@@ -12,6 +12,7 @@ import numpy as np
 from devmem.launch.guarded import launch_guarded
 from devmem.launch.launch import Launch, slot_of
 from devmem.launch.numbering import Numbering
+from devmem.launch.panels import cuts_of, packing_cuts
 from devmem.launch.schedule import Schedule
 from devmem.launch.size_map import SizeMap
 from devmem.launch.steps import steps_of
@@ -41,15 +42,16 @@ def instantiate(
     device: Device, schedule: Schedule, store: Store, pools: Pools | None = None
 ) -> tuple[Instance, dict[Step, Launch]]:
     """A schedule of plain sizes, ready to run, and the launch behind each of its steps."""
-    executable, launches = _executable(device, schedule, pools.plan if pools else None, None)
+    plan, managers = (pools.plan, pools.managers) if pools else (None, None)
+    executable, launches = _executable(device, schedule, plan, None, managers)
     origins = dict(zip([*executable.preparation, *executable.steps], launches, strict=True))
 
     def run_guarded(step: Step, regions: Mapping[Slot, Region]) -> None:
         launch_guarded(origins[step], step, regions)
 
     guard = run_guarded if device.guarded else None
-    loaded = LoadedExecutable(device, executable, store, pools.managers if pools else None, guard)
-    return Instance(loaded, pools), origins
+    loaded = LoadedExecutable(device, executable, store, managers, guard)
+    return loaded.instance_in(pools), origins
 
 
 def symbolic_executable(
@@ -69,19 +71,30 @@ def symbolic_executable(
         for size in chain(*plan.sizes):
             total = numbering.apply("+", total, size)
         numbering.limit(total, limit, f"its pool takes at most {limit:,} bytes")
-    executable = SizeMap(numbering.number)(_executable(device, schedule, plan, numbering)[0])
+    executable = SizeMap(numbering.number)(
+        _executable(device, schedule, plan, numbering, managers)[0]
+    )
     arithmetic = numbering.arithmetic(symbols.conditions)
     return replace(executable, signatures=template, arithmetic=arithmetic)
 
 
 def _executable(
-    device: Device, schedule: Schedule, plan: PoolPlan | None, numbering: Numbering | None
+    device: Device,
+    schedule: Schedule,
+    plan: PoolPlan | None,
+    numbering: Numbering | None,
+    managers: Managers | None,
 ) -> tuple[Executable, Sequence[Launch]]:
     launches, flags = schedule.launches, None
     if count := len(schedule.slots("flag")):
         flags = Slot(FLAG_BYTES * count, "output", "flags of faults")
         launches = [_clearing(device, flags), *launches]
-    *preparation, steps = steps_of([*([x] for x in schedule.preparation), launches], numbering)
+    # Any program may be saved, and then loaded under a `total_limit`.
+    cuts = {launch: cuts_of(launch) for launch in launches} if plan else {}
+    if managers and managers.streamer:
+        cuts |= packing_cuts(schedule, managers.streamer.limit)
+    runs = [*([x] for x in schedule.preparation), launches]
+    *preparation, steps = steps_of(runs, numbering, cuts)
     executable = Executable(
         schedule.inputs,
         schedule.signatures,

@@ -80,6 +80,11 @@ def is_constant(tensor: Tensor) -> bool:
     return not slot_of(tensor).varies
 
 
+def streams() -> bool:
+    """Whether constants may have to pass through the device in pieces, under a `total_limit`."""
+    return _builder().streams
+
+
 def launch(
     kernel: Kernel, grid: Sequence[int], *arguments: Any, group: int | None = None
 ) -> Launch | None:

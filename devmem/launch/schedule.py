@@ -93,6 +93,7 @@ class ScheduleBuilder(Context):
         """Results whose place in a larger tensor a dry run has found."""
         self.choices: dict[Hashable, Any] = {}
         self.picks: Picks = {}
+        self.streams = False
         self.offers: Offers = {}
         self.shapes: dict[str, list[list[Shape]]] = {}
         self._results: Counter[str] = Counter()

@@ -1,6 +1,7 @@
 """Turns launches into steps, with parts that each respect the device's limits and its watchdog."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import inf
 
 from devmem.hal.driver import MOST_GATHERED
@@ -8,9 +9,11 @@ from devmem.launch.grid_parts import parts_of, step_of
 from devmem.launch.launch import Launch
 from devmem.launch.library import build
 from devmem.launch.numbering import Numbering
+from devmem.launch.panels import Cut
 from devmem.launch.speed import speed_of
-from devmem.launch.symbolic_parts import Timing, whole_part
-from devmem.runtime.executable import Step
+from devmem.launch.symbolic_parts import Timing, groups_and_words, whole_part
+from devmem.memory.slot import Slot
+from devmem.runtime.executable import Panel, Step
 from devmem_shaders.analysis import Work
 
 _SLOWEST_GPU = Work(arithmetic=1e9, tensor_accesses=2.5e8, group_accesses=2.5e8)
@@ -21,11 +24,13 @@ _SMALL_GPU_MARGIN = 2
 
 
 def steps_of(
-    runs: Sequence[Sequence[Launch]], numbering: Numbering | None = None
+    runs: Sequence[Sequence[Launch]],
+    numbering: Numbering | None = None,
+    cuts: Mapping[Launch, list[Cut]] = {},
 ) -> list[list[Step]]:
     """Each run is queued by one call. All are checked first, and then built together.
 
-    Launches whose sizes vary need a `numbering`, for the limits on those.
+    Launches whose sizes vary need a `numbering`, for the limits on those. `cuts` become panels.
     """
     timings = [_timing(run) for run in runs]
     parts = {
@@ -40,7 +45,31 @@ def steps_of(
         for launch in run:
             if numbering and launch.varies:
                 parts[launch] = (whole_part(launch, numbering, timing),)
-    return [[step_of(launch, parts[launch]) for launch in run] for run in runs]
+
+    def step(launch: Launch, timing: Timing | None) -> Step:
+        whole = step_of(launch, parts[launch])
+        panels = tuple(_panel(launch, whole, cut, timing) for cut in cuts.get(launch, ()))
+        return replace(whole, panels=panels) if panels else whole
+
+    return [[step(x, timing) for x in run] for run, timing in zip(runs, timings, strict=True)]
+
+
+def _panel(launch: Launch, whole: Step, cut: Cut, timing: Timing | None) -> Panel:
+    if launch.varies:
+        groups, words = groups_and_words(launch, cut.box)
+        parts = [x._replace(groups=groups, words=words) for x in whole.parts]
+    else:
+        parts = [*parts_of(launch.moved({}, cut.box), timing(launch.work) if timing else 0.0)]
+    ends = {piece.slot: piece[1:] for piece in cut.pieces}
+
+    def narrowed(slot: Slot, reach: tuple[int, int]) -> tuple[int, int]:
+        if slot not in ends:
+            return reach
+        start, stop = (min(max(end, ends[slot][0]), ends[slot][1]) for end in reach)
+        return start, stop
+
+    within = (x._replace(reach=(*map(narrowed, launch.slots, x.reach),)) for x in parts)
+    return Panel(cut.pieces, (*within,))
 
 
 def _timing(launches: Sequence[Launch]) -> Timing | None:

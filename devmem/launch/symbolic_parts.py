@@ -8,7 +8,7 @@ from devmem.launch.launch import Launch
 from devmem.launch.numbering import Numbering
 from devmem.runtime.dispatches import binding_granule
 from devmem.runtime.executable import Part
-from devmem_shaders.analysis import Work
+from devmem_shaders.analysis import Box, Work
 from devmem_shaders.sizes import example, larger, smaller, varies
 
 _GROWTHS = (1, 4, 16, 256, 4096, 1 << 31)
@@ -20,13 +20,8 @@ Timing = Callable[[Work], float]
 
 
 def whole_part(launch: Launch, numbering: Numbering, timing: Timing | None) -> Part:
-    device, grid = launch.device, launch.build.module.grid
-    extents = [larger(axis.stop - axis.start, 0) for axis in launch.box]
-    positions = prod(extents)
-    # The example's statements say little about the loops of much larger tensors.
-    elements = max((x.size for x in launch.operands), key=example, default=0)
-    statements = positions * launch.example.effort.statements
-    groups = grid.groups(positions, larger(statements, elements // _ELEMENTS_PER_STATEMENT))
+    device, positions = launch.device, prod(_extents(launch.box))
+    groups, words = groups_and_words(launch, launch.box)
     numbering.limit(groups, device.limits.max_groups, f"{launch.operator} fits one dispatch")
     room = device.limits.max_binding - 2 * binding_granule(device.limits)
     reach = _reach(launch, room)
@@ -38,8 +33,21 @@ def whole_part(launch: Launch, numbering: Numbering, timing: Timing | None) -> P
         if timing and (limit := device.limits.submission_seconds):
             nanoseconds = launch.nanoseconds(positions, seconds)
             numbering.limit(nanoseconds, ceil(limit * 1e9), f"{launch.operator} ends in time")
-    starts = [axis.start for axis in launch.box]
-    return Part(groups, (*grid.box_words(starts, extents, groups),), reach, nanoseconds)
+    return Part(groups, words, reach, nanoseconds)
+
+
+def groups_and_words(launch: Launch, box: Box) -> tuple[int, tuple[int, ...]]:
+    grid, extents = launch.build.module.grid, _extents(box)
+    positions = prod(extents)
+    # The example's statements say little about the loops of much larger tensors.
+    elements = max((x.size for x in launch.operands), key=example, default=0)
+    statements = positions * launch.example.effort.statements
+    groups = grid.groups(positions, larger(statements, elements // _ELEMENTS_PER_STATEMENT))
+    return groups, (*grid.box_words([axis.start for axis in box], extents, groups),)
+
+
+def _extents(box: Box) -> list[int]:
+    return [larger(axis.stop - axis.start, 0) for axis in box]
 
 
 def _reach(launch: Launch, room: int) -> tuple[tuple[int, int], ...]:

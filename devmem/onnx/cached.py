@@ -14,7 +14,7 @@ from devmem.onnx.program import ModelProgram
 from devmem.runtime.constants import FilingStore
 from devmem.runtime.inputs import InputData, Signatures
 from devmem.runtime.pools import Managers
-from devmem.runtime.program import BuiltProgram, Configuration
+from devmem.runtime.program import BuiltProgram, Configuration, with_total_limit
 from devmem.runtime.report import MemoryReport
 from devmem.runtime.saved.content import Content
 from devmem.spec import Spec
@@ -123,8 +123,9 @@ class CachedModel(CachedProgram, ModelProgram):
         options: dict[str, Any],
     ) -> None:
         store, attributes = FilingStore(), content.attributes
-        make = partial(_compiled, entry, manager, shapes, (content, store), options)
-        super().__init__(content, Managers(manager, manager), store, make)
+        managers = with_total_limit(Managers(manager, manager), options["total_limit"])
+        make = partial(_compiled, entry, manager, shapes, (content, store, managers), options)
+        super().__init__(content, managers, store, make)
         self.declared = {name: Input(*each) for name, each in attributes["declared"].items()}
         self.outputs = attributes["outputs"]
         self.interface = Interface.of(attributes["interface"])

@@ -26,6 +26,7 @@ from devmem.onnx.sequences import NOTHING
 from devmem.runtime.constants import FilingStore
 from devmem.runtime.executable import Executable
 from devmem.runtime.packing import Filer
+from devmem.runtime.pools import Managers
 from devmem.runtime.program import Configuration
 from devmem.runtime.saved.content import Content
 from devmem.spec import Spec
@@ -42,10 +43,10 @@ class CompiledModel(ModelProgram, Program):
         manager: MemoryManager,
         shapes: Mapping[str, Sequence[int | range]],
         entry: Entry | None = None,
-        cached: tuple[Content, FilingStore] | None = None,
+        cached: tuple[Content, FilingStore, Managers] | None = None,
         **options: Any,
     ) -> None:
-        """`cached` is what a program took from the entry, and the store that it shares."""
+        """`cached` is what a program took from the entry, and where it keeps its memory."""
         if model.containers:
             raise NotATensor(
                 f"A program's inputs are tensors, unlike {', '.join(model.containers)}. "
@@ -56,6 +57,7 @@ class CompiledModel(ModelProgram, Program):
         self._entry = entry
         self._earlier = cached[0] if cached else None
         self._filing = cached[1] if cached else FilingStore()
+        self._shared_managers = cached[2] if cached else None
         self._stored: list[Executable] = []
         self._additions = 0
         self._caching = Lock(before=manager.device.connection.building)
@@ -81,6 +83,8 @@ class CompiledModel(ModelProgram, Program):
 
     def _compile_examples(self, examples: Sequence[Spec], tentative: bool) -> None:
         earlier = self._earlier
+        if self._shared_managers:  # one total_limit covers both programs
+            self._managers = self._lowering.managers = self._shared_managers
         if self._entry:  # packed weights go to a file, so that only those in use take memory
             known = [*earlier.every_executable()] if earlier else []
             self._filing.file = Filer(self.device, known, self._entry.write_weights)

@@ -26,11 +26,12 @@ def load(
     shapes: Mapping[str, Sequence[int | range]] | None = None,
     constants: Mapping[str, Any] | None = None,
     memory_limit: int | None = None,
+    total_limit: int | None = None,
     scratch_manager: MemoryManager | None = None,
     precision: DTypeLike = "float32",
     tune: bool = False,
 ) -> ModelProgram:
-    """Read an ONNX file, its bytes or a `ModelProto`. The last four options are `compile`'s.
+    """Read an ONNX file, its bytes or a `ModelProto`. The last five options are `compile`'s.
 
     Symbolic sizes follow each call's inputs. Until the first call, `memory` is that for `shapes`,
     which maps input names to shapes, or else for one picture of 224x224 or one sequence of 128.
@@ -39,6 +40,7 @@ def load(
     shares_pools = manager is not None or scratch_manager is not None  # which shapes its plans
     manager, shapes = manager_for(device, manager), dict(shapes or {})
     options: dict[str, Any] = {"memory_limit": memory_limit, "precision": precision, "tune": tune}
+    options["total_limit"] = total_limit
     entry = None if shares_pools else Entry.of(source, constants, manager.device, shapes, options)
     if entry and (content := entry.content()):
         return CachedModel(content, entry, manager, shapes, options)

@@ -79,12 +79,13 @@ def prepare(
     kept, keys = executable.slots("constant"), keys_of(executable)
     found = {slot: region for slot in kept if (region := store.get(keys[slot])) is not None}
     mapped = _map(device, [slot for slot in kept if slot not in found])
-    made = _allocate(device, [slot for slot in kept if slot not in found and slot not in mapped])
+    missing = [slot for slot in kept if slot not in found and slot not in mapped]
+    made = allocate_together(device, missing)
     filled = {} if device.adapter.packer else made  # a device that only builds never reads them
     for slot, region in filled.items():
-        _upload(region, slot)
+        upload(region, contents(slot))
     computed = [slot for slot in filled if not slot.stored]
-    for _ in _compute(device, made, _computing(computed, executable.preparation), run):
+    for _ in _compute(device, made, computing(computed, executable.preparation), run):
         pass
     if made and device.queues.several:
         device.synchronize()  # runs on any queue read constants without claiming them
@@ -98,17 +99,17 @@ def packed(
     """Each of these constants, with its bytes. The device holds it only until the next one."""
     computed = [slot for slot in slots if not slot.stored and slot.data is None]
     wanted = set(computed)
-    yield from ((slot, _contents(slot)) for slot in slots if slot not in wanted)
-    for slot, region in _compute(device, {}, _computing(computed, preparation), run):
+    yield from ((slot, contents(slot)) for slot in slots if slot not in wanted)
+    for slot, region in _compute(device, {}, computing(computed, preparation), run):
         if slot in wanted:
-            yield slot, _downloaded(region)
+            yield slot, downloaded(region)
 
 
 def packing_bytes(device: Device, kept: list[Slot], preparation: Sequence[S]) -> int:
     """The most that the originals and intermediates take at once, while constants are made."""
     padded = device.allocator.padded
     held = most = 0
-    for _, starting, ending in _passing(set(kept), _computing(kept, preparation)):
+    for _, starting, ending in _passing(set(kept), computing(kept, preparation)):
         held += sum(padded(slot.nbytes) for slot in starting)
         most = max(most, held)
         held -= sum(padded(slot.nbytes) for slot in ending)
@@ -150,7 +151,7 @@ class _Recipe:
 _recipes: WeakValueDictionary[Hashable, _Recipe] = WeakValueDictionary()
 
 
-def _computing(slots: list[Slot], preparation: Sequence[S]) -> list[S]:
+def computing(slots: list[Slot], preparation: Sequence[S]) -> list[S]:
     needed, steps = set(slots), []
     for step in reversed(preparation):
         if needed.intersection(step.written):
@@ -169,7 +170,7 @@ def _largest_first(slots: list[Slot], steps: list[S]) -> list[S]:
     return list(dict.fromkeys([*early[::-1], *steps]))
 
 
-def _allocate(device: Device, slots: list[Slot]) -> dict[Slot, Region]:
+def allocate_together(device: Device, slots: list[Slot]) -> dict[Slot, Region]:
     """End to end, in as few allocations as the device allows."""
     runs: list[dict[Slot, int]] = []
     sizes: list[int] = []
@@ -226,7 +227,7 @@ def _compute(
         for slot in starting:
             regions[slot] = device.allocate(slot.nbytes, name=slot.name)
             passed += slot.nbytes
-            _upload(regions[slot], slot)
+            upload(regions[slot], contents(slot))
             if slot.check:
                 regions[slot].write(bytes(slot.nbytes))
         run(step, regions)
@@ -241,7 +242,7 @@ def _compute(
         device.allocator.trim()
 
 
-def _contents(slot: Slot) -> Pieces:
+def contents(slot: Slot) -> Pieces:
     """Nothing, if steps compute them."""
     if slot.stored:
         yield from slot.stored.file.pieces(slot.stored.offset, slot.nbytes)
@@ -249,11 +250,11 @@ def _contents(slot: Slot) -> Pieces:
         yield from pieces(slot.data)
 
 
-def _upload(region: Region, slot: Slot) -> None:
-    for offset, piece in _contents(slot):
+def upload(region: Region, source: Pieces) -> None:
+    for offset, piece in source:
         region.subregion(offset, piece.size).write(piece)
 
 
-def _downloaded(region: Region) -> Pieces:
+def downloaded(region: Region) -> Pieces:
     for offset in range(0, region.nbytes, _DOWNLOAD_BYTES):
         yield offset, region.subregion(offset, min(_DOWNLOAD_BYTES, region.nbytes - offset)).read()

@@ -34,6 +34,21 @@ class Part(NamedTuple):
     """An estimate, or 0 if no submission can be too long."""
 
 
+class Piece(NamedTuple):
+    """Some bytes of a constant."""
+
+    slot: Slot
+    start: int
+    stop: int
+
+
+class Panel(NamedTuple):
+    """Parts of a step that need only these pieces of its large constants."""
+
+    pieces: tuple[Piece, ...]
+    parts: tuple[Part, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """One launch of a kernel."""
@@ -43,6 +58,8 @@ class Step:
     operands: tuple[Operand, ...]
     parts: tuple[Part, ...]
     operator: str = ""
+    panels: tuple[Panel, ...] = ()
+    """The same work as `parts`, for when its constants do not fit the device at once."""
 
     @property
     def slots(self) -> list[Slot]:

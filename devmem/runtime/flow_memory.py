@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from math import inf, prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref
@@ -81,6 +82,9 @@ class Usage:
         padded, staging = device.allocator.padded, device.limits.staging
         instances = [x.instance for x in self.segments.values()]
         reports = [x.memory for x in instances]
+        if any(x.loaded.streamer for x in instances):  # each counts what the others hold
+            largest: MemoryReport = max(reports, key=lambda x: x.total_bytes)
+            return replace(largest, first_run_bytes=max(x.first_run_bytes for x in reports))
         pool = max((x.pool_bytes for x in reports), default=0) + self.most_held
         pool = int(min(pool, self._budget.limit))
         constants = sum(padded(region.nbytes) for region in _constants(instances))

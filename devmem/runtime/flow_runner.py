@@ -232,6 +232,9 @@ class FlowRunner:
             if segment and present:
                 instance = self.admit(segment, present, symbols, usage, held)
                 data = [getattr(x := registers[k], "storage", x) for k in segment.inputs]
+                if self._managers.streamer:
+                    waiting = (x for k, x in registers.items() if k not in segment.inputs)
+                    instance.beside = outer + usage.listed_bytes() + sum(map(held_bytes, waiting))
                 pools = instance.pooled
                 data = pools.holding(instance.run, data) if pools else instance.run(data)
                 registers.update(zip(segment.outputs, data, strict=True))

@@ -30,7 +30,7 @@ from devmem.spec import dense_form
 
 if TYPE_CHECKING:
     from devmem.memory.map import MemoryMap
-    from devmem.runtime.loaded import Guard, LoadedExecutable
+    from devmem.runtime.loaded import LoadedExecutable
 
 _MOST_UNDISCARDED = 16
 _MOST_BUNDLED = 16 << 20
@@ -111,8 +111,8 @@ class Instance:
                 given.append(device.tensor(x).region)
         if loaded.appended:
             self._make_room(given)
-        if loaded.guard:
-            self._run_guarded(loaded.guard, given, pools)
+        if loaded.stepwise:
+            self._run_stepwise(given, pools)
         elif not device.connection.call(self._queue, given, pools, lent):
             device.connection.collect(backlog=_MOST_UNDISCARDED)
         if (loaded.flags and not loaded.host_flags) or device.faults.runs:
@@ -216,7 +216,9 @@ class Instance:
             holder = self.loaded.holders[k]
             given[holder] = with_room(given[holder], self.forms[k].nbytes, "a state")
 
-    def _run_guarded(self, guard: Guard, given: list[Backing], pools: Sequence[Region]) -> None:
+    def _run_stepwise(self, given: list[Backing], pools: Sequence[Region]) -> None:
+        guard = self.loaded.guard
+        assert guard
         self.device.connection.call(self._require_unshared, given)
         regions = self.regions(given, pools)
         for step in self.loaded.executable.steps:

@@ -11,7 +11,7 @@ import numpy as np
 from devmem.memory.lease import Lease
 from devmem.memory.region import Region
 from devmem.memory.slot import Slot
-from devmem.runtime.arithmetic import Evaluator
+from devmem.runtime.arithmetic import Evaluator, Values
 from devmem.runtime.constants import Store, prepare
 from devmem.runtime.dispatches import run_now
 from devmem.runtime.executable import Executable, Result, Step
@@ -76,8 +76,11 @@ class LoadedExecutable:
         self.changed = [
             k for k in executable.changed_inputs() if executable.inputs[k] not in states
         ]
+        self.streamer = managers.streamer if managers else None
+        self.stepwise = bool(guard or self.streamer)
+        """Whether the host has work to do between the steps."""
         # An array may be a view of a tensor that the run writes, and guards follow only copies.
-        self.stand_ins = {} if self.changed or guard else self._make_stand_ins()
+        self.stand_ins = {} if self.changed or self.stepwise else self._make_stand_ins()
         self.host_flags: Lease | None = None
         self.flag_bytes: bytearray | None = None
         """Flags that all runs share, and check before they give up the lock. That is quicker."""
@@ -86,7 +89,11 @@ class LoadedExecutable:
             lent = self.host_flags.span.block.handle, np.frombuffer(self.flag_bytes, np.uint8)
             device.connection.call(device.connection.driver.lend, *lent)
         self.allocated = self.owned[:-1] if self.host_flags else self.owned
-        self.constants = prepare(device, executable, store, guard or partial(run_now, device))
+        self.constants: dict[Slot, Region] = {}
+        if self.streamer:
+            self.streamer.add(executable)
+        else:
+            self.constants = prepare(device, executable, store, guard or partial(run_now, device))
         for region in self.constants.values():
             region.address()  # which keeps it there
 
@@ -99,10 +106,13 @@ class LoadedExecutable:
         values = self._evaluate(symbols)
         if values is None or not all(map(values.__getitem__, self._required)):
             return None
-        plan, pools = self.executable.plan, self._largest_pools
+        plan, pools = self.executable.plan, None if self.streamer else self._largest_pools
         if plan and self._managers and not (pools and pools.have_room(plan, values)):
             pools = self._largest_pools = Pools.of(plan, self._managers, values)
-        return Instance(self, pools, values)
+        return self.instance_in(pools, values)
+
+    def instance_in(self, pools: Pools | None, values: Values = ()) -> Instance:
+        return (self.streamer.instance if self.streamer else Instance)(self, pools, values)
 
     def refusal(self, symbols: Sequence[int]) -> str:
         return self._evaluate.refusal(symbols)

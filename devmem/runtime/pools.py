@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from operator import lt
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from devmem.memory.group import MemoryGroup
 from devmem.memory.lifetimes import Layout
@@ -13,6 +13,9 @@ from devmem.memory.region import Region
 from devmem.memory.slot import Slot
 from devmem.runtime.arithmetic import Values, value_of
 from devmem.runtime.executable import Place, PoolPlan
+
+if TYPE_CHECKING:
+    from devmem.runtime.streaming.streamer import Streamer
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -24,6 +27,8 @@ class Managers(NamedTuple):
     transitions: MemoryManager
     """For what one operator hands to another."""
     scratch: MemoryManager
+    streamer: Streamer | None = None
+    """Under a `total_limit`, it holds the weights."""
 
     @property
     def distinct(self) -> list[MemoryManager]:

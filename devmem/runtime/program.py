@@ -19,7 +19,7 @@ from devmem.runtime.inputs import InputData, Signatures, gather
 from devmem.runtime.pools import Managers
 from devmem.runtime.report import MemoryReport
 from devmem.runtime.variants import Runnable, Variants, call
-from devmem.spec import Spec
+from devmem.spec import Spec, whole_number
 
 if TYPE_CHECKING:
     from devmem.memory.map import MemoryMap
@@ -146,7 +146,8 @@ class BuiltProgram:
 
         content = self.content()._replace(attributes=self.attributes())
         signatures = self._latest().signatures
-        save(path, self.device, content._replace(signatures=signatures, memory=self.memory))
+        memory = None if self._managers.streamer else self.memory  # a file has no total_limit
+        save(path, self.device, content._replace(signatures=signatures, memory=memory))
 
     @property
     def memory(self) -> MemoryReport:
@@ -222,6 +223,15 @@ class BuiltProgram:
                 raise DtypeError(f"Input {name} must be {example.dtype}, not {dtype}.")
             if len(shape) != len(example.shape):
                 raise ShapeError(f"Input {name} needs the rank of {example.shape}, not {shape}.")
+
+
+def with_total_limit(managers: Managers, total_limit: int | None) -> Managers:
+    if total_limit is None:
+        return managers
+    from devmem.runtime.streaming.streamer import Streamer
+
+    limit = whole_number(total_limit, "total_limit")
+    return managers._replace(streamer=Streamer(managers.transitions.device, limit))
 
 
 def signatures_of(examples: Any) -> Signatures:

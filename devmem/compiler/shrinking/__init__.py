@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from math import inf
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from typing import NamedTuple
 from devmem.compiler.shrinking.in_place import write_in_place
 from devmem.compiler.shrinking.order import order_for_memory
 from devmem.compiler.shrinking.search import BandSearch, Choice
+from devmem.compiler.shrinking.total import fit_total
 from devmem.errors import LimitTooSmall
 from devmem.launch.launch import temporary_bytes
 from devmem.launch.schedule import Request, Schedule
@@ -62,10 +63,15 @@ def fit(
         pools = Pools(schedule.lifetimes(), managers)
         return pools.grown_bytes if grown else pools.pool_bytes
 
-    if keep_pools and built and (limit is None or built <= limit):
-        with suppress(LimitTooSmall):
-            return _fit(lower, partial(measure, grown=True), built, bound)
-    return _fit(lower, measure, limit, bound)
+    @cache
+    def within(limit: int | None) -> Schedule:
+        if keep_pools and built and (limit is None or built <= limit):
+            with suppress(LimitTooSmall):
+                return _fit(lower, partial(measure, grown=True), built, bound)
+        return _fit(lower, measure, limit, bound)
+
+    streamer = managers.streamer
+    return fit_total(within, managers, limit, streamer.limit) if streamer else within(limit)
 
 
 def _fit(lower: _Lower, measure: _Measure, limit: int | None, bound: int) -> Schedule:

@@ -26,7 +26,16 @@ from devmem.launch.layout import (
     without,
 )
 from devmem.launch.operator import operator
-from devmem.launch.primitives import empty, fault_flag, is_constant, launch, new_result, note_part
+from devmem.launch.panels import streamed_extent
+from devmem.launch.primitives import (
+    empty,
+    fault_flag,
+    is_constant,
+    launch,
+    new_result,
+    note_part,
+    streams,
+)
 from devmem.launch.reads import Reads, Use, not_local, unknown
 from devmem.launch.traits import FEWEST_FEATURES, Arguments, Halving, Makes, is_ordinary, making
 from devmem.memory.tensor import Tensor
@@ -261,6 +270,8 @@ def index_check(name: str, x: Tensor, axes: Sequence[int], *, from_end: bool = T
 def binding_parts(x: Tensor, axis: int) -> Iterator[tuple[int, Tensor]]:
     """Parts of an axis that one binding can hold, each with its first index. Any index may come."""
     extent, most = x.shape[axis], bindable_extent(x, axis)
+    if streams() and is_constant(x) and not varies(extent):
+        most = min(most, streamed_extent(x, axis))
     if extent <= most:
         yield 0, x
         return

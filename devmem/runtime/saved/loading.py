@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from devmem.errors import DeviceMismatch, InvalidArgument, ShapeError
+from devmem.errors import DeviceMismatch, InvalidArgument, InvalidState, ShapeError
 from devmem.memory.device import Device
 from devmem.memory.manager import MemoryManager
 from devmem.memory.region import Region
@@ -14,7 +15,7 @@ from devmem.runtime import registry
 from devmem.runtime.constants import Store
 from devmem.runtime.inputs import InputData, Signatures
 from devmem.runtime.pools import Managers
-from devmem.runtime.program import BuiltProgram, Configuration
+from devmem.runtime.program import BuiltProgram, Configuration, with_total_limit
 from devmem.runtime.report import MemoryReport
 from devmem.runtime.saved.archive import Archive, Path, opened
 from devmem.runtime.saved.compatibility import obstacle
@@ -26,10 +27,8 @@ from devmem.runtime.variants import Runnable
 class SavedProgram(BuiltProgram):
     """It is called like the program that was saved, and never compiles."""
 
-    def __init__(
-        self, content: Content, manager: MemoryManager, store: Store | None = None
-    ) -> None:
-        super().__init__(content.inputs, Managers(manager, manager), store)
+    def __init__(self, content: Content, managers: Managers, store: Store | None = None) -> None:
+        super().__init__(content.inputs, managers, store)
         self._content, self.size_names = content, content.size_names
         vars(self).update(content.attributes)
         for executable in content.executables:
@@ -37,7 +36,7 @@ class SavedProgram(BuiltProgram):
         if content.routine:
             self.add_routine(content.routine)
         for key, plan in content.state_plans.items():
-            program = SavedProgram(plan.program, manager, self._store)
+            program = SavedProgram(plan.program, managers, self._store)
             self.state_plans[key] = plan._replace(program=program)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -113,14 +112,23 @@ class _Adapted:
         return results
 
 
-def load(path: Path, device: Device | str | None = None) -> SavedProgram:
+def load(
+    path: Path, device: Device | str | None = None, *, total_limit: int | None = None
+) -> SavedProgram:
     """Open a file of `program.save` or `devmem build`. It holds code, so load only what you trust.
 
     Without a `device`, it takes the first one of the file's backend that can run it.
+    `total_limit` caps all that it holds on the device: weights then stream from the file.
     """
     with opened(path) as archive:
-        chosen = device_for(archive, device)
-        return SavedProgram(archive.content(), MemoryManager(chosen))
+        manager, content = MemoryManager(device_for(archive, device)), archive.content()
+    managers = with_total_limit(Managers(manager, manager), total_limit)
+    if total_limit is None:
+        return SavedProgram(content, managers)
+    program = SavedProgram(content._replace(memory=None), managers)
+    with suppress(InvalidState):  # sizes that depend on data are known only in a call
+        _ = program.memory  # which raises if the limit is too small
+    return program
 
 
 def device_for(archive: Archive, wanted: Device | str | None) -> Device:

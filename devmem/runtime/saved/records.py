@@ -32,7 +32,7 @@ _MODULES = {
     "memory.faults": "Check",
     "memory.slot": "Slot",
     "runtime.arithmetic": "Arithmetic Computed Operation Requirement",
-    "runtime.executable": "Executable Operand Part Place PoolPlan Result Step",
+    "runtime.executable": "Executable Operand Panel Part Piece Place PoolPlan Result Step",
     "runtime.flow": "Branch Flow ListStep Loop Output Read Register Routine Segment Stage",
     "runtime.report": "MemoryReport",
     "runtime.saved.content": "Content",

@@ -88,8 +88,9 @@ def pack_filters(packed: kl.Buffer, filters: kl.Buffer, bias: kl.Buffer | None, 
     first = panel * packed.shape[3] + part * lanes
     value = kl.variable(0, packed.value_type.with_lanes(lanes))
     with kl.when(row > 0):
-        tap = 0 if is_one(height * width) else (row - 1) // depth
-        place = group, tap // width, tap % width, row - 1 - tap * depth, first
+        term = kl.maximum(row - 1, 0)  # which shows the analysis that it is not negative
+        tap = 0 if is_one(height * width) else term // depth
+        place = group, tap // width, tap % width, term - tap * depth, first
         value.set(filters.load(place, lanes, count=total - first))
     if bias is not None:
         with kl.when(row == 0):
