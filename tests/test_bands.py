@@ -1,12 +1,10 @@
-"""Bands go through everything local, and networks of any size keep their fast algorithms."""
+"""Bands go through everything local, and give the results of eager calls."""
 
 import numpy as np
 import pytest
 
 import devmem
 from devmem import ops
-
-MIB = 1 << 20
 
 
 class Layers:
@@ -17,7 +15,7 @@ class Layers:
 
     def __call__(self, x, filters, size=3, stride=1):
         w = self._rng.integers(-1, 2, (filters, x.shape[1], size, size)).astype(np.float32)
-        return ops.conv2d(x, w, pads=size // 2, strides=stride)
+        return ops.conv2d(x, w, pads=size // 2, strides=stride, method="direct")
 
 
 def image(*shape):
@@ -74,6 +72,37 @@ def test_bands_go_through(device, name):
     one_layer = 24 * x[0, 0].nbytes
     program = devmem.compile(network, x, device=device, memory_limit=one_layer // 4)
     np.testing.assert_array_equal(program(x).numpy(), network(device.tensor(x)).numpy())
+
+
+def test_bands_go_through_resizing_and_attention(cpu):
+    def enlarged(x):
+        conv = Layers()
+        return conv(ops.resize(conv(x, 24), scales=(2, 2)), 2)
+
+    def attended(x, memory):
+        return ops.sum(ops.attention(ops.matmul(x, widening), memory, memory), -1)
+
+    widening = image(2, 64) / 8
+    for network, inputs, whole in [
+        (enlarged, [image(1, 2, 200, 20)], 24 * 400 * 40 * 4),
+        (attended, [image(1, 1, 2048, 2), image(1, 1, 40, 64)], 2048 * 64 * 4),
+    ]:
+        program = devmem.compile(network, *inputs, device=cpu, memory_limit=whole // 4)
+        expected = network(*map(cpu.tensor, inputs)).numpy()
+        np.testing.assert_allclose(program(*inputs).numpy(), expected, atol=1e-3)
+
+
+def test_a_tight_limit_takes_winograd_from_narrow_layers(cpu):
+    weights = image(24, 24, 3, 3)
+
+    def network(x):
+        for _ in range(5):
+            x = ops.conv2d(x, weights, pads=1)
+        return x
+
+    x = devmem.Spec((1, 24, 200, 20))
+    program = devmem.compile(network, x, device=cpu, memory_limit=x.nbytes // 6)
+    assert program.memory.pool_bytes <= x.nbytes // 6
 
 
 def test_a_dense_block_copies_nothing(cpu):

@@ -69,7 +69,8 @@ def tile_size(x: Tensor, weights: Tensor, views: Sequence[Tensor], window: Windo
             return False
         wide = min(filters, depth) >= _FEWEST_CHANNELS
         scratch = tiles[size] * points * (depth + filters) * 4
-        return (in_one and size == 4) or (wide and affords(scratch))
+        # One kernel needs no scratch, but bands still hold a row of tiles for each such layer.
+        return (wide or (in_one and size == 4)) and affords(scratch)
 
     best = next(filter(pays, tiles), None)
     return sticky_choice(weights.shape, choose("Winograd tile", best, (4, 2, None)))
