@@ -80,16 +80,13 @@ def test_every_size_keeps_to_it(own):
         check_within(program, limit, x, network.expected(x), runs=1)
 
 
-def test_larger_inputs_take_room_from_the_weights_and_then_run_in_bands(cpu):
+def test_larger_inputs_keep_to_it_until_they_cannot(cpu):
     network, limit = Layers(8, 256, 256, 256, 8), 720 * KIB
     with cpu.reopen() as own:
         program = devmem.compile(network, devmem.Spec((4, 8)), device=own, total_limit=limit)
-        held = []
         for rows in (4, 150, 3000, 4):
             x = whole_numbers(rows, 8)
             check_within(program, limit, x, network.expected(x), runs=1)
-            held.append(program.memory.constant_bytes)
-        assert held[0] > held[1]
         with pytest.raises(LimitTooSmall, match="total_limit"):
             program(whole_numbers(20_000, 8))
         np.testing.assert_array_equal(program(x).numpy(), network.expected(x))

@@ -10,7 +10,7 @@ import time
 import numpy as np
 
 
-def nothing(model, feed, threads):
+def nothing(model, feed, *_):
     return []
 
 
@@ -20,10 +20,10 @@ def _arrays(program, feed):
     return arrays, program
 
 
-def saved(model, feed, threads):
+def saved(model, feed, threads, total_limit=None):
     import devmem
 
-    return _arrays(devmem.load(model), feed)
+    return _arrays(devmem.load(model, total_limit=total_limit), feed)
 
 
 def onnx_load(model, feed, threads):
@@ -63,11 +63,11 @@ def ncnn(model, feed, threads):
         return [np.array(extractor.extract("out0")[1])[np.newaxis]]
 
 
-def main(runtime, model, inputs, outputs, threads):
+def main(runtime, model, inputs, outputs, *numbers):
     with open(inputs, "rb") as file:
         feed = pickle.load(file)
     start = time.perf_counter()
-    results = globals()[runtime](model, feed, int(threads))
+    results = globals()[runtime](model, feed, *map(int, numbers))
     seconds = time.perf_counter() - start
     with open("/proc/self/status") as status:
         peak = next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
