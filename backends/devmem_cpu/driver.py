@@ -141,7 +141,7 @@ class CpuDriver(BinaryDriver[Block, Kernel, None]):
         table.run(addresses, offsets, words, groups)
 
     def record(self, dispatches: Sequence[Dispatch]) -> Work:
-        self._make_ready(dispatch.kernel for dispatch in dispatches)
+        self._make_ready(kernel for kernel, *_ in dispatches)
         commands: list[Command] = []
         for kernel, bindings, words, groups, _ in dispatches:
             buffers = array("Q", [offset for _, offset, _ in bindings])

@@ -142,6 +142,7 @@ class SimulatedBackend(Backend):
             max_binding=128 << 20,
             queues=2,
             import_alignment=None,
+            writes_stand_ins=False,
             image_dtypes=("float16", "float32", "uint8"),
             max_texture_3d=(2048, 2048, 2048),
             max_texture_2d=(8192, 8192),
