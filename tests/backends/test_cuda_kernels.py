@@ -73,6 +73,7 @@ def sources():
         patch.setattr(check, "that", lambda *_: None)
         patch.setattr(check, "_report", lambda *_: None)
         patch.setattr(check, "exact", lambda *_: None)  # sizes that come from data are wrong too
+        patch.setattr(check, "within", lambda *_: None)
         patch.setattr(check, "raises", lambda kind, *_: suppress(kind))
         with Device("collector", 0, collector, h100.adapter()) as device:
             for case in CASES:
