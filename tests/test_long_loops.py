@@ -3,6 +3,7 @@
 import gc
 import itertools
 import signal
+import sys
 import tracemalloc
 from copy import copy
 
@@ -63,7 +64,10 @@ def test_memory_grows_with_neither_trips_nor_calls(device, function, monkeypatch
 
     def sampled(*arguments):
         if next(runs) in (400, 1424):
+            own.synchronize()  # a driver's thread may be any number of calls behind
             gc.collect()
+            # Python's cache of attributes keeps up to 4,096 of the names that NumPy's C code makes.
+            getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
             samples.append((tracemalloc.get_traced_memory()[0], own.stats().peak))
         return run(*arguments)
 
