@@ -9,6 +9,7 @@ import devmem
 import devmem_shaders as kl
 from devmem import Spec, ops
 from devmem.errors import Unsupported
+from devmem.runtime.flow_runner import FlowRunner
 from devmem.runtime.trees import map_tensors
 
 X = np.arange(4, dtype=np.float32)
@@ -135,3 +136,46 @@ def test_a_write_that_a_branch_would_lose_is_refused(cpu):
 
     with pytest.raises(Unsupported, match="Reshape the tensor inside"):
         devmem.compile(function, X, device=cpu)
+
+
+def scaled_by_mode(x, mode, y):
+    doubled = x * 2
+    chosen = ops.cond(ops.item(mode) - 1, lambda: doubled + y, lambda: doubled - y)
+    return {"total": ops.sum(chosen), "mode": ops.item(mode), "chosen": chosen}
+
+
+def reads_data_in_one_mode(x, mode, y):
+    return ops.cond(ops.item(mode) - 1, lambda: x[y > 1], lambda: x * y)
+
+
+def passes_an_input_on(x, mode, y):
+    return ops.cond(ops.item(mode) - 1, lambda: x, lambda: y + 1), x * y
+
+
+def has_a_trace_for_each_mode(x, mode, y):
+    z = x + y
+    return (z[None] if ops.item(mode) == 1 else z * x), z
+
+
+@pytest.mark.parametrize(
+    "function",
+    [scaled_by_mode, reads_data_in_one_mode, passes_an_input_on, has_a_trace_for_each_mode],
+)
+def test_runs_that_arrays_decide_follow_their_inputs(cpu, function):
+    """The first calls, of which one is recorded, have one array in two places."""
+    program, mode = devmem.compile(function, X, Spec((), "int64"), X, device=cpu), np.array(0)
+    for call, number in enumerate([1] * 5 + [0] * 3 + [1, 0, 2] * 3):
+        x, y = (X, X) if call < 4 else (X + call, np.roll(X, call))
+        mode[...] = number
+        given = cpu.tensor(x) if call % 4 == 0 else x, cpu.tensor(mode) if call > 14 else mode, y
+        outcomes = program(*given), function(*map(cpu.tensor, (x, mode, y)))
+        np.testing.assert_equal(*map_tensors(lambda z: z.numpy(), outcomes))
+
+
+def test_a_known_path_is_not_decided_again(cpu, monkeypatch):
+    program = devmem.compile(scaled_by_mode, X, Spec((), "int64"), X, device=cpu)
+    for mode in (0, 1) * 4:
+        program(X, np.array(mode), X)
+    monkeypatch.delattr(FlowRunner, "run")
+    for mode, factor in (0, 3), (1, 1):
+        np.testing.assert_equal(program(X, np.array(mode), X)["chosen"].numpy(), factor * X)

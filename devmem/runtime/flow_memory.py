@@ -17,6 +17,7 @@ from devmem.runtime.report import MemoryReport
 
 if TYPE_CHECKING:
     from devmem.memory.device import Device
+    from devmem.runtime.flow_paths import Recorder
     from devmem.runtime.lists import Items
 
 
@@ -58,10 +59,15 @@ class Usage:
     most_held = result_bytes = trips = 0
     _lists: Sequence[ref[Items]] = ()
 
-    def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+    def __init__(self, budget: Budget, recorder: Recorder | None = None) -> None:
+        self._budget, self.recorder = budget, recorder
         self.segments: dict[Segment, Used] = {}
         """Each at the sizes at which its pool was largest."""
+
+    def stop_recording(self) -> None:
+        """The run does what a `Path` cannot repeat."""
+        if self.recorder:
+            self.recorder.stopped = True
 
     def count(self, items: Items) -> None:
         self._lists = [*(x for x in self._lists if x()), ref(items)]

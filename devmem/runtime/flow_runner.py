@@ -25,12 +25,12 @@ from devmem.runtime.flow import (
     ListStep,
     Loop,
     Read,
-    Register,
     Routine,
     Segment,
     sizes_signature,
 )
 from devmem.runtime.flow_memory import Budget, Usage, Used
+from devmem.runtime.flow_paths import Paths, Recorder, collector, run_segment
 from devmem.runtime.inputs import InputData, Signatures
 from devmem.runtime.instance import Instance
 from devmem.runtime.lists import Stack, TensorList, held_bytes
@@ -77,9 +77,7 @@ class _LoadedFlow:
         evaluators = (Evaluator(stage.arithmetic) for stage in flow.stages)
         self.stages = [*zip(flow.stages, evaluators, segments, strict=True)]
         self.unread = [0] * flow.stages[0].arithmetic.symbols
-        results = flow.results
-        flat = type(results) in (tuple, list) and all(type(x) is Register for x in results)
-        self.results = [x.index for x in results] if flat else None
+        self.collect = collector(flow.results)
         self.has_run = False
         self._kinds = _kinds(flow.signatures[:-1])
         self._pattern = Pattern(flow.signatures[:-1])
@@ -118,7 +116,7 @@ class FlowRunner:
             loaded = self._flows.get(flow) or self._load(flow)
             if (symbols := loaded.symbols(signatures)) is None:
                 continue
-            originals = self._before_writes(flow, tensors) if flow.changed else ()
+            originals = self._before_writes(flow, tensors, usage) if flow.changed else ()
             outcome = self._run_flow(flow, loaded, tensors, symbols + sizes, usage, held)
             if type(outcome) is Miss:
                 # A run that stops early must not lose what an earlier one read later.
@@ -180,6 +178,7 @@ class FlowRunner:
         own, budget = (*map(symbols.__getitem__, segment.symbols),), self.budget
         entry, spare = loaded.recent.entry(*own), 0
         if budget.limit < inf:
+            usage.stop_recording()
             spare = max(held + usage.listed_bytes(), 0 if loaded.tight else budget.reserve)
         if not entry or entry[0].pool_bytes + spare > budget.limit:
             room, signature = budget.limit - spare, sizes_signature(own)
@@ -204,8 +203,11 @@ class FlowRunner:
         segments = [self.loaded(x.segment) if x.segment else None for x in flow.stages]
         return self._flows.setdefault(flow, _LoadedFlow(flow, segments))
 
-    def _before_writes(self, flow: Flow, tensors: list[Any]) -> list[tuple[Tensor, Tensor]]:
+    def _before_writes(
+        self, flow: Flow, tensors: list[Any], usage: Usage
+    ) -> list[tuple[Tensor, Tensor]]:
         """The inputs that kernels write to, with copies if the run may have to start again."""
+        usage.stop_recording()
         for k in flow.changed:
             tensors[k] = self.device.tensor(x) if type(x := tensors[k]) is ndarray else x
         restarts = len(flow.stages) > 1 or flow.unexpected
@@ -231,18 +233,22 @@ class FlowRunner:
             held = outer + value_of(carried, values)
             if segment and present:
                 instance = self.admit(segment, present, symbols, usage, held)
-                data = [getattr(x := registers[k], "storage", x) for k in segment.inputs]
                 if self._managers.streamer:
                     waiting = (x for k, x in registers.items() if k not in segment.inputs)
                     instance.beside = outer + usage.listed_bytes() + sum(map(held_bytes, waiting))
-                pools = instance.pooled
-                data = pools.holding(instance.run, data) if pools else instance.run(data)
-                registers.update(zip(segment.outputs, data, strict=True))
-                del data
+                    usage.stop_recording()
+                made = run_segment(instance, registers, segment.inputs)
+                if usage.recorder:
+                    operands = map(registers.__getitem__, segment.inputs)
+                    usage.recorder.note_segment(instance, operands, made)
+                registers.update(zip(segment.outputs, made, strict=True))
+                del made
             else:
                 usage.hold(held)
             for each in transfers:
                 if isinstance(each, Read):
+                    if usage.recorder:
+                        usage.recorder.note_read(registers[each.register])
                     found = [*zip(each.symbols, integers(registers[each.register]), strict=True)]
                 else:
                     found = self._call(each, registers, values, usage, held)
@@ -255,14 +261,7 @@ class FlowRunner:
             for register in dead:
                 del registers[register]
         usage.result_bytes = value_of(flow.result_bytes, values)
-        if type(flow.results) is Register:
-            return registers[flow.results.index]
-        if loaded.results is not None:
-            return type(flow.results)(map(registers.__getitem__, loaded.results))
-        return map_leaves(
-            lambda x: registers[x.index] if type(x) is Register else value_of(x, values),
-            flow.results,
-        )
+        return loaded.collect(registers, values)
 
     def _call(
         self, call: Call, registers: dict[int, Any], values: Values, usage: Usage, held: int
@@ -274,8 +273,10 @@ class FlowRunner:
             chosen = call.routines[bool(value_of(call.condition, values))]
             results = self.run(chosen, operands, sizes, usage, held)
         elif isinstance(call, ListStep):
+            usage.stop_recording()
             results = [lists.OPERATIONS[call.operation](usage, *sizes, *map(self._plain, operands))]
         else:
+            usage.stop_recording()
             results = self._loop(call, operands, sizes, values, usage, held)
         if results is None:
             return [(~call.number, 0)]
@@ -283,7 +284,9 @@ class FlowRunner:
         for (register, dtype, symbols), x in zip(call.outputs, results, strict=True):
             if len(x.shape) != len(symbols) or x.dtype != dtype:
                 return [(~call.number, len(x.shape))]
-            registers[register] = self._plain(x)
+            registers[register] = plain = self._plain(x)
+            if plain is not x:
+                usage.stop_recording()
             found += zip(symbols, x.shape, strict=True)
         return found
 
@@ -333,14 +336,17 @@ class FlowRunner:
             return self.device.tensor(x)
         return x if (x.signature or x.note_signature())[2] else copy(x)
 
-    def owned(self, x: Any, taken: set[int]) -> Any:
-        """A program's result shares nothing with the tensors whose ids are `taken`."""
-        if type(x) is TensorList:
-            return [self.owned(each, taken) for each in x.tensors]
-        if type(x) is Tensor:
-            x = copy(x) if id(x) in taken else x
-            taken.add(id(x))
-        return x
+
+def _owned(x: Any, taken: set[int], usage: Usage) -> Any:
+    """A program's result shares nothing with the tensors whose ids are `taken`."""
+    if type(x) is TensorList:
+        return [_owned(each, taken, usage) for each in x.tensors]
+    if type(x) is Tensor:
+        if id(x) in taken:
+            usage.stop_recording()
+            x = copy(x)
+        taken.add(id(x))
+    return x
 
 
 def _kinds(signatures: Signatures) -> list[Any]:
@@ -375,21 +381,31 @@ class FlowInstance:
     def __init__(self, runner: FlowRunner, routine: Routine, signatures: Signatures) -> None:
         self._runner, self._routine, self._signatures = runner, routine, signatures
         self._usage: Usage | None = None
+        self._paths = Paths()
 
     def run(self, inputs: list[InputData], pools: Any = ()) -> Any:
-        runner = self._runner
-        tensors = [
-            x if type(x) is ndarray else Tensor(runner.device, *each[:2], x, signature=each)  # type: ignore[arg-type]
+        runner, paths = self._runner, self._paths
+        outcomes = paths.outcomes(inputs)
+        if outcomes and (path := outcomes[-1]):
+            self._usage = path.usage
+            return path.run(inputs)
+        tensors = [  # each a new object, though one may be given twice
+            x.view() if type(x) is ndarray else Tensor(runner.device, *each[:2], x, signature=each)  # type: ignore[arg-type]
             for x, each in zip(inputs, self._signatures, strict=True)
         ]
-        results = runner.run(self._routine, tensors, [], usage := Usage(runner.budget))
+        usage = Usage(runner.budget, Recorder(tensors) if len(outcomes) == 1 else None)
+        results = runner.run(self._routine, tensors, [], usage)
         self._usage, taken = usage, {*map(id, tensors)}
         runner.ran()
         leaves = results if type(results) is tuple else (results,)
         distinct = len(taken.union(map(id, leaves))) == len(taken) + len(leaves)
-        if distinct and {*map(type, leaves)} == {Tensor}:
-            return results
-        return map_leaves(lambda x: runner.owned(x, taken), results)
+        if not distinct or {*map(type, leaves)} != {Tensor}:
+            results = map_leaves(lambda x: _owned(x, taken, usage), results)
+        if (recorder := usage.recorder) and not recorder.deciding <= paths.deciding:
+            self._paths = Paths(paths.deciding | recorder.deciding)
+        elif recorder or not outcomes:
+            outcomes.append(recorder and recorder.path(results, usage))
+        return results
 
     @property
     def usage(self) -> Usage:
