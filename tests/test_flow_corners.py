@@ -48,6 +48,20 @@ def writes_only_at_other_sizes(x, n):
     return y + x if ops.item(ops.cast(y[0], "int32")) == 0 else y - x
 
 
+def writes_to_a_mask_between_its_uses(x, n):
+    flags = ops.cast(x > ops.cast(n, "float32"), "int32")
+    before = ops.nonzero(flags)
+    bump(flags, grid=1)
+    return before, ops.nonzero(flags), ops.nonzero(flags)
+
+
+def reads_small_tensors_around_a_write(x, n):
+    parts, y = [n + k for k in range(5)], x + 0
+    first = sum(map(ops.item, parts))
+    bump(y, grid=1)
+    return first, sum(map(ops.item, parts[:4])), y
+
+
 def gives_one_tensor_twice(x, n):
     y = x[: ops.item(n)]
     return y, y, x, {"length": y.shape[0]}, None
@@ -97,6 +111,8 @@ def uses_up_its_state(x, n):
         writes_to_what_a_branch_passed_on,
         writes_to_rows,
         writes_only_at_other_sizes,
+        writes_to_a_mask_between_its_uses,
+        reads_small_tensors_around_a_write,
         gives_one_tensor_twice,
         gives_other_numbers_at_other_sizes,
         gives_another_rank_where_guesses_fail,

@@ -121,6 +121,7 @@ class FlowGraph(Graph):
         """The stage from which each value exists."""
         self._earliest = self._latest = 0
         self._read: dict[Slot, list[int]] = {}
+        self._computed: dict[tuple[Any, Slot], Any] = {}
         self._calls = 0
         self._unrolled_from: list[int] = []
         """How many symbols there were before each first trip that is being unrolled."""
@@ -160,7 +161,7 @@ class FlowGraph(Graph):
         self._ready |= dict.fromkeys(map(slot_of, node.outputs), after)
         self._latest = max(self._latest, after)
         if in_order:
-            self._earliest, self._read = after, {}
+            self._earliest, self._read, self._computed = after, {}, {}
 
     def _transfer(self, what: Any, tensors: list[Tensor], **numbers: Any) -> Node:
         arguments = {"what": what, "tensors": [*map(self._value, tensors)], **numbers}
@@ -190,6 +191,11 @@ class FlowGraph(Graph):
         found = [self._symbol(name, guess, node.stage + 1, -inf) for _ in range(x.size)]
         reading.symbols.extend(number for number, _ in found)
         return self._read.setdefault(slot_of(x), [size for _, size in found])
+
+    def once(self, function: Callable[[Tensor], Any], x: Tensor) -> Any:
+        if (key := (function, slot_of(x := self._value(x)))) not in self._computed:
+            self._computed[key] = function(x)
+        return self._computed[key]
 
     def branch(
         self, truth: int, if_false: Any, if_true: Any, operands: Sequence[Any]

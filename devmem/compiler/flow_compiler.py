@@ -129,8 +129,7 @@ class FlowCompiler(FlowRunner):
                 executables = [
                     x for each in self.loaded(segment).variants for x in each.executables
                 ]
-                registers = segment.inputs, segment.outputs, segment.bundles
-                segment = Segment(executables, segment.symbols, *registers)
+                segment = Segment(executables, segment.symbols, segment.inputs, segment.outputs)
             transfers = tuple(
                 x._replace(routines=tuple(self.built(each, False) for each in x.routines))
                 if isinstance(x, Branch | Loop)

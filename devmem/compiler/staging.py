@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from devmem.compiler.control import Calling, Reading, Subroutine
+from devmem.compiler.crossings import stack_crossings
 from devmem.compiler.passes.mutation import with_aliases
 from devmem.compiler.tracing import Graph, Node
 from devmem.errors import Unsupported
@@ -34,8 +35,6 @@ from devmem.runtime.flow import (
 from devmem.runtime.inputs import Signatures
 from devmem.runtime.trees import map_tensors, tensors_in
 from devmem_shaders.sizes import larger, round_up
-
-_FEWEST_BUNDLED = 4
 
 
 @dataclass(eq=False)
@@ -76,10 +75,9 @@ class _Stager:
             if n.operator is reshape and slot_of(n.results) in self._written
         }
         """Each segment makes these again, since a copy would not see what kernels write."""
-        self._varying = {slot_of(x) for x in graph.inputs} | self._written
-        for node in graph.nodes:
-            if self._varies(node.inputs) or any(slot_of(x).varies for x in node.outputs):
-                self._varying.update(map(slot_of, node.outputs))
+        if not graph.device.guarded:  # they would report copies of what was never written
+            stack_crossings(graph, _varying(graph, self._written) - self._written)
+        self._varying = _varying(graph, self._written)
         self._last = max((node.stage + node.transfers for node in graph.nodes), default=0)
         self._registers = {slot_of(x): k for k, x in enumerate(graph.inputs)}
         self._held: dict[int, tuple[Tensor, int, int]] = {}
@@ -92,8 +90,6 @@ class _Stager:
                 self._note_use(x, node.stage, in_register=node.transfers)
         for x in tensors_in(graph.results):
             self._note_use(x, self._last + 1, in_register=True)
-        calls = (n for n in graph.nodes if isinstance(n.arguments.get("what"), Calling))
-        self._passed = {slot_of(x) for node in calls for x in node.inputs}
         self._copies: dict[tuple[Slot, int], int] = {}
         """The registers of constants and views, for each stage that needs them in one."""
 
@@ -153,7 +149,7 @@ class _Stager:
         return self._copies[key] if key in self._copies else self._registers[slot_of(x)]
 
     def _is_made_again(self, x: Tensor) -> bool:
-        return slot_of(x) in self._views or not self._varies([x])
+        return slot_of(x) in self._views or slot_of(x) not in self._varying
 
     def _segment(self, stage: int) -> TracedSegment | None:
         """It computes the constants that it needs itself."""
@@ -189,28 +185,17 @@ class _Stager:
         if not nodes and not outputs:
             return None
         made = {slot_of(x) for node in nodes for x in node.outputs}
-        inputs = [x for slot, x in needed.items() if slot not in made and self._varies([x])]
+        inputs = [x for slot, x in needed.items() if slot not in made and slot in self._varying]
         part = graph.part(nodes[::-1], inputs, tuple(x for _, x in outputs))
         used = self._symbols.symbols_of(
             *(n.polynomial for n in sizes_in((nodes, inputs, part.results)))
         )
         symbols = tuple(k for k, number in enumerate(self._symbols.given) if number in used)
         registers = tuple(self._registers[slot_of(x)] for x in inputs), tuple(k for k, _ in outputs)
-        return TracedSegment([], symbols, *registers, self._bundles(outputs), part)
-
-    def _bundles(self, outputs: list[tuple[int, Tensor]]) -> tuple[tuple[int, ...], ...]:
-        """A call may keep what it is given, and a result outlives the run."""
-        by_end: dict[int, list[int]] = {}
-        for place, (register, x) in enumerate(outputs):
-            if slot_of(x) not in self._passed and (end := self._held[register][2]) <= self._last:
-                by_end.setdefault(end, []).append(place)
-        return tuple((*x,) for x in by_end.values() if len(x) >= _FEWEST_BUNDLED)
+        return TracedSegment([], symbols, *registers, part)
 
     def _is_input(self, x: Tensor) -> bool:
         return slot_of(x) not in self._made
-
-    def _varies(self, tensors: list[Tensor]) -> bool:
-        return any(slot_of(x) in self._varying and slot_of(x).data is None for x in tensors)
 
     def _transfer(self, node: Node, numbering: Numbering) -> Read | Call:
         what: Reading | Calling = node.arguments["what"]
@@ -257,6 +242,16 @@ def _written(graph: Graph) -> set[Slot]:
         if node.transfers and not written.isdisjoint(map(slot_of, node.outputs)):
             written = with_aliases(graph, written.union(map(slot_of, node.inputs)))
     return written
+
+
+def _varying(graph: Graph, written: set[Slot]) -> set[Slot]:
+    """The values that may differ between runs."""
+    found = {*map(slot_of, graph.inputs), *(x for x in written if x.data is None)}
+    for node in graph.nodes:
+        outputs = [*map(slot_of, node.outputs)]
+        if not found.isdisjoint(map(slot_of, node.inputs)) or any(x.varies for x in outputs):
+            found.update(outputs)
+    return found
 
 
 def _changed_by(node: Node) -> list[Tensor]:

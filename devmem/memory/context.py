@@ -46,6 +46,10 @@ class Context(ABC):
         """Sizes for the integers in x."""
         raise InvalidState("An operator cannot read a tensor. A function around it can.")
 
+    def once(self, function: Callable[[Tensor], R], x: Tensor) -> R:
+        """`function(x)`, or what it gave before if x cannot have changed since."""
+        return function(x)
+
     def branch(self, truth: int, if_false: Any, if_true: Any, operands: Any) -> tuple[Any] | None:
         """The results, in a tuple. None leaves the choice to Python, as a condition."""
         return None

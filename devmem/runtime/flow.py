@@ -39,8 +39,6 @@ class Segment:
     symbols: tuple[int, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    bundles: tuple[tuple[int, ...], ...]
-    """The places among `outputs` of those that are freed at the same time."""
 
 
 class Read(NamedTuple):

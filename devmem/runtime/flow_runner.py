@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from copy import copy
 from itertools import chain, repeat
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from numpy import ndarray
@@ -32,7 +32,6 @@ from devmem.runtime.flow import (
 from devmem.runtime.flow_memory import Budget, Usage, Used
 from devmem.runtime.flow_paths import Paths, Recorder, collector, run_segment
 from devmem.runtime.inputs import InputData, Signatures
-from devmem.runtime.instance import Instance
 from devmem.runtime.lists import Stack, TensorList, held_bytes
 from devmem.runtime.loaded import LoadedExecutable
 from devmem.runtime.matching import Pattern, flattened
@@ -189,8 +188,6 @@ class FlowRunner:
                     raise LimitTooSmall(int(budget.limit), error.smallest + spare) from None
                 loaded.tight = True
                 return self.admit(segment, loaded, symbols, usage, held)
-            if segment.bundles:
-                cast(Instance, found).bundle(segment.bundles)
             entry[:] = [Used(found, own, found.pooled.pool_bytes if found.pooled else 0, room)]
         used = entry[0]
         usage.hold(held, used.pool_bytes)

@@ -75,7 +75,7 @@ def _along_one(x: Tensor, array: Any, axis: int) -> Tensor:
     if not _is_mask(array):
         return gather(x, array, axis)
     flat = x.reshape(*x.shape[:axis], array.size, *x.shape[axis + array.ndim :])
-    return compress(flat, array.reshape(array.size), axis)
+    return compress(flat, array if array.ndim == 1 else array.reshape(array.size), axis)
 
 
 def _along_several(x: Tensor, arrays: list[Any], starts: list[int], place: int) -> Tensor:

@@ -9,6 +9,7 @@ from devmem.launch.assignment import dense
 from devmem.launch.layout import view
 from devmem.launch.operator import operator
 from devmem.launch.primitives import empty, launch, target
+from devmem.memory.context import active
 from devmem.memory.tensor import Tensor
 from devmem.ops.checks import TensorLike, axis_of, check_tensor, ranks_from
 from devmem.ops.general.control import item
@@ -43,8 +44,14 @@ def compress(x: TensorLike, condition: TensorLike, axis: int | None = None) -> T
 
 
 def positions(x: Tensor, dtype: str) -> Tensor:
+    """All that one mask selects has one count, which is read once."""
+    context = active()
+    return _list(x, *(context.once(_counted, x) if context else _counted(x)), dtype)
+
+
+def _counted(x: Tensor) -> tuple[Tensor, int]:
     totals = _count(x)
-    return _list(x, totals, last_total(totals, x.size), dtype)
+    return totals, last_total(totals, x.size)
 
 
 def last_total(totals: Tensor, most: int) -> int:

@@ -56,6 +56,23 @@ def many_counts_may_wait_together(device: Device, rng: Generator) -> None:
 
 
 @case()
+def small_tensors_pass_through_several_reads(device: Device, rng: Generator) -> None:
+    def function(x: Tensor) -> Any:
+        parts = [x + k for k in range(5)]
+        kept = ops.concat([part[part > 2] for part in parts])
+        kept = kept[kept < 3]
+        return kept, ops.stack([part * kept.shape[0] for part in parts[::-1]]), parts[0]
+
+    program = devmem.compile(function, Spec((3, 5)), device=device)
+    for x in (sample(rng, (3, 5)), np.full((3, 5), -9, np.float32)):
+        parts = np.stack([x + k for k in range(5)])
+        kept, scaled, first = program(x)
+        check.exact(kept, expected := parts[(parts > 2) & (parts < 3)])
+        check.close(scaled, parts[::-1] * len(expected))
+        check.exact(first, x)
+
+
+@case()
 def an_operator_waits_for_the_condition_that_guards_it(device: Device) -> None:
     def function(x: Tensor, index: Tensor) -> Tensor:
         return x[index] if ops.item(index) < 10 else x[0]
