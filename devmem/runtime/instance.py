@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, pairwise, repeat
+from itertools import pairwise, repeat
 from typing import TYPE_CHECKING, Any
 
 from numpy import frombuffer, ndarray
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from devmem.runtime.loaded import LoadedExecutable
 
 _MOST_UNDISCARDED = 16
-_MOST_BUNDLED = 16 << 20
 
 
 class Instance:
@@ -45,7 +44,6 @@ class Instance:
         forms = [dense_form(tuple([value_of(n, values) for n in x]), y) for x, y in loaded.kinds]
         self.forms = [*map(forms.__getitem__, loaded.result_kinds)]
         self._owned = [(value_of(slot.nbytes, values), slot.name) for slot in loaded.allocated]
-        self._bundles: list[tuple[int, list[tuple[int, int, int]]]] = []
         self._pools = pools
         self.pooled = pools if pools and pools.needed else None
         self._ready: dict[Places, Any] = {}
@@ -72,31 +70,12 @@ class Instance:
         labels = [step.operator for step in executable.steps[bool(executable.flags) :]]
         return memory_map(self.device, executable.plan, labels, title, self.values)
 
-    def bundle(self, groups: Sequence[Sequence[int]]) -> None:
-        """The results of each group are freed together, so they may share one allocation."""
-        allocator, bundles = self.device.allocator, []
-        for group in () if self.device.guarded else groups:
-            holders = [self.loaded.holders[k] for k in group]
-            sizes = [self._owned[k][0] for k in holders]
-            *starts, total = accumulate(map(allocator.padded, sizes), initial=0)
-            if total <= min(allocator.largest, _MOST_BUNDLED):
-                bundles.append((total, [*zip(holders, starts, sizes, strict=True)]))
-        self._bundles = bundles
-
-    def _bundled(self) -> list[Any]:
-        device, found = self.device, dict[int, Backing]()
-        for total, parts in self._bundles:
-            whole = device.allocator.lease(total, "tensors between a program's segments")
-            found |= {k: Region(device, whole, start, size) for k, start, size in parts}
-        lease = device.allocator.lease
-        return [found[k] if k in found else lease(*x) for k, x in enumerate(self._owned)]
-
     def run(self, inputs: list[InputData], pools: Sequence[Region] = ()) -> Any:
         """Queue one run and give its results. `pools` are those that the caller has acquired."""
         device, loaded = self.device, self.loaded
         # A list is freed from its end, so the next run is given the same spans again.
-        given: list[Any] = self._bundled() if self._bundles else []
-        for nbytes, name in () if given else self._owned:
+        given: list[Any] = []
+        for nbytes, name in self._owned:
             given.append(device.allocator.lease(nbytes, name))
         lent = []
         if loaded.host_flags:
