@@ -401,7 +401,7 @@ class FlowInstance:
         if (recorder := usage.recorder) and not recorder.deciding <= paths.deciding:
             self._paths = Paths(paths.deciding | recorder.deciding)
         elif recorder or not outcomes:
-            outcomes.append(recorder and recorder.path(results, usage))
+            outcomes.append(recorder.path(results, usage) if recorder else None)
         return results
 
     @property
