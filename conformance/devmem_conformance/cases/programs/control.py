@@ -46,6 +46,24 @@ def any_number_of_selected_rows_takes_one_trace(device: Device, rng: Generator) 
 
 
 @case()
+def a_detector_may_find_nothing(device: Device, rng: Generator) -> None:
+    def detect(boxes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        kept = ops.non_max_suppression(boxes[None], scores[None, None], None, 0.5, 0.0)[:, 2]
+        return boxes[kept], ops.sort(scores[kept])
+
+    function, traces = _counted(detect)
+    program = devmem.compile(function, Spec((20, 4)), Spec(20), device=device)
+    apart = (2 * np.arange(20)[:, None] + [0, 0, 1, 1]).astype(np.float32)
+    before = traces()
+    for count in (0, 20, 1, 0):
+        scores = rng.permutation(count - 0.5 - np.arange(20, dtype=np.float32))
+        boxes, rising = program(apart, scores)
+        check.exact(boxes, apart[np.argsort(-scores)[:count]])
+        check.exact(rising, np.sort(scores[scores > 0]))
+    check.equal(traces(), before, "the number of traces")
+
+
+@case()
 def many_counts_may_wait_together(device: Device, rng: Generator) -> None:
     def function(x: Tensor) -> Tensor:
         return ops.concat([x[k][x[k] > 0] for k in range(6)])
