@@ -27,7 +27,7 @@ from devmem.runtime.constants import FilingStore
 from devmem.runtime.executable import Executable
 from devmem.runtime.packing import Filer
 from devmem.runtime.pools import Managers
-from devmem.runtime.program import Configuration
+from devmem.runtime.program import Configuration, signatures_of
 from devmem.runtime.saved.content import Content
 from devmem.spec import Spec
 from devmem_shaders.sizes import example
@@ -95,11 +95,15 @@ class CompiledModel(ModelProgram, Program):
             for signatures in earlier.served():
                 if all(type(n) is int for shape, _, _ in signatures for n in shape):
                     self._history.note(tuple(signatures))
-            return
-        super()._compile_examples(examples, tentative)
-        first = None if self._routine else self._current  # whose memory only a build can tell
-        self._first = (first.signatures, first.memory) if first else (None, None)
-        self._lowering.used()
+        else:
+            super()._compile_examples(examples, tentative)
+            first = None if self._routine else self._current  # whose memory only a build can tell
+            self._first = (first.signatures, first.memory) if first else (None, None)
+            self._lowering.used()
+        tokens = any(examples[k].dtype.kind == "i" and axis for k, axis in self.size_names)
+        if tentative and tokens and (earlier.routine if earlier else self._routine):
+            # Each text has its own length, so already the first call compiles with symbols.
+            self._history.note(signatures_of(examples))
 
     def _latest(self) -> Configuration:
         if self._current is None and self._initial_shape_error is None:  # it came from the cache

@@ -292,3 +292,19 @@ def test_a_loop_with_lists_is_saved(tmp_path):
 def test_errors_name_their_cause(text, error, words):
     with pytest.raises(error, match=words):
         devmem.onnx.load(model_of(text), "cpu", shapes={"x": (2, 2, 4)})
+
+
+def test_a_model_that_reads_is_compiled_once_for_all_texts(caplog):
+    model = parse(
+        """(int64[1, n] x) => (y) {
+        total = ReduceSum <keepdims = 0> (x)
+        y = Range (zero, total, one)
+    }""",
+        **CONSTANTS,
+    )
+    program = devmem.onnx.load(model, "cpu")
+    program(np.ones((1, 9), np.int64))
+    with caplog.at_level("INFO", "devmem"):
+        for length in (4, 30):
+            agree(program, model, np.ones((1, length), np.int64))
+    assert not caplog.messages
