@@ -1,5 +1,6 @@
 """Functions whose later traces differ from their first, against their eager results."""
 
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -195,3 +196,18 @@ def test_a_known_path_is_not_decided_again(cpu, monkeypatch):
     monkeypatch.delattr(FlowRunner, "run")
     for mode, factor in (0, 3), (1, 1):
         np.testing.assert_equal(program(X, np.array(mode), X)["chosen"].numpy(), factor * X)
+
+
+def test_the_log_gives_the_shapes_and_the_failed_condition(cpu, caplog):
+    def function(x, n):
+        y = x * 2 if ops.item(n) > 2 else x
+        return ops.cond(y[0] > 0, lambda: y + 1, lambda: y - 1)
+
+    program = devmem.compile(function, X, Spec((), "int64"), device=cpu)
+    with caplog.at_level("INFO", "devmem"):
+        program(X, np.array(3))
+        assert not caplog.messages
+        program(X + 1, np.array(3))
+        assert "no earlier run has reached it" in caplog.messages[0]
+        program(X, np.array(-8))
+    assert re.search(r"\(4,\).* requires that the size read .* has read \[-8", caplog.messages[1])

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import count
 from math import inf
 from typing import Any
 
@@ -22,22 +24,31 @@ from devmem.runtime.arithmetic import Computed, Evaluator, Values, value_of
 from devmem.runtime.flow import Branch, Flow, Loop, Routine, Segment, Stage, sizes_signature
 from devmem.runtime.flow_memory import Usage, Used
 from devmem.runtime.flow_runner import FlowRunner, Hints, Miss
-from devmem.runtime.inputs import Signatures
+from devmem.runtime.inputs import Signatures, described
 
 _log = logging.getLogger("devmem")
+_COMPILING = "Compiling%s during a call with %s, since %s."
 TraceProgram = Callable[[Signatures, Bounds, Hints], tuple[Graph, Signatures]]
 
 
 class FlowCompiler(FlowRunner):
-    def __init__(self, lowering: Lowering, trace_program: TraceProgram) -> None:
+    def __init__(
+        self, lowering: Lowering, trace_program: TraceProgram, names: Sequence[str], ranges: bool
+    ) -> None:
+        """`names` are those of the program's inputs. With `ranges`, it should not trace again."""
         super().__init__(lowering.store, lowering.managers)
         self._lowering, self._trace_program = lowering, trace_program
+        self._names, self._level = names, logging.WARNING if ranges else logging.INFO
+        self._has_run = False
         self._lock = Lock(before=self.device.connection.building)
         self.budget.limit = inf if lowering.limit is None else lowering.limit
 
     def trace(self, routine: Routine, signatures: Signatures, miss: Miss) -> Flow:
         assert isinstance(routine, TracedRoutine)
-        _log.info("Compiling during a call, since %s.", miss.reason)
+        names = map("operand {}".format, count()) if routine.subroutine else self._names
+        what = " a branch or a loop's body" if routine.subroutine else ""
+        shapes = described(names, signatures[:-1])
+        _log.log(self._level, _COMPILING, what, shapes, miss.described())
         return self._lock.call(self._trace, routine, signatures, miss.hints)
 
     def _trace(self, routine: TracedRoutine, signatures: Signatures, hints: Hints) -> Flow:
@@ -57,6 +68,7 @@ class FlowCompiler(FlowRunner):
         return staged(graph, template + sizes_signature(()), self._lowering.limit)
 
     def ran(self) -> None:
+        self._has_run = True
         self._lowering.used()
 
     def succeeded(self, routine: Routine, flow: Flow, signatures: Signatures) -> None:
@@ -74,11 +86,12 @@ class FlowCompiler(FlowRunner):
         variants, signature, wanted = self.loaded(segment).variants, sizes_signature(values), room
         if found := variants.find(signature, room):  # another thread was first
             return found
+        reason = variants.refusal(signature) if variants else "no earlier run has reached it"
         if variants and variants.find(signature):
-            _log.info("Compiling during a call, since the run holds more than before.")
+            reason = "the run holds more than before"
             wanted = 2 * room - self.budget.limit  # so that it may hold twice as much
-        elif variants:
-            _log.info("Compiling during a call, since %s.", variants.refusal(signature))
+        if variants or self._has_run:
+            _log.info(_COMPILING, " a segment", f"the sizes {reprlib.repr([*values])}", reason)
         try:
             instance = (family := self._family(segment, values, max(wanted, 0))).instance(values)
         except LimitTooSmall as error:

@@ -237,7 +237,7 @@ class CompilingProgram(BuiltProgram):
         if self._routine is None:
             trace = partial(_trace_flow, self._function, self.device, self._free, [*self.inputs])
             self._routine = (
-                FlowCompiler(self._lowering, trace),
+                FlowCompiler(self._lowering, trace, [*self.inputs], bool(self._ranges)),
                 TracedRoutine([], None, self._history),
             )
         runner, routine = self._routine

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Sequence
 from copy import copy
 from itertools import chain, repeat
@@ -58,6 +59,10 @@ Under `~number` is the rank that a call has given, where the trace expected anot
 class Miss(NamedTuple):
     reason: str
     hints: Hints
+
+    def described(self) -> str:
+        read = [value for number, value in self.hints.items() if number >= 0]
+        return self.reason + (f" (the run has read {reprlib.repr(read)})" if read else "")
 
 
 _NO_FLOW = Miss("it has no executable with these extents", {})
@@ -133,7 +138,7 @@ class FlowRunner:
         raise InvalidState(f"The function's sizes do not settle: {miss.reason}.")
 
     def trace(self, routine: Routine, signatures: Signatures, miss: Miss) -> Flow:
-        raise ShapeError(f"The program was not built for these sizes: {miss.reason}.")
+        raise ShapeError(f"The program was not built for these sizes: {miss.described()}.")
 
     def plan(self, segment: Segment, symbols: Sequence[int], room: float) -> Any:
         """Add a variant for these values, whose pool takes at most `room`. Return its instance."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from numpy import ndarray
@@ -26,6 +26,11 @@ def on_device(device: Device, value: Any) -> Tensor:
         return device.tensor(value)
     require_device(device, value.device)
     return value
+
+
+def described(names: Iterable[str], signatures: Signatures) -> str:
+    shapes = [f"{name} {x[0]}" for name, x in zip(names, signatures, strict=False)]
+    return ", ".join(shapes[:4] + ["..."] * (len(shapes) > 4))
 
 
 def gather(device: Device, values: Sequence[Any]) -> tuple[Signatures, list[InputData]]:

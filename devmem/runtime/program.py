@@ -15,7 +15,7 @@ from devmem.memory.context import active
 from devmem.runtime.constants import Store
 from devmem.runtime.deferred import DeferredExecutable, Loader
 from devmem.runtime.executable import Executable
-from devmem.runtime.inputs import InputData, Signatures, gather
+from devmem.runtime.inputs import InputData, Signatures, described, gather
 from devmem.runtime.pools import Managers
 from devmem.runtime.report import MemoryReport
 from devmem.runtime.variants import Runnable, Variants, call
@@ -205,8 +205,7 @@ class BuiltProgram:
         return self._current or self.configuration(signatures_of(self.inputs.values()))
 
     def _described(self, signatures: Signatures) -> str:
-        shapes = [f"{name} {x[0]}" for name, x in zip(self.inputs, signatures, strict=True)]
-        return ", ".join(shapes[:4] + ["..."] * (len(shapes) > 4))
+        return described(self.inputs, signatures)
 
     def _arrange(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         names = list(self.inputs)
