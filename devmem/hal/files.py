@@ -8,13 +8,6 @@ from typing import IO
 
 from devmem.errors import InvalidArgument
 
-Stamp = tuple[int, ...]
-
-
-def stamp_of(status: os.stat_result) -> Stamp:
-    """It changes when the file is written or replaced."""
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
-
 
 @contextmanager
 def replacing(path: str | os.PathLike[str], *, disposable: bool = False) -> Iterator[IO[bytes]]:

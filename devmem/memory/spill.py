@@ -1,6 +1,6 @@
 """Arrays that are seldom read, kept in a file instead of the process's memory.
 
-The file has no name, so nobody can change or truncate it, and it goes with its last array.
+The file has no name, or is the cache's own, so nobody changes or truncates it.
 """
 
 import mmap
@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from devmem_shaders.sizes import round_up
 
-_WORTH_A_FILE = 1 << 20
+WORTH_A_FILE = 1 << 20
 _ALIGNMENT = 64
-_PIECE_BYTES = 4 << 20
+_PIECE_BYTES = 1 << 20
 
 
 class Spill(mmap.mmap):
@@ -28,7 +28,7 @@ class Spill(mmap.mmap):
 
 def spilled(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
     """Read-only copies. They are in memory if they are small, or if no file can be written."""
-    if sum(array.nbytes for array in arrays) >= _WORTH_A_FILE:
+    if sum(array.nbytes for array in arrays) >= WORTH_A_FILE:
         with suppress(OSError):
             return _in_a_file(arrays)
     return [*map(in_memory, arrays)]
@@ -71,11 +71,17 @@ def _in_a_file(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
 
 def pieces(array: NDArray[Any]) -> Iterator[tuple[int, NDArray[np.uint8]]]:
     """Its bytes, with their offsets. Each piece of a spilled array leaves memory after its turn."""
-    content, owner = array.ravel().view(np.uint8), _owner(array)
-    if not (isinstance(owner, Spill) and hasattr(owner, "madvise")):  # Windows lacks it
+    content = array.ravel().view(np.uint8)
+    if not is_spilled(array):
         yield 0, content
         return
     for start in range(0, content.size, _PIECE_BYTES):
         yield start, content[start : start + _PIECE_BYTES]
+        unload(array)
+
+
+def unload(array: NDArray[Any]) -> None:
+    """If it is spilled, its file's pages leave the process until they are read again."""
+    if isinstance(owner := _owner(array), Spill) and hasattr(owner, "madvise"):  # Windows lacks it
         with suppress(OSError):  # a process may have locked its memory
             owner.madvise(mmap.MADV_DONTNEED)

@@ -36,6 +36,11 @@ class WeightFile:
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         self.nbytes = os.fstat(self.descriptor).st_size
 
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> WeightFile:
+        with open(path, "rb") as file:
+            return cls(file, os.fspath(path))
+
     @cached_property
     def mapped(self) -> Bytes:
         """The whole file. Processes share its pages, and only those that are used take memory."""

@@ -135,9 +135,10 @@ class CachedModel(CachedProgram, ModelProgram):
 
 
 def _compiled(entry: Entry, manager: Any, shapes: Any, cached: Any, options: Any) -> Program:
-    from devmem.onnx.compiling import CompiledModel, cached_model
+    from devmem.onnx.compiling import CompiledModel, runnable
 
-    return CompiledModel(cached_model(entry), manager, shapes, entry, cached, **options)
+    model = runnable(entry, entry.constants)
+    return CompiledModel(model, manager, shapes, entry, cached, **options)
 
 
 def _for_state(stateless: _Once, mapping: Mapping[str, str | int]) -> Any:

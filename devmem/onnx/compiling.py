@@ -10,16 +10,15 @@ from typing import Any
 
 from devmem.compiler.fixed_function import FixedFunction
 from devmem.compiler.program import Program
-from devmem.errors import InvalidState
 from devmem.hal.locks import Lock
 from devmem.memory.manager import MemoryManager
 from devmem.memory.tensor import Tensor
-from devmem.onnx import model_copy
 from devmem.onnx.cache import Entry
 from devmem.onnx.examples import examples_of
+from devmem.onnx.files import ModelFiles
 from devmem.onnx.interface import Input, NotATensor, check_input
 from devmem.onnx.interpreter import Interpreter, check_support
-from devmem.onnx.model import Body, Model, ModelSource, read, spill_weights
+from devmem.onnx.model import Body, Model, ModelSource, read
 from devmem.onnx.patterns import join_normalizations
 from devmem.onnx.program import ModelProgram
 from devmem.onnx.sequences import NOTHING
@@ -163,34 +162,8 @@ def _tie_named_sizes(declared: Mapping[str, Input], inputs: Mapping[str, Tensor]
                 _ = first == size  # which records it
 
 
-def read_model(
-    source: ModelSource | Model, constants: Mapping[str, Any] | None, entry: Entry | None
-) -> Model:
-    if isinstance(source, Model):
-        return source
-    if entry and (copy := entry.read_copy(model_copy.read)):
-        return copy
-    model = _checked(source, constants)
-    if entry and entry.write_copy(model.files, partial(model_copy.write, model)):
-        return entry.read_copy(model_copy.read) or spill_weights(model)
-    return spill_weights(model)
-
-
-def cached_model(entry: Entry) -> Model:
-    """The model that the entry's program was made from."""
-    if model := entry.read_copy(model_copy.read):
-        return model
-    if entry.path and entry.unchanged():
-        return read_model(entry.path, entry.constants, entry)
-    raise InvalidState("The cache's copy of this model was damaged. Load the model again.")
-
-
-def runnable(source: ModelSource, constants: Mapping[str, Any] | None = None) -> Model:
+def runnable(source: ModelSource | ModelFiles, constants: Mapping[str, Any] | None = None) -> Model:
     """The model as the interpreter takes it, or a refusal that names all that devmem lacks."""
-    return spill_weights(_checked(source, constants))
-
-
-def _checked(source: ModelSource, constants: Mapping[str, Any] | None) -> Model:
     model = read(source, constants)
     check_support(model)
     join_normalizations(model.graph)

@@ -1,33 +1,45 @@
-"""Reads the tensors that a model keeps in other files."""
+"""Finds the tensors that a model keeps in other files."""
 
-from pathlib import Path, PurePath
+from collections.abc import Iterator
+from pathlib import PurePath
 
-import numpy as np
-from onnx import TensorProto
+from onnx import AttributeProto, GraphProto, TensorProto
 
-from devmem.hal.files import Stamp, stamp_of
+from devmem.hal.driver import Bytes
+from devmem.onnx.files import ModelFiles
 
 
 class ExternalData:
-    def __init__(self, model: Path) -> None:
-        self._folder = model.parent
-        # In Hugging Face's cache, the model and its data are both links into one other folder.
-        self._allowed = self._folder.resolve(), model.resolve().parent
-        self.files: dict[str, Stamp] = {}
-        """Those that were read, by their locations, and their state before that."""
+    def __init__(self, graph: GraphProto, files: ModelFiles) -> None:
+        outside = (x for x in _tensors_in(graph) if x.data_location == TensorProto.EXTERNAL)
+        locations = sorted({_fields_of(tensor)["location"] for tensor in outside})
+        contents = files.read(locations) if locations else []
+        self._contents = dict(zip(locations, contents, strict=True))
 
-    def read(self, tensor: TensorProto, most: int) -> memoryview:
-        """Return up to `most` bytes, unless the tensor gives a length. Errors name the cause."""
-        fields = {entry.key: entry.value for entry in tensor.external_data}
-        location = PurePath(fields.get("location", ""))
-        path = (self._folder / location).resolve()
-        if location.anchor or not any(map(path.is_relative_to, self._allowed)):
-            raise ValueError(f"{location} is, or leads, outside the model's folder.")
-        if not path.is_file():
-            raise ValueError(f"There is no file {self._folder / location}.")
+    def read(self, tensor: TensorProto, most: int) -> Bytes:
+        """Return up to `most` bytes, unless the tensor gives a length."""
+        fields = _fields_of(tensor)
+        content = self._contents[location := fields["location"]]
         start, length = int(fields.get("offset", 0)), int(fields.get("length", 0))
-        remaining = path.stat().st_size - start
-        if start < 0 or not 0 <= length <= remaining:
+        if start < 0 or not 0 <= length <= content.size - start:
             raise ValueError(f"{location} does not hold {length:,} bytes at {start:,}.")
-        self.files.setdefault(str(location), stamp_of(path.stat()))
-        return np.fromfile(path, np.uint8, length or min(most, remaining), offset=start).data
+        return content[start : start + (length or most)]
+
+
+def _fields_of(tensor: TensorProto) -> dict[str, str]:
+    fields = {entry.key: entry.value for entry in tensor.external_data}
+    return fields | {"location": str(PurePath(fields.get("location", "")))}
+
+
+def _tensors_in(graph: GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    sparse = [*graph.sparse_initializer]
+    for attribute in (each for node in graph.node for each in node.attribute):
+        match attribute.type:
+            case AttributeProto.TENSOR:
+                yield attribute.t
+            case AttributeProto.SPARSE_TENSOR:
+                sparse.append(attribute.sparse_tensor)
+            case AttributeProto.GRAPH:
+                yield from _tensors_in(attribute.g)
+    yield from (part for each in sparse for part in (each.values, each.indices))

@@ -1,73 +1,77 @@
-"""Parses a model's file without its weights, of which protocol buffers would make two copies."""
+"""A model's files, as mapped copies that take no memory, and that nobody can change or truncate."""
 
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path, PurePath
+from typing import IO
 
-from google.protobuf.message import DecodeError, Message
-from onnx import GraphProto, ModelProto, TensorProto
+import numpy as np
 
 from devmem.errors import InvalidModel
+from devmem.hal.driver import Bytes
+from devmem.memory.spill import WORTH_A_FILE, Spill, unnamed_file
 
-RawData = dict[int, memoryview]
-"""The `raw_data` that was left out of the main graph's initialisers, by their positions."""
-
-_VARINT, _DELIMITED = 0, 2
-_WORTH_FINDING = 4096
-_FEW_FIELDS, _MANY_FIELDS = 64, 1 << 18
-
-
-def parse(source: Path | bytes | bytearray | memoryview) -> tuple[ModelProto, RawData]:
-    name = source if isinstance(source, Path) else "The model"
-    try:
-        content = memoryview(source.read_bytes() if isinstance(source, Path) else source).cast("B")
-    except OSError as error:
-        raise InvalidModel(f"Cannot read {name}: {error.strerror}.") from error
-    model, raw = ModelProto(), RawData()
-    try:
-        for graph in _merge_except(ModelProto.GRAPH_FIELD_NUMBER, model, content, _FEW_FIELDS):
-            _merge_graph(model.graph, graph, raw)
-    except DecodeError as error:
-        raise InvalidModel(f"{name} is truncated, damaged or not an ONNX file.") from error
-    return model, raw
+Source = Path | bytes
+MAIN = ""
+"""The location of the model's own file. The others are those of its external data."""
+_PIECE_BYTES = 256 << 10
 
 
-def _merge_graph(graph: GraphProto, content: memoryview, raw: RawData) -> None:
-    for part in _merge_except(GraphProto.INITIALIZER_FIELD_NUMBER, graph, content, _MANY_FIELDS):
-        tensor = graph.initializer.add()
-        for data in _merge_except(TensorProto.RAW_DATA_FIELD_NUMBER, tensor, part, _FEW_FIELDS):
-            tensor.ClearField("raw_data")  # of a field that occurs twice, the last one counts
-            raw[len(graph.initializer) - 1] = data
-        if tensor.HasField("raw_data"):
-            raw.pop(len(graph.initializer) - 1, None)
+class ModelFiles:
+    def __init__(self, main: Source) -> None:
+        self.main = main
+
+    def read(self, locations: Sequence[str]) -> list[Bytes]:
+        """Return their contents. One file holds them all, since a model may have thousands."""
+        sources = [*map(self.source_at, locations)]
+        with suppress(OSError):  # they can lie in memory too
+            sizes = (x.stat().st_size if isinstance(x, Path) else len(x) for x in sources)
+            if sum(sizes) >= WORTH_A_FILE:
+                with unnamed_file() as file:
+                    return mapped(file.fileno(), join(sources, file))
+        try:
+            contents = [x.read_bytes() if isinstance(x, Path) else x for x in sources]
+        except OSError as error:
+            raise InvalidModel(f"Cannot read {error.filename}: {error.strerror}.") from error
+        return [np.frombuffer(content, np.uint8) for content in contents]
+
+    def source_at(self, location: str) -> Source:
+        if location == MAIN:
+            return self.main
+        if not isinstance(self.main, Path):
+            raise InvalidModel(f"Some weights lie in {location}. Load the model by its path.")
+        folder = self.main.parent
+        # In Hugging Face's cache, the model and its data are both links into one other folder.
+        allowed = folder.resolve(), self.main.resolve().parent
+        try:
+            path = (folder / location).resolve()
+            if PurePath(location).anchor or not any(map(path.is_relative_to, allowed)):
+                raise ValueError(f"{location} is, or leads, outside the model's folder.")
+            if not path.is_file():
+                raise ValueError(f"There is no file {folder / location}.")
+        except (OSError, RuntimeError, ValueError) as error:
+            raise InvalidModel(f"The model's external data cannot be read: {error}") from error
+        return path
 
 
-def _merge_except(
-    number: int, message: Message, content: memoryview, most: int
-) -> Iterator[memoryview]:
-    """Parse into `message`, but hand out the large fields of this number, each in its turn.
-
-    Whatever follows `most` fields, or anything unusual, is left to the library to judge.
-    """
-    merged = at = 0
-    for _ in range(most):
-        tag, after_tag = _varint(content, at)
-        size, start = _varint(content, after_tag)
-        stop = start + size if tag & 7 == _DELIMITED else start
-        if tag & 7 not in (_VARINT, _DELIMITED) or stop > len(content):
-            break
-        if tag == number << 3 | _DELIMITED and size >= _WORTH_FINDING:
-            message.MergeFromString(content[merged:at])
-            yield content[start:stop]
-            merged = stop
-        at = stop
-    message.MergeFromString(content[merged:])
+def join(sources: Sequence[Source], file: IO[bytes]) -> list[int]:
+    """Write them end to end, and return their sizes."""
+    sizes = []
+    for source in sources:
+        start = file.tell()
+        if isinstance(source, Path):
+            with source.open("rb") as original:
+                while piece := original.read(_PIECE_BYTES):
+                    file.write(piece)
+        else:
+            file.write(source)
+        sizes.append(file.tell() - start)
+    file.flush()
+    return sizes
 
 
-def _varint(content: memoryview, at: int) -> tuple[int, int]:
-    """The number and where it ends, which is past the content if it is cut short or too long."""
-    number = 0
-    for k, byte in enumerate(content[at : at + 5]):
-        number |= (byte & 0x7F) << 7 * k
-        if byte < 0x80:
-            return number, at + k + 1
-    return 0, len(content) + 1
+def mapped(descriptor: int, sizes: Sequence[int]) -> list[Bytes]:
+    """The parts of a file that `join` wrote."""
+    content = np.ndarray(sum(sizes), np.uint8, Spill.of(descriptor) if any(sizes) else b"")
+    return np.split(content, [*accumulate(sizes[:-1])])

@@ -44,7 +44,10 @@ def load(
     entry = None if shares_pools else Entry.of(source, constants, manager.device, shapes, options)
     if entry and (content := entry.content()):
         return CachedModel(content, entry, manager, shapes, options)
-    from devmem.onnx.compiling import CompiledModel, read_model
+    from devmem.onnx.compiling import CompiledModel, runnable
+    from devmem.onnx.model import Model
 
-    model = read_model(source, constants, entry)
+    model = source if isinstance(source, Model) else runnable(entry or source, constants)
+    if entry:
+        entry.settle()
     return CompiledModel(model, manager, shapes, entry, scratch_manager=scratch_manager, **options)

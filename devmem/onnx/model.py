@@ -16,12 +16,12 @@ from google.protobuf.message import Message
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from devmem.errors import DtypeError, InvalidArgument, InvalidModel, Unsupported
-from devmem.hal.files import Stamp
-from devmem.memory.spill import spilled
+from devmem.memory.spill import is_spilled, spilled
 from devmem.onnx.declarations import containers_of, input_of, interface_of
 from devmem.onnx.external import ExternalData
-from devmem.onnx.files import RawData, parse
+from devmem.onnx.files import MAIN, ModelFiles
 from devmem.onnx.interface import Input, Interface, as_array, check_input
+from devmem.onnx.parsing import RawData, parse
 from devmem.onnx.tensors import (
     Array,
     UnsupportedType,
@@ -112,8 +112,6 @@ class Model:
     functions: dict[tuple[str, str], FunctionProto]
     """By name and overload."""
     interface: Interface
-    files: dict[str, Stamp]
-    """Those that hold its external data."""
     gaps: set[str]
     """The types that it uses and devmem lacks. With any, it cannot run."""
     containers: dict[str, list[str]]
@@ -125,19 +123,16 @@ class Model:
         return self.functions.get((node.name, node.proto.overload))
 
 
-def read(source: ModelSource, constants: Mapping[str, Any] | None = None) -> Model:
-    """Its weights refer to the parsed file, until `spill_weights` moves them.
-
-    `constants` gives values to inputs, which then are none, or replaces weights.
-    """
-    proto, raw, external = _parsed(source)
+def read(source: ModelSource | ModelFiles, constants: Mapping[str, Any] | None = None) -> Model:
+    """`constants` gives values to inputs, which then are none, or replaces weights."""
+    proto, raw, files = _parsed(source)
     _check_text(proto)
     if not proto.graph.output or not proto.opset_import:
         raise InvalidModel("The model is empty or cut short: it lacks outputs or an opset.")
     version = opsets_of(proto).get("", NEWEST_OPSET)
     if version > NEWEST_OPSET:
         raise Unsupported(f"The model has opset {version}; the newest supported is {NEWEST_OPSET}.")
-    gaps = set[str]()
+    gaps, external = set[str](), files and ExternalData(proto.graph, files)
     graph = Reader(opsets_of(proto), external, gaps=gaps).graph(proto.graph, raw)
     if graph.free:
         raise InvalidModel(f"The model uses {', '.join(map(repr, graph.free))}, defined nowhere.")
@@ -150,28 +145,32 @@ def read(source: ModelSource, constants: Mapping[str, Any] | None = None) -> Mod
     }
     interface = interface_of(proto, inputs, graph.constants)
     kinds = {x.name: containers_of(x)[0] for x in proto.graph.input if x.name in inputs}
-    files, containers = external.files if external else {}, {k: x for k, x in kinds.items() if x}
-    return Model(graph, inputs, functions, interface, files, gaps, containers)
+    _spill_weights(graph)
+    return Model(graph, inputs, functions, interface, gaps, {k: x for k, x in kinds.items() if x})
 
 
-def spill_weights(model: Model) -> Model:
-    """They wait on disk from now on."""
-    graph = model.graph
+def _spill_weights(graph: Body) -> None:
+    """Those that had to be converted, or that the caller gave, wait on disk like the others."""
     bodies = [graph, *(body for node in graph.walk() for body in node.bodies)]
-    copies = iter(spilled([array for body in bodies for array in body.constants.values()]))
-    for body in bodies:
-        body.constants = {name: next(copies) for name in body.constants}
-    return model
+    loose = [
+        (x.constants, k) for x in bodies for k in x.constants if not is_spilled(x.constants[k])
+    ]
+    copies = spilled([constants[name] for constants, name in loose])
+    for (constants, name), copy in zip(loose, copies, strict=True):
+        constants[name] = copy
 
 
-def _parsed(source: ModelSource) -> tuple[ModelProto, RawData, ExternalData | None]:
+def _parsed(source: ModelSource | ModelFiles) -> tuple[ModelProto, RawData, ModelFiles | None]:
     if isinstance(source, ModelProto):
         return source, RawData(), None
     if isinstance(source, bytes | bytearray | memoryview):
-        return *parse(source), None
-    if isinstance(source, str | os.PathLike):
-        return *parse(Path(source)), ExternalData(Path(source))
-    raise DtypeError(f"A model is a path, bytes or a ModelProto, not {type(source).__name__}.")
+        source = ModelFiles(bytes(source))
+    elif isinstance(source, str | os.PathLike):
+        source = ModelFiles(Path(source))
+    elif not isinstance(source, ModelFiles):
+        raise DtypeError(f"A model is a path, bytes or a ModelProto, not {type(source).__name__}.")
+    name = str(source.main) if isinstance(source.main, Path) else "The model"
+    return *parse(source.read([MAIN])[0], name), source
 
 
 def _checked_inputs(graph: GraphProto, names: Sequence[str], gaps: set[str]) -> dict[str, Input]:

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from devmem.errors import InvalidModel, LimitExceeded, ShapeError, Unsupported
+from devmem.hal.driver import Bytes
+from devmem.memory.spill import unload
 from devmem.onnx.external import ExternalData
 from devmem.spec import Dtype, checked_shape
 from devmem_shaders.sizes import ceil_divide
@@ -59,9 +61,7 @@ def check_inner_type(code: int, what: str) -> None:
         dtype_of(code, what)
 
 
-def array_of(
-    tensor: TensorProto, external: ExternalData | None, raw: memoryview | None = None
-) -> Array:
+def array_of(tensor: TensorProto, external: ExternalData | None, raw: Bytes | None = None) -> Array:
     """The contents, read-only. `raw` stands for raw_data."""
     what = f"The tensor {tensor.name!r}"
     if not (narrow := tensor.data_type in _NARROW_CODES):
@@ -76,10 +76,11 @@ def array_of(
         if raw is None or tensor.HasField("segment"):
             array = numpy_helper.to_array(tensor)
         elif narrow:
-            packed = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=bytes(raw))
+            packed = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=raw.tobytes())
+            unload(raw)
             array = numpy_helper.to_array(packed)
         else:
-            array = np.frombuffer(raw, dtype).reshape(shape)
+            array = raw.view(dtype).reshape(shape)
     except (onnx.checker.ValidationError, OSError, TypeError, ValueError) as error:
         raise InvalidModel(f"{what} cannot be read: {error}") from error
     widened = np.float32 if tensor.data_type == TensorProto.BFLOAT16 else None

@@ -12,7 +12,7 @@ from onnx_support import normal, parse, reference
 
 import devmem
 from devmem.errors import InvalidModel
-from devmem.onnx import files
+from devmem.onnx import parsing
 
 W = normal(1200, 1000) / 30
 X = normal(40, 1200, seed=1)
@@ -109,17 +109,17 @@ def variants():
             yield content[:at] + bytes([byte]) + content[at + 1 :]
 
 
-def test_parsing_agrees_with_protocol_buffers(path):
+def test_parsing_agrees_with_protocol_buffers():
     left_out = 0
     for content in variants():
-        path.write_bytes(content)
+        array = np.frombuffer(content, np.uint8)
         try:
             expected = onnx.ModelProto.FromString(content)
         except DecodeError:
             with pytest.raises(InvalidModel, match="damaged"):
-                files.parse(path)
+                parsing.parse(array, "The model")
             continue
-        model, raw = files.parse(path)
+        model, raw = parsing.parse(array, "The model")
         for position, data in raw.items():
             model.graph.initializer[position].raw_data = bytes(data)
         assert model == expected

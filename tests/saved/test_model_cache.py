@@ -7,13 +7,14 @@ import shutil
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 from probes import run_script
 from saved_support import RNG, TABLE, WEIGHTS, check, expected, ids_of, model
 
 import devmem
 from devmem import errors
-from devmem.onnx import cache
+from devmem.onnx import cache, cached_files
 from devmem.onnx.cached import CachedModel
 
 LARGE = RNG.standard_normal((50, 600), np.float32), RNG.standard_normal((600, 600), np.float32) / 25
@@ -142,8 +143,7 @@ def test_a_file_that_changes_while_it_is_read_is_not_stored(path, folder, monkey
 
 def test_each_setting_has_its_own_entry(path, cpu, monkeypatch):
     second(path)
-    check(load(path.read_bytes(), cached=False), 5)
-    load(path.read_bytes(), cached=True)
+    check(load(path.read_bytes(), cached=True), 6)
     for options in (
         {"shapes": {"ids": (5,)}},
         {"memory_limit": 1 << 20},
@@ -169,15 +169,43 @@ def test_an_edited_package_has_another_state(tmp_path, monkeypatch):
     assert len(states) == 2
 
 
-@pytest.mark.parametrize("suffix", ["devmem", "model", "json"])
-@pytest.mark.parametrize("cut", [False, True])
-def test_a_damaged_entry_is_replaced(path, folder, suffix, cut):
-    second(path)
-    (file,) = folder.glob(f"*.{suffix}")
+def damage(file, cut=False):
     content, at = bytearray(file.read_bytes()), min(5000, file.stat().st_size - 1)
     content[at] ^= 4
     file.unlink()
     file.write_bytes(content[:at] if cut else content)
+
+
+def test_a_program_whose_copy_is_damaged_never_takes_another_model(path, folder):
+    second(path)
+    damage(*folder.glob("*.model"))
+    program = load(path, cached=True)
+    onnx.save(model(weights=-WEIGHTS), path)
+    for _ in range(2):
+        with pytest.raises(errors.InvalidState, match="Load the model again"):
+            program.compiler()
+    check(program, 5)
+
+
+def test_a_model_of_many_files_keeps_few_open(tmp_path):
+    proto, path = model(), tmp_path / "model.onnx"
+    unused = (onnx.numpy_helper.from_array(WEIGHTS + k, f"unused{k}") for k in range(100))
+    proto.graph.initializer.extend(unused)
+    onnx.save(proto, path, save_as_external_data=True, all_tensors_to_one_file=False)
+    before = len(psutil.Process().open_files())
+    check(program := second(path), 6)
+    assert len(psutil.Process().open_files()) < before + 20 and program.compiler()
+
+
+@pytest.mark.parametrize("suffix", ["devmem", "model", "json"])
+@pytest.mark.parametrize("cut", [False, True])
+def test_a_damaged_entry_is_replaced(path, folder, suffix, cut):
+    onnx.save(model(), path, save_as_external_data=True, location="data")
+    second(path)
+    files = [*folder.glob(f"*.{suffix}")]
+    assert files
+    for file in files:
+        damage(file, cut)
     program = devmem.onnx.load(path, "cpu")
     for length in (5, 6):
         check(program, length)
@@ -222,7 +250,9 @@ def test_a_cache_that_cannot_be_written_costs_nothing_else(tmp_path, monkeypatch
         raise OSError("No space left on device")
 
     monkeypatch.setattr(cache, "replacing", refuse)
-    monkeypatch.setattr("devmem.runtime.packing.unnamed_file", refuse)
+    monkeypatch.setattr(cached_files, "replacing", refuse)
+    for module in ("runtime.packing", "onnx.files"):
+        monkeypatch.setattr(f"devmem.{module}.unnamed_file", refuse)
     onnx.save(model(*LARGE), path := tmp_path / "model.onnx")
     for _ in range(2):
         check(load(path, cached=False), 5, *LARGE)

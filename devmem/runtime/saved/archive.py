@@ -59,8 +59,7 @@ class Archive:
             intact = own.checksums(start, size) == self._manifest["checksums"]
             for name, checksums in self._manifest["beside"].items():
                 path = os.path.join(os.path.dirname(self.name), os.path.basename(name))
-                with open(path, "rb") as file:
-                    self.beside.append(WeightFile(file, path))
+                self.beside.append(WeightFile.at(path))
                 intact = intact and self.beside[-1].whole_checksums == checksums
             if not intact:
                 raise ValueError("its weights fail their checksum")
