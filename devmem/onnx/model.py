@@ -132,7 +132,7 @@ def read(source: ModelSource | ModelFiles, constants: Mapping[str, Any] | None =
     version = opsets_of(proto).get("", NEWEST_OPSET)
     if version > NEWEST_OPSET:
         raise Unsupported(f"The model has opset {version}; the newest supported is {NEWEST_OPSET}.")
-    gaps, external = set[str](), files and ExternalData(proto.graph, files)
+    gaps, external = set[str](), ExternalData(proto.graph, files) if files else None
     graph = Reader(opsets_of(proto), external, gaps=gaps).graph(proto.graph, raw)
     if graph.free:
         raise InvalidModel(f"The model uses {', '.join(map(repr, graph.free))}, defined nowhere.")

@@ -107,7 +107,7 @@ def test_external_data_outside_the_folder_or_incomplete(cpu, model, tmp_path, lo
     onnx.external_data_helper.set_external_data(weight, location.format(outside=outside))
     weight.ClearField("raw_data")
     (folder / "m.onnx").write_bytes(model.SerializeToString())
-    with pytest.raises(InvalidModel, match="('w'|external data) cannot be read"):
+    with pytest.raises(InvalidModel, match=r"('w'|external data) cannot be read"):
         devmem.onnx.load(folder / "m.onnx", cpu)
     with pytest.raises(InvalidModel, match="by its path"):
         devmem.onnx.load(model, cpu)
