@@ -12,7 +12,7 @@ import pytest
 
 import devmem
 from devmem import Spec, ops
-from devmem.errors import LimitTooSmall, OutOfRange
+from devmem.errors import LimitTooSmall, OutOfRange, ShapeError
 from devmem.ops.general.control import ENDLESS, loop
 from devmem.runtime.flow_runner import FlowRunner
 
@@ -40,7 +40,7 @@ def test_an_interrupt_ends_a_loop_that_never_does(device, function, monkeypatch)
     waits, wait = [0], device.connection.wait
 
     def interrupted(*arguments):
-        if next(runs) == 300:
+        if next(runs) == 100:
             signal.raise_signal(signal.SIGINT)
         return run(*arguments)
 
@@ -51,7 +51,7 @@ def test_an_interrupt_ends_a_loop_that_never_does(device, function, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         program(X, INDEX, np.array(ENDLESS))
     if function is counted:  # the other one reads in each trip
-        assert max(np.diff([*waits, 300])) <= 16, "the queue grew without a wait"
+        assert max(np.diff([*waits, 100])) <= 16, "the queue grew without a wait"
     gc.collect()
     assert device.stats().in_use == in_use
     np.testing.assert_array_equal(program(X, INDEX, np.array(3)).numpy(), X + 3)
@@ -72,6 +72,7 @@ def test_memory_grows_with_neither_trips_nor_calls(device, function, monkeypatch
         return run(*arguments)
 
     monkeypatch.setattr(FlowRunner, "run", sampled)
+    monkeypatch.setattr("devmem.compiler.control._MOST_BRIEF_NODES", 0)  # a run for each trip
     with device.reopen() as own:
         program = devmem.compile(function, X, INDEX, Spec((), "int64"), device=own)
         for trips, calls in ((1430, 1), (3, 360)):
@@ -124,3 +125,36 @@ def test_the_report_covers_a_run(device):
         program(given)
         reported = program.memory.total_bytes - program.memory.staging_bytes
         assert 0.97 * reported <= own.stats().peak <= reported
+
+
+def weighted(x):
+    def trip(number, state, rows):
+        total = state[0] + rows[0] * x[number // 2] + number
+        return None, [total], {"total": total, "row": rows[0][:1]}
+
+    return loop(trip, x.shape[0], [x[0] * 0], [x])
+
+
+def test_brief_trips_are_started_together(cpu, monkeypatch, tmp_path):
+    runs, run = [], FlowRunner.run
+    monkeypatch.setattr(FlowRunner, "run", lambda *given: (runs.append(1), run(*given))[1])
+    devmem.compile(weighted, Spec((range(2, 99), 3), "int64"), device=cpu).save(tmp_path / "a")
+    program = devmem.load(tmp_path / "a", cpu)
+    for length in (15, 16, 17, 50):
+        x, numbers = np.arange(3 * length).reshape(-1, 3), np.arange(length)
+        runs.clear()
+        (last,), stacked = program(x)
+        totals = np.cumsum(x * x[numbers // 2] + numbers[:, None], 0)
+        np.testing.assert_equal([last.numpy(), stacked["total"].numpy()], [totals[-1], totals])
+        np.testing.assert_equal(stacked["row"].numpy(), x[:, :1])
+        assert len(runs) == 1 + sum(divmod(length, 16))
+
+
+def test_trips_that_are_started_together_keep_their_errors(cpu):
+    def function(x, n):
+        return loop(lambda k, state, _: (None, state, x[: 1 + k // 20]), ops.item(n), [])[1]
+
+    program = devmem.compile(function, X, Spec((), "int64"), device=cpu)
+    assert program(X, np.array(20)).shape == (20, 1)
+    with pytest.raises(ShapeError, match=r"shapes \(1,\) and \(2,\) to stack"):
+        program(X, np.array(40))

@@ -20,14 +20,15 @@ from devmem.launch.size_map import at_examples, sizes_in
 from devmem.memory.context import Body, NodeName
 from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
+from devmem.ops.general.indexing import stack
 from devmem.runtime.arithmetic import Computed, value_of
-from devmem.runtime.flow import LIST, SIZES, sizes_signature
+from devmem.runtime.flow import LIST, SIZES, TRIPS_TOGETHER, sizes_signature
 from devmem.runtime.flow_runner import Hints, integers
 from devmem.runtime.inputs import Signatures
 from devmem.runtime.trees import map_leaves, map_tensors, tensors_in
 from devmem.spec import Dtype, Signature
 from devmem_shaders.polynomials import Polynomial
-from devmem_shaders.sizes import depends_on_data, example, larger, same, smaller, varies
+from devmem_shaders.sizes import at_most, depends_on_data, example, larger, same, smaller, varies
 from devmem_shaders.symbolic import size_of
 from devmem_shaders.symbols import Condition, Symbols
 
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger("devmem")
 _MOST_READ = 4096
 _LIKELY_TRIPS = 7
+_MOST_BRIEF_NODES = 24
+_MOST_BRIEF_BYTES = 1 << 18
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "//": lambda a, b: a // b,
     "min": smaller,
@@ -257,9 +260,8 @@ class FlowGraph(Graph):
         inner = [*self._signatures(carried, ())[:-1], *rows]
         signatures = (*inner, *self._signatures(given.tensors, [0, *given.sizes]))
         lists = ((k, 0) for k, x in enumerate(carried) if x.dtype == LIST)
-        subroutine = self._subroutine(
-            function, signatures, {(len(signatures) - 1, 0), *lists}, hints
-        )
+        trip_number = len(signatures) - 1, 0
+        subroutine = self._subroutine(function, signatures, {trip_number, *lists}, hints)
         if not subroutine.first or not _carries(subroutine.first[1], count):
             return None
         if growing := _growing(subroutine.first[1], count) - subroutine.free.keys():
@@ -281,7 +283,15 @@ class FlowGraph(Graph):
         ]
         stacked = [outside(x.shape) for x in tensors_in(outputs)]
         shapes += [[(made,), *((n,) for n in row)] for row in stacked]
-        what = Calling(number, [subroutine], [], count, len(scanned), stops)
+        subroutines = [subroutine]
+        if not (stops or changing or at_most(trips, TRIPS_TOGETHER - 1)) and _is_brief(graph):
+            many = [((TRIPS_TOGETHER, *shape), dtype, True) for shape, dtype, _ in rows]
+            longer = (*signatures[:count], *many, *signatures[len(inner) :])
+            together = _trips_together(function, count, len(scanned))
+            if (second := self._subroutine(together, longer, [trip_number])).first:
+                second.expected = second.first[1].results
+                subroutines.append(second)
+        what = Calling(number, subroutines, [], count, len(scanned), stops)
         empty = [[n.guess if isinstance(n, Unknown) else n for n in row] for row in stacked]
         tensors = [*carried, *scanned, *given.tensors]
         node = self._transfer(what, tensors, selector=trips, sizes=given.sizes, rows=empty)
@@ -407,6 +417,25 @@ def _trip(body: Any, carried: int, scanned: int, stops: bool) -> Callable[..., A
         function = filled(body, device, tensors[carried + scanned :], sizes[1:])
         going, following, outputs = function(sizes[0], state, rows)
         return [going] * stops, [*following], outputs
+
+    return call
+
+
+def _is_brief(body: Graph) -> bool:
+    """Whether starting a trip would take longer than its work."""
+    plain = not body.transfers and all(node.outputs for node in body.nodes)
+    nbytes = sum(example(x.nbytes) for node in body.nodes for x in node.inputs + node.outputs)
+    return plain and 0 < len(body.nodes) <= _MOST_BRIEF_NODES and nbytes <= _MOST_BRIEF_BYTES
+
+
+def _trips_together(trip: Callable[..., Any], carried: int, scanned: int) -> Callable[..., Any]:
+    def call(device: Device, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Any:
+        state, others, outputs = tensors[:carried], tensors[carried + scanned :], []
+        for k in range(TRIPS_TOGETHER):
+            rows = (x[k] for x in tensors[carried:][:scanned])
+            _, state, output = trip(device, [*state, *rows, *others], [sizes[0] + k, *sizes[1:]])
+            outputs.append(tensors_in(output))
+        return state, [*map(stack, zip(*outputs, strict=True))]
 
     return call
 

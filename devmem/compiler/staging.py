@@ -210,7 +210,8 @@ class _Stager:
         common = operands, numbers(tuple(node.arguments["sizes"])), outputs, what.number
         if what.operation:
             return ListStep(what.operation, *common)
-        routines = tuple(map(self._routine, what.subroutines))
+        single_trips = what.carried is not None and self._limit is not None  # need less memory
+        routines = tuple(map(self._routine, what.subroutines[: 1 if single_trips else None]))
         selector = numbers(node.arguments["selector"])
         if what.carried is None:
             return Branch(routines, selector, *common)

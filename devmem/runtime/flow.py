@@ -19,6 +19,8 @@ SIZES = np.dtype("int64")
 """The dtype in the signature that stands for sizes."""
 LIST = np.dtype(object)
 """The dtype of a list of tensors. Its one extent is its length."""
+TRIPS_TOGETHER = 16
+"""The trips of a loop's second routine. A multiple of 4, so that its rows stay aligned."""
 
 
 def sizes_signature(sizes: Sequence[Any]) -> tuple[Signature, ...]:
@@ -73,6 +75,7 @@ class Loop(NamedTuple):
     """
 
     routines: tuple[Routine, ...]
+    """The body, and perhaps `TRIPS_TOGETHER` of it in a row, with that many rows of each kind."""
     trips: int
     operands: tuple[int, ...]
     sizes: tuple[int, ...]

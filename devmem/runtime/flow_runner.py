@@ -20,6 +20,7 @@ from devmem.runtime import lists
 from devmem.runtime.arithmetic import Evaluator, Values, first_unmet, value_of
 from devmem.runtime.constants import Store
 from devmem.runtime.flow import (
+    TRIPS_TOGETHER,
     Branch,
     Call,
     Flow,
@@ -314,16 +315,28 @@ class FlowRunner:
         ]
         others = [device.tensor(x) if type(x) is ndarray else x for x in operands[split:]]
         stacks, queued = [Stack(device, None if stops else trips) for _ in loop.rows], None
-        for trip in range(trips):
-            carried += [_row(x, trip) for x in scanned] + others if scanned else others
-            carried = self.run(loop.routines[0], carried, [trip, *sizes], usage, held)
-            if carried is None:
-                return None
+        trip, together = 0, len(loop.routines) > 1 and not self._managers.streamer
+        while trip < trips:
+            together = together and trips - trip >= TRIPS_TOGETHER
+            given = [*carried, *[_rows(x, trip, together) for x in scanned], *others]
+            try:
+                results = self.run(loop.routines[together], given, [trip, *sizes], usage, held)
+            except ShapeError:
+                if not together:
+                    raise
+                results = None
+            if results is None:
+                if not together:
+                    return None
+                together = False  # a saved program may serve these sizes with single trips only
+                continue
+            carried, trip = results, trip + (TRIPS_TOGETHER if together else 1)
+            del given, results
             held = outer + sum(map(held_bytes, carried))
             if stacks:
                 held += sum([x.nbytes for x in stacks])
                 for stack in reversed(stacks):
-                    held = stack.add(self._plain(carried.pop()), usage, held)
+                    held = stack.add(self._plain(carried.pop()), together, usage, held)
             if stops and not integers(carried.pop(0))[0]:
                 break
             usage.trips += 1
@@ -367,11 +380,13 @@ def integers(x: Any) -> list[int]:
     return [*map(int, array.ravel().tolist())]
 
 
-def _row(x: Tensor, number: int) -> Tensor:
-    """It counts as unaligned, so that all rows have one signature."""
+def _rows(x: Tensor, first: int, together: bool) -> Tensor:
+    """A single row counts as unaligned, so that all have one signature."""
     shape, nbytes = x.shape[1:], x.nbytes // x.shape[0]
-    region = Region(x.device, x.region, number * nbytes, nbytes)
-    return Tensor(x.device, shape, x.dtype, region, x.strides[1:], 0, (shape, x.dtype, False))
+    shape, count = ((TRIPS_TOGETHER, *shape), TRIPS_TOGETHER) if together else (shape, 1)
+    region = Region(x.device, x.region, first * nbytes, count * nbytes)
+    strides = x.strides[not together :]
+    return Tensor(x.device, shape, x.dtype, region, strides, 0, (shape, x.dtype, together))
 
 
 class FlowInstance:

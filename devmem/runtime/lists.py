@@ -109,24 +109,28 @@ class Stack:
         self._memory: Any = None
         self._row: Any = None
 
-    def add(self, row: Tensor, usage: Usage, held: int) -> int:
-        """`held` is what the run holds, with the stack and the row. Return it without the row."""
-        device, nbytes, others = self._device, row.region.nbytes, held - self.nbytes
-        self._row = self._row or (row.shape, row.dtype)
-        if (row.shape, row.dtype) != self._row:
-            raise ShapeError(f"A loop's trips give {row} and the shape {self._row[0]} to stack.")
-        if self._count == self._capacity:
+    def add(self, x: Tensor, several: bool, usage: Usage, held: int) -> int:
+        """One row, or `several`. `held` is what the run holds, with the stack and x.
+
+        Return it without x.
+        """
+        count, shape = (x.shape[0], x.shape[1:]) if several else (1, x.shape)
+        device, nbytes, others = self._device, x.region.nbytes // count, held - self.nbytes
+        self._row = self._row or (shape, x.dtype)
+        if (shape, x.dtype) != self._row:
+            raise ShapeError(f"A loop's trips give the shapes {self._row[0]} and {shape} to stack.")
+        if self._count + count > self._capacity:
             roomy = min(self._count * 3 // 2, device.allocator.largest // max(nbytes, 1))
-            self._capacity = max(roomy, self._count + 1, self._expected)
+            self._capacity = max(roomy, self._count + count, self._expected)
             self.nbytes = device.allocator.padded(self._capacity * nbytes)
             usage.hold(held + self.nbytes)
             old = self._memory
             self._memory = device.allocator.lease(self._capacity * nbytes, "the results of a loop")
             if filled := self._count * nbytes:
                 Region(device, self._memory, 0, filled).copy_from(Region(device, old, 0, filled))
-        Region(device, self._memory, self._count * nbytes, nbytes).copy_from(row.region)
-        self._count += 1
-        return others + self.nbytes - held_bytes(row)
+        Region(device, self._memory, self._count * nbytes, count * nbytes).copy_from(x.region)
+        self._count += count
+        return others + self.nbytes - held_bytes(x)
 
     def tensor(self) -> Tensor:
         shape, dtype = self._row

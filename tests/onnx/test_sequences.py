@@ -161,7 +161,7 @@ def agree(program, model, *inputs):
 def test_other_numbers_of_trips_take_no_other_trace(device, name, caplog):
     model = model_of(LOOPS[name])
     program = devmem.onnx.load(model, device, shapes={"x": (5, 3, 4)})
-    for seed, length in enumerate((5, 7, 8, 9)):
+    for seed, length in enumerate((5, 7, 8, 19)):
         agree(program, model, normal(length, 3, 4, seed=seed))
     caplog.set_level(logging.INFO, "devmem")
     for length in (6, 13, 90):

@@ -166,7 +166,7 @@ def a_scan_takes_any_length(device: Device, rng: Generator) -> None:
         return ops.scan(lambda mean, row: ((mean + row) / 2, mean * row), first, x)
 
     program, first = devmem.compile(smooth, Spec((4, 3)), Spec(3), device=device), sample(rng, 3)
-    for length in (4, 9, 0, 1, 30):
+    for length in (4, 9, 0, 1, 16, 37):
         x, mean = sample(rng, (length, 3)), first
         products = np.zeros_like(x)
         for k, row in enumerate(x):
