@@ -36,6 +36,7 @@ Ts = TypeVarTuple("Ts")
 
 _LARGEST_ALIGNMENT = 1 << 21
 _SMALLEST_BLOCK = 1 << 18
+_MOST_SEARCHED = 4
 _BUDGET = 1.125
 """Reserved bytes, relative to peak use."""
 _OVERRUNS_BEFORE_GROWTH = 16
@@ -87,6 +88,12 @@ class CachingAllocator:
                 span.holder = name
                 _ = returned and returned[-1] is old and returned.pop()
                 return lease
+        elif span is not None and 1 < (count := len(returned)) <= _MOST_SEARCHED:
+            while count := count - 1:  # a run frees in another order than it allocates
+                returned.rotate()
+                span = returned[-1].span if returned else span
+                if span.requested == nbytes and not span.pinned:
+                    return self.lease(nbytes, name)
         try:
             found = self._connection.call(self._take, nbytes, 1, name, True, None)
             return found or self._make_room(nbytes, 1, name, True, None)
