@@ -94,7 +94,7 @@ class InferenceSession:
             raise InvalidState("The run was not started, since `terminate` is set.")
         if input_feed.keys() != self._dtypes.keys():
             self._check_names(input_feed)
-        if unknown := [name for name in output_names or () if name not in self._positions]:
+        if output_names and (unknown := [x for x in output_names if x not in self._positions]):
             raise InvalidArgument(
                 f"The model has no output {', '.join(unknown)}. "
                 f"It has {', '.join(self._positions)}."
@@ -102,7 +102,10 @@ class InferenceSession:
         if self._open:
             self.program, inputs = self._open.prepared(input_feed)
         else:
-            inputs = [_checked(name, x, input_feed[name]) for name, x in self._dtypes.items()]
+            inputs = []
+            for name, dtype in self._dtypes.items():
+                is_plain = type(x := input_feed[name]) is np.ndarray and x.dtype == dtype
+                inputs.append(x if is_plain else _checked(name, dtype, x))
         assert self.program
         results = self.program(*inputs)
         results = results if len(self._interface.outputs) > 1 else [results]

@@ -252,10 +252,11 @@ class FlowRunner:
                 if isinstance(each, Read):
                     if usage.recorder:
                         usage.recorder.note_read(registers[each.register])
-                    found = [*zip(each.symbols, integers(registers[each.register]), strict=True)]
-                else:
-                    found = self._call(each, registers, values, usage, held)
-                for number, value in found:
+                    read = integers(registers[each.register])
+                    for k, number in enumerate(each.symbols):
+                        symbols[number] = hints[number - first] = read[k]
+                    continue
+                for number, value in self._call(each, registers, values, usage, held):
                     if number < 0:
                         return Miss(
                             "a call has given another kind of result", hints | {number: value}
