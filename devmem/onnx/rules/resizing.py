@@ -1,4 +1,4 @@
-"""Resize, Upsample before it, and grids of samples."""
+"""Resize, and Upsample before it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,6 @@ from devmem.errors import InvalidModel, ShapeError
 from devmem.memory.tensor import Tensor
 from devmem.onnx.rule import (
     Data,
-    Ints,
     Known,
     OptionalInts,
     OptionalKnown,
@@ -17,12 +16,11 @@ from devmem.onnx.rule import (
     require,
     rule,
 )
-from devmem.onnx.rules.elementwise import as_float, cast_to
+from devmem.onnx.rules.elementwise import as_float
 from devmem.ops.checks import axis_of
 from devmem.ops.general.blends import Ratio
 from devmem.ops.general.resize import scaled_extent
-from devmem.spec import checked_shape
-from devmem_shaders.sizes import larger, same, smaller
+from devmem_shaders.sizes import larger, same
 
 
 @rule("Upsample", "Resize", until=10)
@@ -93,24 +91,6 @@ def resize(
         # ONNX Runtime truncates. The factor keeps a whole result from falling just short.
         return ops.cast(y * (1 + 2.0**-21), x.dtype)
     return ops.cast(ops.round(y), x.dtype)
-
-
-@rule("AffineGrid")
-def affine_grid(theta: Data, size: Ints, *, align_corners: int = 0) -> Tensor:
-    """onnx's function fails on a batch of one."""
-    extents = checked_shape(size)[2:]
-    if theta.shape != (size[0], len(extents), len(extents) + 1):
-        raise ShapeError(f"Matrices of the shape {theta.shape} do not fit the size {size}.")
-    columns = ops.transpose(cast_to(theta, "float32"), (2, 0, 1))
-    columns = columns.reshape(len(extents) + 1, size[0], *[1] * len(extents), len(extents))
-    grid = columns[-1]
-    for k, extent in enumerate(reversed(extents)):
-        twice = ops.arange(1 - extent, extent, 2, "float32", device=theta.device)
-        along = twice / larger(extent - 1 if align_corners else extent, 1)
-        if align_corners:
-            along = along - smaller(larger(2 - extent, 0), 1)  # a single sample lies at -1
-        grid = grid + columns[k] * along.reshape(extent, *[1] * (k + 1))
-    return cast_to(grid, theta.dtype)
 
 
 def _common_scale(policy: str, extents: Sequence[int], sizes: Sequence[int]) -> Ratio:

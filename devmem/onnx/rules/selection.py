@@ -177,6 +177,7 @@ def grid_sample(
 
 @rule("AffineGrid")
 def affine_grid(theta: Data, size: Ints, *, align_corners: int = 0) -> Tensor:
+    """onnx's function fails on a batch of one."""
     if size[0] != theta.shape[0]:
         raise ShapeError(f"theta of shape {theta.shape} does not fit the size {size}.")
     return ops.affine_grid(theta, size[2:], align_corners=bool(align_corners))
