@@ -20,6 +20,7 @@ from devmem.onnx import doubles, host, rules  # noqa: F401  (importing the rules
 from devmem.onnx.control import CONTROL_FLOW, TRIPS
 from devmem.onnx.lenient import standard_inputs
 from devmem.onnx.model import Body, Model, Node, Opsets, Reader, opsets_of
+from devmem.onnx.partly_known import with_known_parts
 from devmem.onnx.rule import DEVICE, Rule, Value, on_device, on_host, rule_for
 from devmem.onnx.rules.sequences import NAMES as ON_SEQUENCES
 from devmem.onnx.sequences import NOTHING, Listed, as_result, is_sequence
@@ -140,7 +141,8 @@ class Interpreter:
             if (folded := fold_sizes(rule, node, inputs)) is not None:
                 return folded
             results = rule.apply(node, inputs, DEVICE, self._callers, self._trips)
-            return results if isinstance(results, tuple | list) else [results]
+            results = results if isinstance(results, tuple | list) else [results]
+            return with_known_parts(rule, node, inputs, results)
         host.pin_what_the_schema_fixes(node, given, opsets)
         if node.name in _SUMMED_IN_F32 and inputs[0].dtype == "float16":
             wide = [

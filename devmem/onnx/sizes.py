@@ -27,15 +27,18 @@ from devmem_shaders.sizes import (
     varies,
 )
 
-_MOST_SIZES = 64
+MOST_SIZES = 64
 _EXACT_IN_F32 = 1 << 24
 _LARGEST_DENOMINATOR = 1 << 10
-_MOVING = {"Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
-_MOVING |= {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
+MOVING = {"Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
+MOVING |= {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
 
 
 class Sizes(SizeArray):
-    """Floats are whole numbers over a denominator, until they are rounded."""
+    """Floats are whole numbers over a denominator, until they are rounded.
+
+    While a `PartlyKnown` is followed, None stands for a number that only the device has.
+    """
 
     def __init__(self, values: Array, dtype: Dtype, denominator: int = 1) -> None:
         self.values, self.dtype, self.denominator = values, dtype, denominator
@@ -59,7 +62,7 @@ def array_of(
 ) -> Array | Sizes:
     """A plain array, if none of the numbers varies."""
     dtype, numbers = np.dtype(dtype), [*map(settled, numbers)]
-    if not any(map(varies, numbers)):
+    if not any(n is None or varies(n) for n in numbers):
         plain = [n / denominator for n in numbers] if denominator > 1 else numbers
         return np.array(plain).astype(dtype).reshape(shape)
     values = np.empty(len(numbers), object)
@@ -71,11 +74,11 @@ def array_of(
 def fold_sizes(rule: Rule, node: Node, inputs: Sequence[Any]) -> list[Value] | None:
     """None if the device has to compute it."""
     given = [x for x in inputs if x is not None]
-    small = (isinstance(x, Sizes | np.ndarray) and np.prod(x.shape) <= _MOST_SIZES for x in given)
+    small = (isinstance(x, Sizes | np.ndarray) and np.prod(x.shape) <= MOST_SIZES for x in given)
     if not any(isinstance(x, Sizes) for x in given) or not all(small):
         return None
     try:
-        if node.name in _MOVING:
+        if node.name in MOVING:
             return _moved(rule, node, inputs)
         result = _computed(node, given)
     except (IndexError, ValueError) as error:
@@ -99,7 +102,7 @@ def _moved(rule: Rule, node: Node, inputs: Sequence[Any]) -> list[Value] | None:
     data, others = [_fractions(x) for x in inputs[:count]], inputs[count:]
     if None in data or any(isinstance(x, Sizes) for x in others):
         return None
-    if node.name in ("Expand", "Tile") and np.prod(others[0]) > _MOST_SIZES:
+    if node.name in ("Expand", "Tile") and np.prod(others[0]) > MOST_SIZES:
         return None
     numbers: list[Any] = []
     places, denominator = [], max(x.denominator for x in data if x)
@@ -107,7 +110,8 @@ def _moved(rule: Rule, node: Node, inputs: Sequence[Any]) -> list[Value] | None:
         if denominator % x.denominator:
             return None
         places.append(np.arange(len(numbers), len(numbers) + x.values.size).reshape(x.shape))
-        numbers += [n * (denominator // x.denominator) for n in x.values.flat]
+        factor = denominator // x.denominator
+        numbers += [n if factor == 1 else n * factor for n in x.values.flat]
     moved = rule.apply(node, [*places, *others], HOST)
     return [
         array_of([numbers[k] for k in np.ravel(x)], np.shape(x), inputs[0].dtype, denominator)
@@ -120,8 +124,9 @@ def _fractions(x: Array | Sizes) -> Sizes | None:
         return x
     if x.dtype.kind != "f":
         return Sizes(x.astype(object), x.dtype)
-    scaled = x.astype(float) * _LARGEST_DENOMINATOR
-    if not np.all((abs(x) < _EXACT_IN_F32) & (scaled == np.round(scaled))):
+    wide = x.astype(float)
+    scaled = wide * _LARGEST_DENOMINATOR
+    if not np.all((abs(wide) < _EXACT_IN_F32) & (scaled == np.round(scaled))):
         return None
     common = int(np.gcd.reduce(scaled.astype(int).ravel(), initial=_LARGEST_DENOMINATOR))
     whole = np.asarray(scaled.astype(int) // common)
@@ -208,7 +213,8 @@ def _each(
     function: Callable[..., Any], operands: list[Sizes], dtype: Any, denominator: int = 1
 ) -> Array | Sizes:
     arrays = np.broadcast_arrays(*(x.values for x in operands))
-    numbers = [*map(function, *(x.flat for x in arrays))]
+    elements = zip(*(x.flat for x in arrays), strict=True)
+    numbers = [None if any(n is None for n in each) else function(*each) for each in elements]
     return array_of(numbers, arrays[0].shape, dtype, denominator)
 
 
