@@ -72,7 +72,7 @@ def test_memory_grows_with_neither_trips_nor_calls(device, function, monkeypatch
         return run(*arguments)
 
     monkeypatch.setattr(FlowRunner, "run", sampled)
-    monkeypatch.setattr("devmem.compiler.control._MOST_BRIEF_NODES", 0)  # a run for each trip
+    monkeypatch.setattr("devmem.compiler.bodies._MOST_BRIEF_NODES", 0)  # a run for each trip
     with device.reopen() as own:
         program = devmem.compile(function, X, INDEX, Spec((), "int64"), device=own)
         for trips, calls in ((1430, 1), (3, 360)):

@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from math import inf, prod
+from math import inf
 from typing import TYPE_CHECKING, Any
 
-from devmem.compiler.operands import Operands, filled
+from devmem.compiler.bodies import (
+    Unknown,
+    branch_function,
+    carries,
+    extent_after,
+    growing_axes,
+    guessed,
+    is_brief,
+    outline,
+    outside_sizes,
+    trip_function,
+    trips_together,
+)
+from devmem.compiler.operands import Operands
 from devmem.compiler.snapshot import Snapshot
 from devmem.compiler.tracing import Graph, Node, transfer
 from devmem.errors import InvalidState, LimitExceeded
@@ -20,15 +33,12 @@ from devmem.launch.size_map import at_examples, sizes_in
 from devmem.memory.context import Body, NodeName
 from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
-from devmem.ops.general.indexing import stack
-from devmem.runtime.arithmetic import Computed, value_of
 from devmem.runtime.flow import LIST, SIZES, TRIPS_TOGETHER, sizes_signature
 from devmem.runtime.flow_runner import Hints, integers
 from devmem.runtime.inputs import Signatures
-from devmem.runtime.trees import map_leaves, map_tensors, tensors_in
+from devmem.runtime.trees import map_tensors, tensors_in
 from devmem.spec import Dtype, Signature
-from devmem_shaders.polynomials import Polynomial
-from devmem_shaders.sizes import at_most, depends_on_data, example, larger, same, smaller, varies
+from devmem_shaders.sizes import at_most, depends_on_data, example, larger, same, varies
 from devmem_shaders.symbolic import size_of
 from devmem_shaders.symbols import Condition, Symbols
 
@@ -38,13 +48,6 @@ if TYPE_CHECKING:
 _log = logging.getLogger("devmem")
 _MOST_READ = 4096
 _LIKELY_TRIPS = 7
-_MOST_BRIEF_NODES = 24
-_MOST_BRIEF_BYTES = 1 << 18
-_OPERATIONS: dict[str, Callable[[int, int], int]] = {
-    "//": lambda a, b: a // b,
-    "min": smaller,
-    "max": larger,
-}
 
 
 class Subroutine:
@@ -79,17 +82,6 @@ class Subroutine:
 class Reading:
     def __init__(self) -> None:
         self.symbols: list[int] = []
-
-
-@dataclass(frozen=True)
-class Unknown:
-    """An extent that only a run can tell."""
-
-    guess: int
-
-
-def guessed(n: int | Unknown) -> int:
-    return n.guess if isinstance(n, Unknown) else example(n)
 
 
 @dataclass(eq=False, repr=False)
@@ -209,14 +201,16 @@ class FlowGraph(Graph):
         given = Operands()
         *functions, arguments = given.taken_from([if_false, if_true, operands])
         signatures = self._signatures(given.tensors, given.sizes)
-        subroutines = [self._subroutine(_branch(x, arguments), signatures) for x in functions]
+        subroutines = [
+            self._subroutine(branch_function(x, arguments), signatures) for x in functions
+        ]
         traced = [x.first for x in subroutines if x.first]
         if not traced or any(
-            _outline(x[1].results) != _outline(traced[0][1].results) for x in traced
+            outline(x[1].results) != outline(traced[0][1].results) for x in traced
         ):
             return None
         options = [
-            [_outside(x.shape, trace[0], signatures) for x in tensors_in(trace[1].results)]
+            [outside_sizes(x.shape, trace[0], signatures) for x in tensors_in(trace[1].results)]
             for trace in traced
         ]
         shapes = [[*zip(*each, strict=True)] for each in zip(*options, strict=True)]
@@ -255,28 +249,28 @@ class FlowGraph(Graph):
         if ~(number := self._next_call()) in self._hints:
             return None
         given, count = Operands(), len(carried)
-        function = _trip(given.taken_from(body), count, len(scanned), stops)
+        function = trip_function(given.taken_from(body), count, len(scanned), stops)
         rows = tuple((x.shape[1:], x.dtype, False) for x in scanned)
         inner = [*self._signatures(carried, ())[:-1], *rows]
         signatures = (*inner, *self._signatures(given.tensors, [0, *given.sizes]))
         lists = ((k, 0) for k, x in enumerate(carried) if x.dtype == LIST)
         trip_number = len(signatures) - 1, 0
         subroutine = self._subroutine(function, signatures, {trip_number, *lists}, hints)
-        if not subroutine.first or not _carries(subroutine.first[1], count):
+        if not subroutine.first or not carries(subroutine.first[1], count):
             return None
-        if growing := _growing(subroutine.first[1], count) - subroutine.free.keys():
+        if growing := growing_axes(subroutine.first[1], count) - subroutine.free.keys():
             subroutine = self._subroutine(function, signatures, {*subroutine.free, *growing}, hints)
         if not subroutine.first:
             return None
         general, graph = subroutine.first
         subroutine.expected = graph.results
-        (_, following, outputs), changing = graph.results, _growing(graph, count)
-        outside = partial(_outside, general=general, signatures=signatures, changing=changing)
+        (_, following, outputs), changing = graph.results, growing_axes(graph, count)
+        outside = partial(outside_sizes, general=general, signatures=signatures, changing=changing)
         made: Any = larger(trips, 0)
         made = Unknown(min(max(example(made), 2), _LIKELY_TRIPS)) if stops else made
         shapes: list[Any] = [
             [
-                (_after(n, made, outside([new - old])[0], example(new)),)
+                (extent_after(n, made, outside([new - old])[0], example(new)),)
                 for n, old, new in zip(x.shape, before.shape, after.shape, strict=True)
             ]
             for x, before, after in zip(carried, graph.inputs, following, strict=False)
@@ -284,10 +278,10 @@ class FlowGraph(Graph):
         stacked = [outside(x.shape) for x in tensors_in(outputs)]
         shapes += [[(made,), *((n,) for n in row)] for row in stacked]
         subroutines = [subroutine]
-        if not (stops or changing or at_most(trips, TRIPS_TOGETHER - 1)) and _is_brief(graph):
+        if not (stops or changing or at_most(trips, TRIPS_TOGETHER - 1)) and is_brief(graph):
             many = [((TRIPS_TOGETHER, *shape), dtype, True) for shape, dtype, _ in rows]
             longer = (*signatures[:count], *many, *signatures[len(inner) :])
-            together = _trips_together(function, count, len(scanned))
+            together = trips_together(function, count, len(scanned))
             if (second := self._subroutine(together, longer, [trip_number])).first:
                 second.expected = second.first[1].results
                 subroutines.append(second)
@@ -361,96 +355,3 @@ class FlowGraph(Graph):
         self._ready |= dict.fromkeys(map(slot_of, node.results), stage)
         remaining = iter(node.results)
         return map_tensors(lambda _: next(remaining), like)
-
-
-def _outside(
-    sizes: Sequence[int],
-    general: Generalised,
-    signatures: Signatures,
-    changing: Container[Axis] = (),
-) -> list[Any]:
-    """A subroutine's sizes in those of its caller, as far as they follow."""
-    inner = general.symbols
-    outer = {
-        inner.given[value_of(mine, range(len(inner.given)))]: theirs
-        for k, (template, signature) in enumerate(zip(general.template, signatures, strict=True))
-        for axis, (mine, theirs) in enumerate(zip(template[0], signature[0], strict=True))
-        if isinstance(mine, Computed) and varies(theirs) and (k, axis) not in changing
-    }
-
-    def variable(number: int) -> int:
-        x = inner.variables[number]
-        return _OPERATIONS[x.op](*map(value, x.args)) if x.args else outer[number]
-
-    def value(a: Polynomial) -> int:
-        return sum(k * prod(map(variable, monomial)) for monomial, k in a)
-
-    def extent(n: Any) -> Any:
-        if not varies(n):
-            return example(n)
-        known = inner.symbols_of(n.polynomial) <= outer.keys()
-        return value(n.polynomial) if known else Unknown(example(n))
-
-    return [*map(extent, sizes)]
-
-
-def _after(extent: int, trips: Any, growth: Any, second: int) -> int | Unknown:
-    """A carried extent after the loop. After one trip it is likely to be `second`."""
-    if isinstance(growth, Unknown):
-        return Unknown(max(example(extent), second))
-    if isinstance(trips, Unknown) and not same(growth, 0):
-        return Unknown(max(example(extent + trips.guess * growth), 0))
-    return extent if same(growth, 0) else larger(extent + trips * growth, 0)
-
-
-def _branch(function: Any, arguments: Any) -> Callable[..., Any]:
-    def call(device: Device, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Any:
-        chosen, operands = filled((function, arguments), device, tensors, sizes)
-        return chosen(*operands)
-
-    return call
-
-
-def _trip(body: Any, carried: int, scanned: int, stops: bool) -> Callable[..., Any]:
-    def call(device: Device, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Any:
-        state, rows = [*tensors[:carried]], [*tensors[carried:][:scanned]]
-        function = filled(body, device, tensors[carried + scanned :], sizes[1:])
-        going, following, outputs = function(sizes[0], state, rows)
-        return [going] * stops, [*following], outputs
-
-    return call
-
-
-def _is_brief(body: Graph) -> bool:
-    """Whether starting a trip would take longer than its work."""
-    plain = not body.transfers and all(node.outputs for node in body.nodes)
-    nbytes = sum(example(x.nbytes) for node in body.nodes for x in node.inputs + node.outputs)
-    return plain and 0 < len(body.nodes) <= _MOST_BRIEF_NODES and nbytes <= _MOST_BRIEF_BYTES
-
-
-def _trips_together(trip: Callable[..., Any], carried: int, scanned: int) -> Callable[..., Any]:
-    def call(device: Device, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Any:
-        state, others, outputs = tensors[:carried], tensors[carried + scanned :], []
-        for k in range(TRIPS_TOGETHER):
-            rows = (x[k] for x in tensors[carried:][:scanned])
-            _, state, output = trip(device, [*state, *rows, *others], [sizes[0] + k, *sizes[1:]])
-            outputs.append(tensors_in(output))
-        return state, [*map(stack, zip(*outputs, strict=True))]
-
-    return call
-
-
-def _outline(results: Any) -> Any:
-    """Equal for results that differ only in their extents."""
-    return map_leaves(lambda x: (x.ndim, x.dtype) if isinstance(x, Tensor) else x, results)
-
-
-def _carries(graph: Graph, count: int) -> bool:
-    return bool(_outline(graph.results[1]) == _outline(graph.inputs[:count]))
-
-
-def _growing(graph: Graph, count: int) -> set[Axis]:
-    pairs = enumerate(zip(graph.inputs[:count], graph.results[1], strict=True))
-    return {
-        (k, a) for k, (x, y) in pairs for a in range(x.ndim) if not same(x.shape[a], y.shape[a])
-    }

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from devmem import ops
-from devmem.compiler.control import FlowGraph, Unknown, guessed
+from devmem.compiler.bodies import Unknown, guessed
+from devmem.compiler.control import FlowGraph
 from devmem.errors import DtypeError, InvalidModel, ShapeError
 from devmem.memory.context import active
 from devmem.memory.tensor import Tensor
