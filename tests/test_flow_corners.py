@@ -169,6 +169,10 @@ def passes_an_input_on(x, mode, y):
     return ops.cond(ops.item(mode) - 1, lambda: x, lambda: y + 1), x * y
 
 
+def computes_its_condition(x, mode, y):
+    return ops.cond(mode * 3 % 2 == 1, lambda: x + y, lambda: x * y)[: ops.item(mode + 2)]
+
+
 def has_a_trace_for_each_mode(x, mode, y):
     z = x + y
     return (z[None] if ops.item(mode) == 1 else z * x), z
@@ -176,26 +180,34 @@ def has_a_trace_for_each_mode(x, mode, y):
 
 @pytest.mark.parametrize(
     "function",
-    [scaled_by_mode, reads_data_in_one_mode, passes_an_input_on, has_a_trace_for_each_mode],
+    [
+        scaled_by_mode,
+        reads_data_in_one_mode,
+        passes_an_input_on,
+        computes_its_condition,
+        has_a_trace_for_each_mode,
+    ],
 )
-def test_runs_that_arrays_decide_follow_their_inputs(cpu, function):
+@pytest.mark.parametrize("length", [4, 100])
+def test_runs_that_arrays_decide_follow_their_inputs(cpu, function, length):
     """The first calls, of which one is recorded, have one array in two places."""
-    program, mode = devmem.compile(function, X, Spec((), "int64"), X, device=cpu), np.array(0)
-    for call, number in enumerate([1] * 5 + [0] * 3 + [1, 0, 2] * 3):
-        x, y = (X, X) if call < 4 else (X + call, np.roll(X, call))
+    a, mode = np.arange(length, dtype=np.float32), np.array(0)
+    program = devmem.compile(function, a, mode, a, device=cpu)
+    for call, number in enumerate([1] * 8 + [0] * 3 + [1, 0, 2] * 3):
+        x, y = (a, a) if call < 6 else (a + call, np.roll(a, call))
         mode[...] = number
-        given = cpu.tensor(x) if call % 4 == 0 else x, cpu.tensor(mode) if call > 14 else mode, y
+        given = cpu.tensor(x) if call % 7 == 6 else x, cpu.tensor(mode) if call > 17 else mode, y
         outcomes = program(*given), function(*map(cpu.tensor, (x, mode, y)))
         np.testing.assert_equal(*map_tensors(lambda z: z.numpy(), outcomes))
 
 
 def test_a_known_path_is_not_decided_again(cpu, monkeypatch):
-    program = devmem.compile(scaled_by_mode, X, Spec((), "int64"), X, device=cpu)
+    program = devmem.compile(computes_its_condition, X, Spec((), "int64"), X, device=cpu)
     for mode in (0, 1) * 4:
         program(X, np.array(mode), X)
     monkeypatch.delattr(FlowRunner, "run")
-    for mode, factor in (0, 3), (1, 1):
-        np.testing.assert_equal(program(X, np.array(mode), X)["chosen"].numpy(), factor * X)
+    for mode, expected in (0, (X * -X)[:2]), (1, np.zeros(3)):
+        np.testing.assert_equal(program(X, np.array(mode), -X).numpy(), expected)
 
 
 def test_the_log_gives_the_shapes_and_the_failed_condition(cpu, caplog):

@@ -1,4 +1,4 @@
-"""Remembers runs that read only arrays among their inputs. Equal arrays lead to the same steps."""
+"""Remembers runs whose reads all follow from small arrays. Equal ones lead to the same steps."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from devmem.runtime.inputs import InputData
 from devmem.runtime.trees import map_leaves, map_tensors
 
 _MOST_PATHS = 16
+_MOST_DECIDING_BYTES = 256
 Collect = Callable[[Any, Values], Any]
 
 
@@ -50,7 +51,7 @@ class Path:
         self._unfilled = [None] * sum(len(step.results) for step in steps)
         needed = {*returned}
         for instance, operands, made in reversed(steps):
-            if not needed.isdisjoint(made):  # else it served a flow that the run had to leave
+            if not needed.isdisjoint(made):  # else it served a read, or a flow that was left
                 dead = {*operands, *made} - needed
                 self._steps.insert(0, (instance, operands, slice(made.start, made.stop), dead))
                 needed.update(operands)
@@ -65,30 +66,37 @@ class Path:
 
 
 class Recorder:
-    """Follows one run's tensors by their ids, so that it keeps none alive.
+    """Follows one run's tensors by their ids, so that it keeps only its inputs alive.
 
     It must be stopped before the run makes or changes a tensor other than by a segment.
     """
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         self._numbers = {id(x): k for k, x in enumerate(inputs)}
-        self._inputs = self._count = len(inputs)
+        self._inputs = inputs
+        self._sources = [{k} for k in range(len(inputs))]
+        """For each register, the inputs that it is computed from."""
         self._steps: list[_Step] = []
         self.stopped = False
         self.deciding: set[int] = set()
-        """The inputs that were read."""
+        """The small inputs that reads have depended on."""
 
     def note_segment(self, instance: Any, operands: Iterable[Any], results: Sequence[Any]) -> None:
         if not self.stopped:
-            made = range(self._count, self._count + len(results))
-            self._steps.append(_Step(instance, [self._numbers[id(x)] for x in operands], made))
+            used = [self._numbers[id(x)] for x in operands]
+            made = range(len(self._sources), len(self._sources) + len(results))
+            self._steps.append(_Step(instance, used, made))
             self._numbers.update(zip(map(id, results), made, strict=True))
-            self._count = made.stop
+            self._sources += [{k for number in used for k in self._sources[number]}] * len(made)
 
     def note_read(self, x: Any) -> None:
-        if not self.stopped and (number := self._numbers[id(x)]) < self._inputs:
-            self.deciding.add(number)
-        self.stopped |= type(x) is not ndarray
+        if self.stopped:
+            return
+        sources = self._sources[self._numbers[id(x)]]
+        self.stopped = any(self._inputs[k].nbytes > _MOST_DECIDING_BYTES for k in sources)
+        if not self.stopped:
+            self.deciding |= sources
+            self.stopped = any(type(self._inputs[k]) is not ndarray for k in sources)
 
     def path(self, results: Any, usage: Any) -> Path | None:
         """The results must be distinct, and none an input."""
@@ -104,7 +112,7 @@ class Recorder:
 
 
 class Paths:
-    """By the contents of the inputs that runs have read."""
+    """By the contents of the inputs that reads have depended on."""
 
     def __init__(self, deciding: frozenset[int] = frozenset()) -> None:
         self.deciding = deciding

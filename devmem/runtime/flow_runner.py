@@ -419,7 +419,8 @@ class FlowInstance:
         distinct = len(taken.union(map(id, leaves))) == len(taken) + len(leaves)
         if not distinct or {*map(type, leaves)} != {Tensor}:
             results = map_leaves(lambda x: _owned(x, taken, usage), results)
-        if (recorder := usage.recorder) and not recorder.deciding <= paths.deciding:
+        recorder, usage.recorder = usage.recorder, None  # the usage outlives the inputs
+        if recorder and not recorder.deciding <= paths.deciding:
             self._paths = Paths(paths.deciding | recorder.deciding)
         elif recorder or not outcomes:
             outcomes.append(recorder.path(results, usage) if recorder else None)
