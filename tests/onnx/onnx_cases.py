@@ -4,14 +4,9 @@ import functools
 import itertools
 
 import numpy as np
-import onnx_feature_recipes  # noqa: F401
-import onnx_microsoft  # noqa: F401  (for its recipes)
-import onnx_selection_recipes  # noqa: F401
-import onnx_sequence_recipes  # noqa: F401  (importing it registers its recipes)
-import onnx_transformer_recipes  # noqa: F401  (importing recipes registers them)
 from onnx_generator import Graph, Unfit
 from onnx_oracle import Undefined, schema_of
-from onnx_recipes import BYTES, F32, RECIPES
+from onnx_recipes.registry import BYTES, F32, RECIPES
 
 from devmem.onnx.model import NEWEST_OPSET, RUNTIMES_OWN
 

@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 from onnx_generator import Unfit
 from onnx_oracle import _run, exception
-from onnx_recipes import recipe
+
+from onnx_recipes.registry import recipe
 
 _ML = "ArrayFeatureExtractor Binarizer Imputer Normalizer Scaler"
 

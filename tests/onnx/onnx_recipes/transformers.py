@@ -1,7 +1,8 @@
 """Recipes for ONNX Runtime's attention, and for its weights in blocks."""
 
 import numpy as np
-from onnx_recipes import F32, FLAG, I32, recipe
+
+from onnx_recipes.registry import F32, FLAG, I32, recipe
 
 U8, I64 = np.dtype("uint8"), np.dtype("int64")
 

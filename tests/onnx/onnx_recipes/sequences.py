@@ -7,9 +7,10 @@ import numpy as np
 from onnx import helper
 from onnx_generator import Unfit
 from onnx_oracle import _evaluator, _run, _with, exception
-from onnx_recipes import F32, FLAG, code_of, recipe, window
 
 from devmem_conformance.cases import _random as random
+from onnx_recipes.products import window
+from onnx_recipes.registry import F32, FLAG, code_of, recipe
 
 _BOUNDED = ["Tanh", "Sigmoid", "HardSigmoid", "Softsign", "ScaledTanh"]
 _UNBOUNDED = ["Relu", "Affine", "LeakyRelu", "Elu", "Softplus"]

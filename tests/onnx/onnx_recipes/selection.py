@@ -5,7 +5,8 @@ from math import prod
 import numpy as np
 from onnx_generator import Unfit
 from onnx_oracle import _evaluator, _run, exception
-from onnx_recipes import FLAG, recipe
+
+from onnx_recipes.registry import FLAG, recipe
 
 
 def _reduction(n):

@@ -2,7 +2,10 @@
 
 import numpy as np
 from onnx_oracle import Step, evaluate, exception
-from onnx_recipes import BYTES, F32, FLAG, I32, recipe, step_and_zero, window
+
+from onnx_recipes.products import window
+from onnx_recipes.quantization import step_and_zero
+from onnx_recipes.registry import BYTES, F32, FLAG, I32, recipe
 
 
 def qualified(names):
