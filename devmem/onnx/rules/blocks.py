@@ -20,6 +20,13 @@ from devmem.ops.quantized.blocks import BLOCK_MULTIPLE
 from devmem_shaders.sizes import ceil_divide, round_up
 
 _INT8_ACCURACY = 4
+_FP4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
+_NF4 = [
+    -1, -0.696192801, -0.525073051, -0.394917488, -0.284441382, -0.18477343, -0.091050036, 0,
+    0.0795803, 0.160930201, 0.246112302, 0.337915242, 0.440709829, 0.562617004, 0.722956836, 1,
+]  # fmt: skip
+_LEVELS = {0: np.float32([*_FP4, *-_FP4]), 1: np.float32(_NF4)}
+"""What the codes of bitsandbytes stand for, by `quant_type`."""
 
 
 @rule("com.microsoft.MatMulNBits")
@@ -60,6 +67,29 @@ def matmul_in_blocks(
         ]
         y = x @ ops.transpose(ops.dequantize_blocks(w, *own, bits=bits, block_size=1, length=K))
     return y if bias is None else y + bias
+
+
+@rule("com.microsoft.MatMulBnb4")
+def matmul_of_codes(
+    x: Data,
+    w: Data,
+    scales: Data,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Tensor:
+    """Its blocks cross rows and its levels are uneven, so the weights become floats."""
+    if quant_type not in _LEVELS:
+        raise InvalidModel(f"quant_type cannot be {quant_type}.")
+    codes = ops.stack([w >> 4, w & 15], -1).reshape(2 * w.size)[: N * K]
+    levels = ops.gather(on_device(_LEVELS[quant_type]), ops.cast(codes, "int32"))
+    factors = ops.gather(scales.reshape(scales.size), ops.arange(N * K) // block_size)
+    real = cast_to(levels * cast_to(factors, "float32"), x.dtype).reshape(N, K)
+    return x @ (ops.transpose(real) if transB else real)
 
 
 def _unpacked(packed: Tensor, bits: int, length: int) -> Tensor:

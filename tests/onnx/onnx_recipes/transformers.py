@@ -136,6 +136,16 @@ def matmul_in_blocks(n):
     n.maybe(accuracy_level=[0, 1])
 
 
+@recipe("com.microsoft.MatMulBnb4")
+def matmul_of_codes(n):
+    block, depth, columns = n.pick(16, 32, 64), n.pick(16, 35, 96), n.pick(1, 5, 40)
+    _floats(n, *n.shape(n.between(1, 2), empty=False), depth)
+    n.data([-(-depth * columns // 2)], "wild", U8)
+    n.data([-(-depth * columns // block)], "positive", F32)
+    n.set(K=depth, N=columns, block_size=block, quant_type=n.pick(0, 1))
+    n.maybe(transB=[1], training_mode=[0])
+
+
 @recipe("com.microsoft.GatherBlockQuantized")
 def gather_in_blocks(n):
     bits, block, blocks = n.pick(2, 4, 8), n.pick(16, 32), n.between(1, 3)
