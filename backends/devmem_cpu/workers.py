@@ -1,6 +1,6 @@
 """Compiles on several cores. llvmlite has one lock for all its calls, so that takes processes.
 
-They also keep LLVM's 50 MiB out of this one.
+They also keep LLVM's 75 MiB out of this one.
 """
 
 import marshal
@@ -17,6 +17,9 @@ _WORTH_A_PROCESS = 100_000
 """Characters of IR. LLVM takes about as long for them as a process takes to start."""
 _FEWEST_OF_A_PROGRAM = 3
 """Eager calls have fewer kernels, and each would start a process."""
+_MOST_STRAGGLERS = 8
+"""A program with control flow builds its later segments in small batches, as it reaches them."""
+_stragglers_left = 0
 _SCRIPT = os.path.join(os.path.dirname(__file__), "compiler.py")
 
 
@@ -25,8 +28,8 @@ def compiled_apart(
 ) -> dict[str, Sections]:
     """Those that workers compiled. The caller compiles the rest, and so also meets their errors."""
     count = min(cores, len(sources), sum(map(len, sources)) // _WORTH_A_PROCESS)
-    if len(sources) >= _FEWEST_OF_A_PROGRAM and "llvmlite.binding" not in sys.modules:
-        count = max(count, 1)  # loading LLVM here would take as long
+    if _spares_llvm(len(sources)):
+        count = max(count, 1)
     # An application that embeds Python may name itself here.
     if not count or "python" not in os.path.basename(sys.executable or "").lower():
         return {}
@@ -47,6 +50,14 @@ def compiled_apart(
             with suppress(EOFError, ValueError):  # it ended early
                 compiled.update(zip(share, marshal.loads(output), strict=True))
     return compiled
+
+
+def _spares_llvm(kernels: int) -> bool:
+    """Whether so many kernels are worth a worker only to keep LLVM out of this process."""
+    global _stragglers_left
+    is_program = kernels >= _FEWEST_OF_A_PROGRAM
+    _stragglers_left = _MOST_STRAGGLERS if is_program else _stragglers_left - 1
+    return _stragglers_left >= 0 and "llvmlite.binding" not in sys.modules
 
 
 def _start(stack: ExitStack) -> "subprocess.Popen[bytes]":

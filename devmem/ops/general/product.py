@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 import devmem_shaders as kl
@@ -220,12 +220,19 @@ def _pack(filters: Tensor, bias: Tensor | None, width: int) -> Tensor:
     groups, *taps_and_depth, total = filters.shape
     shape = (ceil_divide(total, width), 1 + prod(taps_and_depth), width)
     packed = empty((1 if shared else groups, *shape), filters.dtype)
-    lanes = width if target().serial else target().lanes()
-    # Packing that is repeated on every run is worth a build of its own.
-    operands = [x if is_constant(filters) else kl.shaped(x) for x in (packed, filters)]
+    pack_into(packed, filters, bias, width if target().serial else target().lanes())
+    return broadcast(packed, (groups, *shape))
+
+
+def pack_into(packed: Tensor, filters: Tensor, bias: Tensor | None, lanes: int) -> None:
+    """Packing that runs once takes few lanes: that is built sooner, and serves every width."""
+    width, operands = packed.shape[-1], [packed, filters]
+    if not is_constant(filters):
+        operands = [*map(kl.shaped, operands)]
+    elif target().serial:
+        lanes = gcd(lanes, target().lanes() if same(filters.strides[-1], 1) else 4)
     parts = [width // lanes] if lanes < width else []  # a last axis of 1 would slow a serial target
     launch(kernels.pack_filters, (*packed.shape[:3], *parts), *operands, bias, lanes)
-    return broadcast(packed, (groups, *shape))
 
 
 def launch_product(

@@ -6,12 +6,11 @@ import devmem_shaders as kl
 from devmem.launch.assignment import copy
 from devmem.launch.expression import Expression
 from devmem.launch.layout import bindable_extent, expanded, permuted, split
-from devmem.launch.primitives import empty, launch
+from devmem.launch.primitives import empty
 from devmem.memory.tensor import Tensor
 from devmem.ops.general import product
 from devmem.ops.general.slide import MOST_TAPS, prefers_planes, slide
 from devmem.ops.general.views import reshape
-from devmem_shaders.kernels.product import pack_filters
 from devmem_shaders.kernels.slide import Filters, Patch
 from devmem_shaders.kernels.window import Window
 from devmem_shaders.sizes import ceil_divide, same
@@ -63,7 +62,7 @@ def correlate_groups(
         patches, terms = ceil_divide(total, lanes), 1 + window.taps * depth
         packed = empty((1, patches, terms, lanes), filters.dtype)
         biases = None if bias is None else expanded(bias, [0])
-        launch(pack_filters, packed.shape[:3], packed, side_by_side, biases, lanes)
+        product.pack_into(packed, side_by_side, biases, lanes)
         return Filters(kl.fixed(packed), depth, count)
 
     planar = in_planes(x, filters) and not same(views[0].strides[3], 1)
