@@ -47,6 +47,9 @@ class _Access(NamedTuple):
     base: Node
     conditions: tuple[Node, ...]
     """The conditions of the branches around it."""
+    lanes: int
+    bounds: tuple[Node, ...]
+    """(stop, start), if it takes `stop - start` lanes and `start` is a term of its index."""
 
 
 class Analysis:
@@ -105,8 +108,11 @@ class Analysis:
         known = self._evaluate(self._index_inputs, positions, words)
         nothing = np.full(len(boxes), np.inf), np.full(len(boxes), -np.inf)
         reach: dict[Memory, Interval] = {}
-        for (memory, base, conditions), (first, last) in self._accesses.items():
+        for (memory, base, conditions, lanes, bounds), (first, last) in self._accesses.items():
             (low, high), (lowest, highest) = known[base], reach.get(memory, nothing)
+            if bounds:  # the vector with the highest index has the fewest lanes
+                lanes = np.clip(known[bounds[0]][1] - known[bounds[1]][1], 1, lanes)
+            high = high + lanes - 1
             possible = reduce(np.minimum, [known[condition][1] for condition in conditions], 1)
             if not np.all(possible):
                 low, high = np.where(possible, low, np.inf), np.where(possible, high, -np.inf)
@@ -152,20 +158,23 @@ class Analysis:
                 if node.body:
                     visit(node.body, (*conditions, *node.args) if node.op == "if" else conditions)
                 elif node.touches_tensor:
-                    base, first = node.args[0], 0
+                    base, offset = node.args[0], 0
                     if base.adds_constant:
-                        base, first = base.args[0], base.args[1].attr
-                    access = _Access(node.attr, base, conditions)
-                    last = first + node.data_type.lanes - 1
-                    low, high = offsets.get(access, (first, last))
-                    offsets[access] = min(low, first), max(high, last)
+                        base, offset = base.args[0], base.args[1].attr
+                    count = node.args[-1]
+                    shrinks = node.has_count and count.op == "sub" and _sums(base, count.args[1])
+                    extent = node.data_type.lanes, count.args if shrinks else ()
+                    access = _Access(node.attr, base, conditions, *extent)
+                    low, high = offsets.get(access, (offset, offset))
+                    offsets[access] = min(low, offset), max(high, offset)
 
         visit(self._function.body, ())
         return offsets
 
     @cached_property
     def _index_inputs(self) -> list[Node]:
-        return self._inputs_of([node for x in self._accesses for node in (x.base, *x.conditions)])
+        roots = ((x.base, *x.conditions, *x.bounds) for x in self._accesses)
+        return self._inputs_of([node for nodes in roots for node in nodes])
 
     def _inputs_of(self, roots: list[Node]) -> list[Node]:
         """What `roots` are computed from, in order. The search stops at loads and variables."""
@@ -233,6 +242,11 @@ class _Distances:
         if node.op != "add" or self._known[node] == (node.type.lowest, node.type.highest):
             return []
         return [node.args, node.args[::-1]]
+
+
+def _sums(total: Node, term: Node) -> bool:
+    """Whether `total` is `term`, or a sum that includes it."""
+    return total is term or (total.op == "add" and any(_sums(x, term) for x in total.args))
 
 
 def _trips(node: Node, known: dict[Node, Interval]) -> int:

@@ -75,6 +75,20 @@ def test_footprints_hold_every_index(cpu):
     assert tight > 200  # "anything" would always be true
 
 
+@pytest.mark.parametrize(("pitch", "last"), [(1, 22 + 9), (2, 22 + 16 + 3)])
+def test_a_footprint_ends_with_the_count(cpu, pitch, last):
+    """The count says nothing of an index that advances by another step."""
+
+    def copy(x, depth: kl.Int):
+        for at in kl.loop(0, depth, 4):
+            place = kl.index() * 11 + at * pitch
+            x.store(place, x.load(0, 4), count=depth - at)
+
+    analysis, words = analysed(copy, cpu.empty((2, 2), "int32"), 10, rank=1)
+    ((_, found),) = analysis.footprints([[range(3)]], words).values()
+    assert found[0] == last
+
+
 def test_effort_covers_every_iteration(cpu):
     tensor = cpu.empty(1, "int32")
 
