@@ -123,7 +123,8 @@ class Family:
         plain = graph.mapped(SizeMap(example))
 
         def lower(room: float, granted: frozenset[Request]) -> Schedule:
-            schedule = self._lowered(values)[1] if room == inf else graph.schedule(room, granted)
+            is_usual = room == inf and not granted
+            schedule = self._lowered(values)[1] if is_usual else graph.schedule(room, granted)
             return schedule.resolved(example)
 
         options: Any = {"bound": plain.peak_bytes(), "keep_pools": lowering.managers.frozen}

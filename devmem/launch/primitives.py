@@ -27,6 +27,14 @@ def affords(nbytes: int) -> bool:
     return _builder().affords(nbytes)
 
 
+def place_in_bands(chain: Hashable, nbytes: int) -> int | None:
+    """Offer a form that suits narrow bands, for operands of so many bytes.
+
+    Return None if it is not wanted, or else how many operators of this chain took it before.
+    """
+    return _builder().place_in_bands(chain, nbytes)
+
+
 def choose(subject: str, default: R, alternatives: Iterable[R]) -> R:
     """`default`, unless tuning has found an alternative faster. Each must give a right result."""
     builder = _builder()

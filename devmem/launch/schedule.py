@@ -49,6 +49,8 @@ class Schedule:
     """The most that one operator spends on speed, and could do without."""
     refused: list[Request] = field(default_factory=list)
     """The scratch that operators had to do without."""
+    for_bands: list[Request] = field(default_factory=list)
+    """The operators that have a form for narrow bands, each with its operands' bytes."""
     unshared_bytes: int = 0
     """The temporaries' total size, before any pass made them share or shrink."""
     choices: dict[Hashable, Any] = field(default_factory=dict)
@@ -79,7 +81,7 @@ class ScheduleBuilder(Context):
         self._most_scratch = 0
         self._refused: dict[Request, None] = {}
         self.granted: frozenset[Request] = frozenset()
-        """Exceptions to the room."""
+        """Exceptions to the room, and the operators that take their form for narrow bands."""
         self.label = ""
         """The outermost operator being run, which names its slots and launches."""
         self.origin = ""
@@ -96,6 +98,7 @@ class ScheduleBuilder(Context):
         self.streams = False
         self.offers: Offers = {}
         self.shapes: dict[str, list[list[Shape]]] = {}
+        self._for_bands: dict[Request, Hashable] = {}
         self._results: Counter[str] = Counter()
 
     def input(self, signature: Signature, name: str) -> Tensor:
@@ -122,6 +125,13 @@ class ScheduleBuilder(Context):
             self._refused[request] = None
             return False
         return True
+
+    def place_in_bands(self, chain: Hashable, nbytes: int) -> int | None:
+        request = f"{self.label} in bands", example(nbytes)
+        self._for_bands[request] = chain
+        if request not in self.granted:
+            return None
+        return sum(x in self.granted and own == chain for x, own in self._for_bands.items()) - 1
 
     def constant(self, device: Device, array: NDArray[Any]) -> Tensor:
         slot = Slot(array.nbytes, "constant", f"{self.label} constant", data=array)
@@ -177,6 +187,7 @@ class ScheduleBuilder(Context):
             for slot in launch.written:
                 slot.role = "constant"
         schedule.most_scratch, schedule.refused = self._most_scratch, [*self._refused]
+        schedule.for_bands = [*self._for_bands]
         schedule.unshared_bytes = sum(slot.nbytes for slot in schedule.slots("temporary"))
         return schedule
 
