@@ -45,3 +45,24 @@ def test_only_the_tiles_that_hold_an_outlier_are_summed_directly(direct_tiles, v
     x = _NORMAL.copy()
     x[0, 7, 10, 20] = value
     assert direct_tiles(x) == [[2, 4], [2, 5]]
+
+
+@pytest.mark.parametrize("spoilt", [None, (0, 0, 0, 3), (1, 5, 61, 33)], ids=str)
+def test_narrow_bands_keep_the_algorithm(cpu, spoilt):
+    """Neither the channels nor the columns fill the last vector or tile."""
+    weights, x = _WEIGHTS[:44, :44] / 24, np.resize(_NORMAL, (2, 44, 62, 34))
+    if spoilt:
+        x[spoilt] = np.nan
+
+    def network(x, method="auto"):
+        x = ops.conv2d(x, weights, pads=1, method="direct")
+        for _ in range(2):
+            y = ops.conv2d(x, weights, pads=1, method=method)
+            x = x + ops.conv2d(y, weights, pads=1, method=method)
+        return ops.conv2d(x, weights[:2], pads=1, method="direct")
+
+    program = devmem.compile(network, x, device=cpu, memory_limit=24 * x[0, :, 0].nbytes)
+    kernels = {each.operator: each.kernel.name for each in program.schedule().launches}
+    assert [*kernels.values()].count("winograd_in_one") == 4
+    expected = network(cpu.tensor(x), "direct").numpy()
+    np.testing.assert_allclose(program(x).numpy(), expected, atol=1e-4)

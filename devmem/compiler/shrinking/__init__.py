@@ -88,7 +88,7 @@ def _fit(lower: _Lower, measure: _Measure, limit: int | None, bound: int) -> Sch
 
 def _fastest_within(limit: int, fastest: _Variant) -> Schedule:
     best: _Option | None = None
-    for variant in _with_less_scratch(fastest, limit):
+    for variant in _with_less_scratch(fastest.for_bands(limit), limit):
         if option := variant.within(limit):
             if best and best.microseconds <= option.microseconds:
                 break
@@ -158,7 +158,12 @@ class _Variant:
         self._search = BandSearch(launches)
 
     def with_room(self, room: float) -> _Variant:
-        return _Variant(self._lower, self._measure, room)
+        return _Variant(self._lower, self._measure, room, self._granted)
+
+    def for_bands(self, limit: int) -> _Variant:
+        """With the operators that cannot be whole within the limit in their form for bands."""
+        requests = [request for request in self.schedule.for_bands if request[1] > limit]
+        return self.granting(requests) if requests else self
 
     def granting(self, requests: list[Request]) -> _Variant:
         return _Variant(self._lower, self._measure, self._room, self._granted.union(requests))

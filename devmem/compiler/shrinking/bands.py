@@ -7,7 +7,8 @@ touches. Those that a later band needs too, the halo, are carried over: nothing 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from heapq import nlargest
-from operator import itemgetter
+from math import ceil
+from operator import add, itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -18,12 +19,14 @@ from devmem.launch.launch import HALO, Launch
 from devmem.launch.schedule import ScheduleBuilder
 from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
-from devmem_shaders.sizes import ceil_divide, round_up
+from devmem_shaders.sizes import round_up
 
 _LINE = 64
 """Parts of a temporary start and end at multiples of this, which keeps operands' alignment."""
 _MOST_PIECES = 32
 """A halo slides in pieces as long as its step, and each piece is a launch."""
+_SLACK = 0.15
+"""A launch with one strip more than its neighbours takes another band, and no longer steps."""
 
 
 class Share(NamedTuple):
@@ -74,9 +77,9 @@ class Segment:
 
     def shares(self, bands: int) -> Iterator[Share]:
         """Each launch takes about 1/`bands` of its strips at a time; later ones lag behind."""
-        before = [0] * len(self._totals)
+        before, steps = [0] * len(self._totals), self._steps(bands)
         while before != self._totals:
-            after = self._advance(before, bands)
+            after = self._advance(before, steps)
             yield from self._band(before, after)
             before = after
 
@@ -86,17 +89,20 @@ class Segment:
             total if dependences else total // 2
             for total, dependences in zip(self._totals, self._dependences, strict=True)
         ]
-        before = self._advance(self._supply([0] * len(halfway), halfway), bands)
+        steps = self._steps(bands)
+        before = self._advance(self._supply([0] * len(halfway), halfway), steps)
         changes = [{slot: self._needed(slot, before, before) for slot in self._users}]
-        for share in self._band(before, self._advance(before, bands)):
+        for share in self._band(before, self._advance(before, steps)):
             changes += share.opens, share.closes
         return _peak(changes, {}, copies=False)
 
-    def _advance(self, done: list[int], bands: int) -> list[int]:
-        most = [
-            min(at + ceil_divide(total // unit, bands) * unit, total)
-            for at, total, unit in zip(done, self._totals, self._units, strict=True)
-        ]
+    def _steps(self, bands: int) -> list[int]:
+        """The most strips that each launch takes in a band."""
+        pairs = zip(self._totals, self._units, strict=True)
+        return [max(ceil(total // unit / bands - _SLACK), 1) * unit for total, unit in pairs]
+
+    def _advance(self, done: list[int], steps: list[int]) -> list[int]:
+        most = list(map(min, map(add, done, steps), self._totals))
         return self._supply(done, self._demand(done, most))
 
     def _demand(self, done: list[int], most: list[int]) -> list[int]:

@@ -161,7 +161,7 @@ class BandSearch:
             if bands == _BAND_COUNTS[-1] or (bands >= 14 and banding.peak >= failed_at):
                 return None
             failed_at = banding.peak
-        return _Edge(before, span, _count_from(bands + 1), failed_at)
+        return _Edge(before, span, self._count_from(span, bands + 1), failed_at)
 
     def _candidates(self, done: int, first: int, target: int) -> Iterator[range]:
         """Segments around a launch, between cuts that few bytes cross."""
@@ -190,7 +190,14 @@ class BandSearch:
     def _first_count(self, span: range, target: int) -> int:
         """The fewest bands in which the launch with the most live bytes could fit."""
         outer = self._outer_bytes(span)
-        return _count_from((max(self._live[span.start : span.stop]) - outer) / (target - outer))
+        most = max(self._live[span.start : span.stop])
+        return self._count_from(span, (most - outer) / (target - outer))
+
+    def _count_from(self, span: range, least: float) -> int:
+        """The next usual count, or that which gives the fullest launch one strip in each band."""
+        own = self._strips(max(span, key=self._live.__getitem__)).count
+        usual = next((bands for bands in _BAND_COUNTS if bands >= least), _BAND_COUNTS[-1])
+        return own if least <= own < usual else usual
 
     def _count_outer_bytes(self, span: range) -> int:
         """The temporaries that enter or leave a segment. They are whole all through it."""
@@ -214,7 +221,3 @@ class BandSearch:
         )
         cost -= sum(self._overheads[self.launches[k]] for k in span)
         return Banding(span, bands, self._outer_bytes(span) + peak_bytes(shares), cost)
-
-
-def _count_from(least: float) -> int:
-    return next((bands for bands in _BAND_COUNTS if bands >= least), _BAND_COUNTS[-1])

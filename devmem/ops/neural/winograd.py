@@ -1,7 +1,6 @@
 """3x3 convolutions with fewer multiplications, where the weights are transformed only once."""
 
 from collections.abc import Sequence
-from math import prod
 
 import devmem_shaders as kl
 from devmem.launch.expression import Expression
@@ -12,6 +11,7 @@ from devmem.launch.primitives import (
     empty,
     is_constant,
     launch,
+    place_in_bands,
     sticky_choice,
     target,
 )
@@ -36,6 +36,7 @@ _MOST_WEIGHT_BYTES = 32 << 20
 _MOST_CACHED_BYTES, _MOST_STREAMED_BYTES, _LONG_BLOCK = 768 << 10, 5 << 19, 9
 """Each block of the single kernel reads all the transformed weights. Only a long one has the time
 to take them from the last level of the cache."""
+_SHORT_BLOCK = 5
 _BINDINGS_IN_ONE = 6
 """Besides those of the epilogue."""
 
@@ -117,17 +118,10 @@ def convolve(
     output = epilogue.output(views, kl.shaped)
     if most := _block_in_one(depth, views, size):
         tile, panels = product.pack_for_tiles(factors)
-        total, most = prod(grid), min(most, tile.pixels)
-        if not varies(total):  # each core gets as many blocks, of one length
-            most = even_share(max(ceil_divide(total, machine.units), 1), most)
+        tiles, blocks, most = _blocks(x, views[0], tiles, min(most, tile.pixels))
         tables = kl.shaped(panels), kl.shaped(middles), *estimates
         arguments = output, kl.shaped(x), *tables, bias, window.shaped(), tiles
-        launch(
-            kernels.winograd_in_one,
-            [ceil_divide(total, most)],
-            *arguments,
-            tile._replace(pixels=most),
-        )
+        launch(kernels.winograd_in_one, blocks, *arguments, tile._replace(pixels=most))
         return
 
     inputs, products = (
@@ -147,6 +141,29 @@ def convolve(
     general = image, tiles._replace(down=kl.runtime(down)), lanes
     launch(kernels.winograd_direct, by_filter, products, inputs, packed, middles, *general)
     launch(kernels.winograd_output, by_filter, output, kl.shaped(products), bias, tiles, lanes)
+
+
+def _blocks(
+    x: Tensor, out: Tensor, tiles: kernels.Tiles, most: int
+) -> tuple[kernels.Tiles, list[int], int]:
+    """The tiles of the single kernel, its grid, and the length of a block.
+
+    In narrow bands, a block stays in its row, and each layer's tiles start one row higher than
+    those of the layer before. A row of tiles then needs no more than the same row of that layer.
+    """
+    (batch, height, width, _), size = out.shape, tiles.size
+    across, place = ceil_divide(width, size), None
+    if example(across) >= _SHORT_BLOCK:
+        place = place_in_bands(example(height), x.nbytes + out.nbytes)
+    if place is None:
+        rows, total, least = [], batch * ceil_divide(height, size) * across, 1
+    else:
+        down = ceil_divide(height + place % size, size)
+        tiles = kernels.Tiles(size, kl.runtime(down), kl.runtime(place % size))
+        rows, total, least = [batch * down], across, _SHORT_BLOCK
+    if not varies(total):  # each core gets as many blocks, of one length
+        most = even_share(max(ceil_divide(total, target().units), least), most)
+    return tiles, [*rows, ceil_divide(total, most)], most
 
 
 def _error_tables(weights: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -36,6 +36,8 @@ class Tiles(NamedTuple):
 
     size: int
     down: kl.Index
+    shift: kl.Index = 0
+    """How far above an image its first tiles start."""
 
 
 class Image(NamedTuple):
@@ -61,11 +63,9 @@ class _Tile:
         self.first_filter = first_filter
         """The one that its products start with."""
         self.size, self.side, self._slot = tiles.size, tiles.size + 2, slot
-        self.image, self.y, self.x = (
-            row // tiles.down,
-            row % tiles.down * self.size,
-            across * self.size,
-        )
+        self.image, self.x = row // tiles.down, across * self.size
+        self.y = row % tiles.down * self.size - tiles.shift
+        self.is_shifted = not (isinstance(tiles.shift, int) and tiles.shift == 0)
 
     def pitch(self, transformed: kl.Buffer) -> kl.Index:
         """From one point to the next."""
@@ -216,11 +216,15 @@ def winograd_in_one(
     tiles: Tiles,
     block: Tile,
 ) -> None:
-    """All steps for a block of tiles, which stay in a core's cache. For scalar control flow."""
+    """All steps for a block of tiles, which stay in a core's cache. For scalar control flow.
+
+    The grid is the blocks, or the rows of tiles and the blocks of each.
+    """
     batch, _, width, _ = out.buffer.shape
     (depth, _, filters), (points, panels, *_) = extents(middles), extents(packed)
     columns, lanes = kl.ceil_divide(width, tiles.size), block.lanes
-    first, total = kl.index() * block.pixels, batch * tiles.down * columns
+    *own_row, place = kl.position()
+    first, total = place * block.pixels, columns if own_row else batch * tiles.down * columns
     inputs, products = (
         kl.private_array(kl.f32, 1, block.pixels, kept_floats(tiles.size, channels, lanes))
         for channels in (depth, block.filters)
@@ -229,7 +233,8 @@ def winograd_in_one(
 
     def tile(k: kl.Index, first_filter: kl.Index = 0) -> _Tile:
         number = kl.minimum(first + k, total - 1)  # the last block repeats the last tile
-        return _Tile(tiles, number // columns, number % columns, (0, k), first_filter)
+        row, across = (own_row[0], number) if own_row else (number // columns, number % columns)
+        return _Tile(tiles, row, across, (0, k), first_filter)
 
     def by_point(kept: kl.Buffer, channels: int, splits: int) -> kl.Buffer:
         shape = *[1] * splits, points, 1, 1, block.pixels, channels
@@ -256,8 +261,10 @@ def winograd_in_one(
             multiply_tile(sums, by_point(inputs, depth, 0), packed, block, point, panel)
         for k in kl.loop(kl.minimum(total - first, block.pixels)):
             own = tile(k, first_filter)
-            direct, stop = own.is_direct(inputs), kl.minimum(first_filter + block.filters, filters)
-            for filter in kl.loop(first_filter, stop, lanes):
+            direct, first_vector = own.is_direct(inputs), panel * block.vectors
+            stop = kl.minimum(first_vector + block.vectors, kl.ceil_divide(filters, lanes))
+            for vector in kl.loop(first_vector, stop):
+                filter = vector * lanes
                 with kl.when(direct, rare=True):
                     _sum_directly(own, products, inputs, packed, middles, image, filter, lanes)
                 _transform_outputs(own, out, products, bias, direct, filter, lanes)
@@ -302,15 +309,15 @@ def _transform_inputs(
     # Code without masks and clamps pays for the estimate. A small tile's costs little anyway.
     has_room = (height >= side) & (width >= side)
     if kl.target().serial and tile.size == 4 and has_room is not False:
-        is_inner = (inner_top == top) & (inner_left == left) & has_room
+        is_inner = (top >= 0) & (top <= height - side) & (left >= 0) & (left <= width - side)
         with kl.when(is_inner):
             transform(read_inner)
         with kl.when(~is_inner):
             transform(read_padded)
     else:
         transform(read_padded)
-    outputs_left = window.y.outputs(height) - tile.y, window.x.outputs(width) - tile.x
-    direct = estimate.exceeds(limits, *outputs_left)
+    rows = -tile.y if tile.is_shifted else 0, window.y.outputs(height) - tile.y
+    direct = estimate.exceeds(limits, rows, window.x.outputs(width) - tile.x)
     with kl.when(team.is_first):
         tile.set_direct(out, direct)
     with kl.when(direct, rare=True):
@@ -384,15 +391,27 @@ def _transform_outputs(
             tile.place(products, point, filter - tile.first_filter), lanes, count=kept
         )
 
-    def is_inside(first: kl.Value, offset: int, extent: kl.Index) -> kl.Value | bool:
-        in_every_tile = offset <= ((extent - 1) % size if isinstance(extent, int) else 0)
-        return in_every_tile or first + offset < extent
-
     def write(dy: int, dx: int, transformed: kl.Value) -> None:
         value = kl.select(direct, read(dy * size + dx), transformed)
-        with kl.when(is_inside(tile.y, dy, height) & is_inside(tile.x, dx, width)):
-            place = tile.image, tile.y + dy, tile.x + dx, filter
-            store(place, value if shift is None else value + shift, count)
+        y, in_rows = _output_at(tile.y, dy, height, size, tile.is_shifted)
+        x, in_columns = _output_at(tile.x, dx, width, size)
+        with kl.when(in_rows & in_columns):
+            store((tile.image, y, x, filter), value if shift is None else value + shift, count)
 
     with out.storing(lanes) as store:
         _both_axes(_transform_output, lambda y, x: read(y * tile.side + x), tile.side, size, write)
+
+
+def _output_at(
+    first: kl.Value, offset: int, extent: kl.Index, size: int, is_shifted: bool = False
+) -> tuple[kl.Value, kl.Value | bool]:
+    """Along one axis: the index of a tile's output, and whether the image has it.
+
+    The bounds change no index that is stored to, but show the analysis where the stores end.
+    """
+    at = first + offset
+    if is_shifted:
+        return kl.clamp(at, 0, extent - 1), (at >= 0) & (at < extent)
+    if offset <= ((extent - 1) % size if isinstance(extent, int) else 0):
+        return at, True
+    return kl.minimum(at, extent - 1), at < extent

@@ -17,7 +17,7 @@ nothing overflows in the transforms.
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from itertools import product
-from math import sqrt
+from math import inf, sqrt
 from operator import add
 from typing import NamedTuple
 
@@ -48,7 +48,7 @@ _TINY = 1e-36
 
 
 class _Square(NamedTuple):
-    """Along one axis: inputs that lie in the window of an output, and of any later neighbour."""
+    """Along one axis: inputs that lie in the windows of the outputs from one to `inputs.start`."""
 
     inputs: range
     output: int
@@ -146,15 +146,18 @@ class ErrorEstimate:
             total.set(kl.fma(mass, shares, total))
         self._energies, self._masses = {}, {}
 
-    def exceeds(self, limits: kl.Buffer, rows: kl.Value, columns: kl.Value) -> kl.Value:
-        """Whether any filter fails a test, in a tile with so many rows and columns of outputs."""
+    def exceeds(
+        self, limits: kl.Buffer, rows: tuple[kl.Index, kl.Value], columns: kl.Value
+    ) -> kl.Value:
+        """Whether any filter fails a test. The image has these rows of the tile, start to stop."""
         team, filters = self._team, extents(limits)[1]
         totals = team.sums([total.get() for total in self._totals])
         energy, amplitude, squared_energy, *masses = totals
         errors = kl.sqrt(energy), amplitude, kl.sqrt(kl.sqrt(squared_energy + _TINY))
-        least = masses[0] * self._squares[0][0]
-        for (weight, down, across), mass in zip(self._squares[1:], masses[1:], strict=True):
-            matters = (down.output < rows) & (across.output < columns) & (mass * weight < least)
+        least = kl.constant(inf, kl.f32)
+        for (weight, down, across), mass in zip(self._squares, masses, strict=True):
+            in_rows = (down.output < rows[1]) & (down.inputs.start >= rows[0])
+            matters = in_rows & (across.output < columns) & (mass * weight < least)
             least = kl.select(matters, mass * weight, least)
         failures = kl.variable(0.0, kl.f32.with_lanes(team.lanes))
         for filter in team.vectors(filters):
