@@ -81,7 +81,7 @@ class Compiler:
             with module:
                 self._prepare(module)
                 if self._optimises:
-                    self._optimise(module)
+                    self._optimise(module, only_tidy='"optimised"' in source)
                 yield module
 
     def _prepare(self, module: llvm.ModuleRef) -> None:
@@ -91,17 +91,32 @@ class Compiler:
         except RuntimeError as error:
             raise Rejected(f"LLVM rejected a kernel: {error}") from error
 
-    def _optimise(self, module: llvm.ModuleRef) -> None:
+    def _optimise(self, module: llvm.ModuleRef, *, only_tidy: bool) -> None:
         options = llvm.create_pipeline_tuning_options(speed_level=2)
         options.loop_unrolling = False  # kernels unroll for themselves, in Python
         with llvm.create_pass_builder(self._machine, options) as builder:
-            passes = builder.getModulePassManager()
+            passes = _tidying() if only_tidy else builder.getModulePassManager()
             try:
                 passes.run(module, builder)
             finally:
                 # Its own `close` finds an empty `_dispose` first, and so frees nothing.
                 NewPassManager._dispose(passes)
                 passes.detach()
+
+
+def _tidying() -> llvm.ModulePassManager:
+    """They take a quarter of the time of the whole pipeline, most of which analyses loops."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_aggressive_dce_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_reassociate_pass()
+    passes.add_new_gvn_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
 
 
 def release_llvm() -> None:

@@ -146,6 +146,8 @@ class Function:
     group_size: int | None
     """Invocations in a workgroup. None until lowering, unless the kernel chose."""
     body: list[Node] = field(default_factory=list)
+    optimised: bool = False
+    """Its loops need none of a compiler's optimisations."""
 
     def nodes(self) -> list[Node]:
         return walk(self.body)

@@ -51,6 +51,8 @@ def render_llvm(
 ) -> str:
     """The function is in attribute group #0, which the caller may define.
 
+    It has the attribute "optimised" if its loops need no optimising.
+
     Args:
         halves: The processor converts f16. Otherwise arithmetic does, and no library is called.
         rounding: The same for `floor` and `round`.
@@ -113,6 +115,7 @@ class _Renderer:
         self._numbers = count()
         self._names: dict[Node | Memory, str] = {}
         self._wide_names: dict[Node, str] = {}
+        self._words: dict[int, str] = {}
         self._entry: list[str] = []
         self._lines: list[str] = []
         self._declarations: dict[str, None] = {}
@@ -131,10 +134,13 @@ class _Renderer:
                 type = f"[{array.size} x {_type(array.element)}]"
                 place = self._stack(f"{type}, align {_ARRAY_ALIGNMENT}")
             self._names[array] = place
+        for word in range(self._function.parameters if self._function.optimised else 0):
+            self._words[word] = self._word(word)  # no pass will move it out of a loop
         self._block(self._function.body)
         arguments = "ptr noalias %buffers, ptr noalias %words, i32 %group"
         arguments += f", ptr noalias align {_ARRAY_ALIGNMENT} %scratch" * scratch
-        header = f"define void @{self._function.name}({arguments}) nounwind #0 {{"
+        attributes = "nounwind #0" + ' "optimised"' * self._function.optimised
+        header = f"define void @{self._function.name}({arguments}) {attributes} {{"
         lines = [header, *self._entry, *self._lines, "ret void", "}", *self._declarations]
         return "\n".join(lines)
 
@@ -337,7 +343,10 @@ class _Renderer:
         return self._let(f"shufflevector {vector} {first}, {vector} poison, {zeros}")
 
     def _on_parameter(self, node: Node) -> str:
-        address = self._let(f"getelementptr i32, ptr %words, i32 {node.attr}")
+        return self._words.get(node.attr) or self._word(node.attr)
+
+    def _word(self, number: int) -> str:
+        address = self._let(f"getelementptr i32, ptr %words, i32 {number}")
         return self._let(f"load i32, ptr {address}")
 
     def _on_group(self, node: Node) -> str:

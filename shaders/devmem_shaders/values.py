@@ -203,6 +203,14 @@ def opaque(index: Index) -> Value:
     return emit("cast", i32, index, attr="opaque")
 
 
+def mark_optimised() -> None:
+    """Say that this kernel's loops are vectorised and unrolled, and repeat no costly work.
+
+    LLVM then skips its passes on loops, and builds the kernel in about half the time.
+    """
+    current().function.optimised = True
+
+
 def is_out_of_scope(item: object) -> bool:
     """Whether it is a value of a loop or branch that has ended, so that any use is an error."""
     return isinstance(item, Value) and not current().sees(item._node)

@@ -15,7 +15,7 @@ from devmem_shaders.kernels.formula import Output
 from devmem_shaders.kernels.product import Packing, Tile, Weights, depth_range
 from devmem_shaders.kernels.window import Slide, Window, runs
 from devmem_shaders.sizes import covering_power_of_two
-from devmem_shaders.values import opaque
+from devmem_shaders.values import mark_optimised, opaque
 
 MOST_BLOCK_PIXELS = 64
 _FEW_TILES = 32
@@ -189,6 +189,7 @@ def product_by_rows(
     order: Order,
 ) -> None:
     """Each position is a block of pixels and a panel. One split, or one group, takes no axis."""
+    mark_optimised()
     axes = iter(kl.position())
     split, group = (
         kl.constant(0, kl.i32) if is_one(n) else next(axes) for n in out.buffer.shape[:2]
