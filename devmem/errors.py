@@ -100,7 +100,7 @@ class LeakWarning(RuntimeWarning):
     """Guards found memory still allocated when its device closed."""
 
 
-class OutOfDeviceMemory(Error, MemoryError):
+class OutOfDeviceMemory(MemoryError, Error):  # in this order, since tblib calls `__new__`
     """The device, or the limit set on it, has no room for the request."""
 
 

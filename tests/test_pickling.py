@@ -115,3 +115,9 @@ def test_a_freed_tensor_cannot_be_pickled(cpu):
     x.free()
     with pytest.raises(errors.UseAfterFree):
         pickle.dumps(x)
+
+
+@pytest.mark.parametrize("name", errors.__all__)
+def test_an_error_can_be_remade_as_dasks_tblib_does(name):
+    kind = getattr(errors, name)
+    assert type(kind.__new__(kind)) is kind

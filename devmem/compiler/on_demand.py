@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import partial
 from traceback import format_exc
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -86,7 +87,7 @@ class CompilingProgram(BuiltProgram):
         self._most_input_bytes = -1
         """Of the plain shapes that have run."""
         self._lock = Lock(before=self.device.connection.building)
-        self._initial_shape_error: str | None = None
+        self._initial_shape_error: Error | None = None
         self._cut_ahead: Signatures | None = None
         """Shapes of its ranges that got an executable of their own, in place of a symbolic one."""
 
@@ -107,7 +108,7 @@ class CompilingProgram(BuiltProgram):
             if not tentative:
                 self._explain(error, signatures)
                 raise
-            self._initial_shape_error = str(error)
+            self._initial_shape_error = copy(error)  # without the frames, which hold the graph
             return
         self._configurations.entry(*signatures).append(self._current)
         if not tentative:
@@ -135,7 +136,7 @@ class CompilingProgram(BuiltProgram):
             raise InvalidState(
                 "The sizes are not known yet. Call the program, or give `shapes=`. "
                 f"A guess at them failed: {self._initial_shape_error}"
-            )
+            ) from self._initial_shape_error
         return self._current
 
     def _configure(self, signatures: Signatures) -> Configuration:
