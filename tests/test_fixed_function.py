@@ -182,3 +182,19 @@ def test_large_arrays_are_watched_and_unnamed_ones_left_alone(monkeypatch):
     trainer.data[3] = 0
     with pytest.raises(errors.InvalidState, match=r"array of shape \(1000,\) that has changed"):
         program(ONES[:3])
+
+
+def test_a_library_in_a_folder_of_any_name_is_not_searched(tmp_path, monkeypatch):
+    """As `pip install --target` leaves it, beside a module of the user's."""
+    (tmp_path / "vendored").mkdir()
+    (tmp_path / "Vendored-1.dist-info").mkdir()
+    (tmp_path / "Vendored-1.dist-info/RECORD").write_text("vendored/__init__.py,,\n")
+    for file in ("vendored/__init__.py", "beside.py"):
+        (tmp_path / file).write_text("count = 0")
+    monkeypatch.syspath_prepend(tmp_path)
+    vendored, beside = map(importlib.import_module, ("vendored", "beside"))
+    taken = snapshot.Snapshot(lambda: vendored.count + beside.count)
+    vendored.count += 1
+    assert not taken.changed()
+    beside.count += 1
+    assert taken.changed()

@@ -11,6 +11,7 @@ from abc import ABCMeta
 from collections import deque
 from collections.abc import Callable
 from itertools import chain
+from pathlib import Path
 from types import (
     BuiltinMethodType,
     CellType,
@@ -170,4 +171,13 @@ def _installed(package: str) -> bool:
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     folders = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
     in_library = file.startswith(folders) or "site-packages" in file or "dist-packages" in file
-    return package != "__main__" and (package in sys.stdlib_module_names or in_library)
+    is_standard = package in sys.stdlib_module_names
+    return package != "__main__" and (is_standard or in_library or _in_a_record(Path(file)))
+
+
+def _in_a_record(file: Path) -> bool:
+    """Whether an installer lists it, as `pip install --target` does in a folder of any name."""
+    folder = file.parent.parent if file.stem == "__init__" else file.parent
+    start = f"{file.relative_to(folder).as_posix()},".encode()
+    records = folder.glob("*.dist-info/RECORD")
+    return any(line.startswith(start) for x in records for line in x.read_bytes().splitlines())
