@@ -11,13 +11,16 @@ from numpy.typing import NDArray
 import devmem
 from benchmarks import runtimes
 from benchmarks.harness import Bench, Prepare, Run, close_to
+from benchmarks.runtimes.with_ncnn import Rough
+from benchmarks.zoo import files, samples
 from devmem.demo import networks, photos
 
 Inputs = list[NDArray[Any]]
 
-_MINILM = "Xenova/all-MiniLM-L6-v2"
+_MINILM = "minilm"
+_DETECTOR = "ppocr_detection"
 _VOCABULARY = 30522
-_TOLERANCE = 1e-3
+_TOLERANCE, _ROUGH_TOLERANCE = 1e-3, 2e-2
 _MIB = 1 << 20
 
 
@@ -34,6 +37,7 @@ TUNED = [
     Case("VGG-19", "vgg19"),
     Case("MiniLM, 128 tokens", _MINILM, (1, 128)),
 ]
+_DETECTION = Case("PP-OCR detection", _DETECTOR, (1, 3, 320, 320))
 _HELD_OUT = [
     Case("ResNet-18 at 200x312", "resnet18", (1, 3, 200, 312)),
     Case("ResNet-18, batch 4", "resnet18", (4, 3, 224, 224)),
@@ -47,10 +51,11 @@ _HELD_OUT = [
 
 def run(bench: Bench) -> None:
     weights = " (seeded random weights)" if bench.seeded_weights else ""
-    for title, cases in (("Networks", TUNED), ("Networks, held-out shapes", _HELD_OUT)):
+    groups = {"Networks": [*TUNED, _DETECTION], "Networks, held-out shapes": _HELD_OUT}
+    for title, cases in groups.items():
         tables = [(device, bench.table(title + weights, device)) for device in bench.devices]
         for case, model, inputs in materials(bench, cases):
-            check = close_to(runtimes.onnx_runtime(model, inputs, bench.threads)(), _TOLERANCE)
+            check = partial(_check, runtimes.onnx_runtime(model, inputs, bench.threads)())
             for device, table in tables:
                 memory: dict[str, str] = {}
                 table.compare(
@@ -62,21 +67,29 @@ def run(bench: Bench) -> None:
                 )
 
 
+def _check(expected: NDArray[Any], result: NDArray[Any]) -> None:
+    close_to(expected, _ROUGH_TOLERANCE if isinstance(result, Rough) else _TOLERANCE)(result)
+
+
 def materials(bench: Bench, cases: Sequence[Case]) -> Iterator[tuple[Case, Path, Inputs]]:
     random = np.random.default_rng(0)
     for case in cases:
         if not bench.wants(case.name):
             continue
-        if case.network != _MINILM:
+        if case.network not in (_MINILM, _DETECTOR):
             seeded = bench.seeded_weights or case.network not in networks.REPOSITORIES
             image = random.standard_normal(case.shape, np.float32)
             if not seeded and case in TUNED:
                 image = photos.preprocess(photos.sample("chelsea"))
             yield case, networks.model_path(case.network, seeded=seeded), [image]
-        elif not bench.seeded_weights:  # It exists only as a download.
+        elif bench.seeded_weights:  # The others exist only as downloads.
+            continue
+        elif case.network == _DETECTOR:
+            yield case, files.path(_DETECTOR), [samples.page(*case.shape[2:], 0)]
+        else:
             tokens = random.integers(0, _VOCABULARY, case.shape)
             inputs = [tokens, np.ones_like(tokens), np.zeros_like(tokens)]
-            yield case, networks.download(_MINILM, "onnx/model.onnx"), inputs
+            yield case, files.path(_MINILM), inputs
 
 
 def with_devmem(model: Path, inputs: Inputs, device: devmem.Device, memory: dict[str, str]) -> Run:
@@ -93,17 +106,14 @@ def peers(model: Path, inputs: Inputs, device: devmem.Device, threads: int) -> d
             "ONNX Runtime": partial(runtimes.onnx_runtime, model, inputs, threads),
             "OpenVINO": partial(runtimes.openvino_cpu, model, inputs, threads),
         },
+        "opencl": {"tinygrad": partial(runtimes.tinygrad_opencl, model, inputs, device.name)},
+        "vulkan": {"ncnn": partial(runtimes.ncnn_vulkan, model, inputs, device.name, threads)},
         "gles": {"devmem on Vulkan": lambda: with_devmem(model, inputs, _vulkan_twin(device), {})},
     }
-    if len(inputs) == 1:  # The other peers are set up for classifiers.
-        image = inputs[0]
-        by_backend |= {
-            "opencl": {"tinygrad": partial(runtimes.tinygrad_opencl, model, image, device.name)},
-            "vulkan": {"ncnn": partial(runtimes.ncnn_vulkan, model, image, device.name, threads)},
-            "cuda": {
-                "PyTorch eager": partial(runtimes.torch_eager, model, image, device.id),
-                "PyTorch graph": partial(runtimes.torch_cuda_graph, model, image, device.id),
-            },
+    if len(inputs) == 1:  # PyTorch is set up for classifiers.
+        by_backend["cuda"] = {
+            "PyTorch eager": partial(runtimes.torch_eager, model, inputs[0], device.id),
+            "PyTorch graph": partial(runtimes.torch_cuda_graph, model, inputs[0], device.id),
         }
     return by_backend.get(device.backend, {})
 

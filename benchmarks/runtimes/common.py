@@ -23,6 +23,12 @@ def named(inputs: Inputs, names: Sequence[str]) -> dict[str, NDArray[Any]]:
     return dict(zip(names, inputs if isinstance(inputs, list) else [inputs], strict=True))
 
 
+def input_names(model: Path) -> list[str]:
+    graph = onnx.load(model).graph
+    weights = {tensor.name for tensor in graph.initializer}
+    return [each.name for each in graph.input if each.name not in weights]
+
+
 def same_device(ours: str, candidates: Sequence[str]) -> int:
     """Give the index of the candidate that names our device."""
 
@@ -44,15 +50,16 @@ def parameters(model: onnx.ModelProto) -> dict[str, Array]:
 
 
 def folded(path: Path) -> onnx.ModelProto:
-    """Load one of our networks, in which each batch norm follows a convolution without bias."""
+    """Load a model, and fold each batch norm that directly follows a convolution without bias."""
     model = onnx.load(path)
     arrays = parameters(model)
     nodes: list[onnx.NodeProto] = []
     for node in model.graph.node:
-        if node.op_type != "BatchNormalization":
+        conv = nodes[-1] if nodes else node
+        is_bare = conv.op_type == "Conv" and len(conv.input) == 2
+        if not (node.op_type == "BatchNormalization" and is_bare and node.input[0] in conv.output):
             nodes.append(node)
             continue
-        conv = nodes[-1]
         scale, bias, mean, variance = (arrays.pop(name) for name in node.input[1:])
         factor = scale / np.sqrt(variance + attributes(node).get("epsilon", 1e-5))
         arrays[conv.input[1]] = arrays[conv.input[1]] * factor.reshape(-1, 1, 1, 1)

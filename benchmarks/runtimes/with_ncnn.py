@@ -1,18 +1,17 @@
-"""ncnn on Vulkan. Its model files are written here, with activations fused as its tools do."""
+"""ncnn on Vulkan, with the files that its makers' converter, pnnx, writes."""
 
+import importlib.util
+import subprocess
 import tempfile
-from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
+from onnx import numpy_helper
 
 from benchmarks.harness import NotMeasured, Run
-from benchmarks.runtimes.common import Array, attributes, folded, parameters, same_device
+from benchmarks.runtimes.common import Array, Inputs, input_names, named, same_device
 
-_PARAM_MAGIC = 7767517
-_FLOAT32_TAG = bytes(4)
 _REDUCED_PRECISION = (
     "use_bf16_packed",
     "use_bf16_storage",
@@ -21,39 +20,18 @@ _REDUCED_PRECISION = (
     "use_fp16_storage",
 )
 
-# ncnn's parameters go by number; its operators.md lists them.
-_PLAIN_LAYERS = {
-    "Add": ("BinaryOp", "0=0"),
-    "Dropout": ("Dropout", ""),
-    "Flatten": ("Flatten", ""),
-    "GlobalAveragePool": ("Pooling", "0=1 4=1"),
-    "HardSigmoid": ("HardSigmoid", "0=0.16666667 1=0.5"),
-    "Mul": ("BinaryOp", "0=2"),
-    "Relu": ("ReLU", ""),
-    "Reshape": ("Flatten", ""),  # before VGG's first dense layer
-}
-_FUSED_ACTIVATIONS = {"Relu": "9=1", "HardSwish": "9=6 -23310=2,0.16666667,0.5"}
+
+class Rough(np.ndarray):
+    """A result that went through GELU, which ncnn's shader approximates by tanh."""
 
 
-@dataclass
-class _Layer:
-    kind: str
-    inputs: list[str]
-    outputs: list[str]
-    settings: str = ""
-    weights: bytes = b""
-
-    def __str__(self) -> str:
-        counts = f"{len(self.inputs)} {len(self.outputs)}"
-        blobs = " ".join(self.inputs + self.outputs)
-        return f"{self.kind} {self.outputs[0]} {counts} {blobs} {self.settings}"
-
-
-def ncnn_vulkan(model: Path, image: Array, device_name: str, threads: int) -> Run:
+def ncnn_vulkan(model: Path, inputs: Inputs, device_name: str, threads: int) -> Run:
     import ncnn
 
-    if len(image) > 1:
+    first = next(iter(named(inputs, input_names(model)).values()))
+    if len(first) > 1:
         raise NotMeasured("it has no batches")
+    data = first[0].astype(np.float32 if first.dtype.kind == "f" else np.int32)
     names = [ncnn.get_gpu_info(index).device_name() for index in range(ncnn.get_gpu_count())]
     net = ncnn.Net()
     net.set_vulkan_device(same_device(device_name, names))
@@ -61,73 +39,37 @@ def ncnn_vulkan(model: Path, image: Array, device_name: str, threads: int) -> Ru
     net.opt.num_threads = threads
     for option in _REDUCED_PRECISION:
         setattr(net.opt, option, False)
-    network = folded(model)
-    layers = _with_splits(_translate(network))
-    source, result = network.graph.input[0].name, network.graph.output[0].name
-    blobs = sum(len(layer.outputs) for layer in layers)
     with tempfile.TemporaryDirectory() as folder:
-        text, binary = Path(folder, "net.param"), Path(folder, "net.bin")
-        text.write_text("\n".join(map(str, [_PARAM_MAGIC, f"{len(layers)} {blobs}", *layers, ""])))
-        binary.write_bytes(b"".join(layer.weights for layer in layers))
-        if net.load_param(str(text)) or net.load_model(str(binary)):
-            raise NotMeasured("it refused the converted model")
+        stem = converted(model, inputs, Path(folder))
+        if net.load_param(f"{stem}.param") or net.load_model(f"{stem}.bin"):
+            raise NotMeasured("it lacks a layer of the converted model")
     if not net.opt.use_vulkan_compute:
         raise NotMeasured("it fell back to the CPU")
+    kind = Rough if any(layer.type == "GELU" for layer in net.layers()) else np.ndarray
 
     def infer() -> Array:
         with net.create_extractor() as extractor:
-            extractor.input(source, ncnn.Mat(image[0]))
-            _, logits = extractor.extract(result)
-            return np.array(logits)[np.newaxis]
+            extractor.input("in0", ncnn.Mat(data))
+            return np.array(extractor.extract("out0")[1])[np.newaxis].view(kind)
 
     return infer
 
 
-def _translate(model: onnx.ModelProto) -> list[_Layer]:
-    arrays = parameters(model)
-    layers = [_Layer("Input", [], [model.graph.input[0].name])]
-    vectors: set[str] = set()  # On these, a 1x1 convolution is ncnn's InnerProduct.
-    for node in model.graph.node:
-        if node.op_type in ("GlobalAveragePool", "Reshape") or node.input[0] in vectors:
-            vectors.update(node.output)
-        last = layers[-1]
-        if node.op_type in _FUSED_ACTIVATIONS and last.weights:
-            last.settings += f" {_FUSED_ACTIVATIONS[node.op_type]}"
-            last.outputs = list(node.output)
-            continue
-        inputs = [name for name in node.input if name not in arrays]
-        constants = [arrays[name] for name in node.input if name in arrays]
-        constants = [] if node.op_type == "Reshape" else constants
-        if constants and inputs[0] in vectors:
-            kind, settings = "InnerProduct", f"0={len(constants[0])} 1=1 2={constants[0].size}"
-        else:
-            kind, settings = _PLAIN_LAYERS.get(node.op_type) or _windowed(node, constants)
-        weights = b"".join([_FLOAT32_TAG, *map(np.ndarray.tobytes, constants)] if constants else [])
-        layers.append(_Layer(kind, inputs, node.output[:1], settings, weights))
-    return layers
+def converted(model: Path, inputs: Inputs, folder: Path) -> Path:
+    """Write a `.param` and a `.bin` file for these shapes, and return their common stem.
 
-
-def _windowed(node: onnx.NodeProto, constants: list[Array]) -> tuple[str, str]:
-    settings = attributes(node)
-    size, stride, pad = (settings[name][0] for name in ("kernel_shape", "strides", "pads"))
-    if node.op_type == "MaxPool":
-        return "Pooling", f"0=0 1={size} 2={stride} 3={pad} 5=1"
-    conv = f"0={len(constants[0])} 1={size} 3={stride} 4={pad} 5=1 6={constants[0].size}"
-    if settings.get("group", 1) > 1:
-        return "ConvolutionDepthWise", f"{conv} 7={settings['group']}"
-    return "Convolution", conv
-
-
-def _with_splits(layers: list[_Layer]) -> list[_Layer]:
-    """ncnn lets each blob have one reader, so give every reader its own."""
-    readers = Counter(name for layer in layers for name in layer.inputs)
-    copies: dict[str, list[str]] = {}
-    result = []
-    for layer in layers:
-        layer.inputs = [copies[name].pop() if name in copies else name for name in layer.inputs]
-        result.append(layer)
-        [name] = layer.outputs
-        if readers[name] > 1:
-            copies[name] = [f"{name}_{number}" for number in range(readers[name])]
-            result.append(_Layer("Split", [name], list(copies[name])))
-    return result
+    All inputs but the first become constants, since pnnx would try them with invalid numbers.
+    """
+    if not (package := importlib.util.find_spec("pnnx")) or not package.origin:
+        raise NotMeasured("its converter is missing: pip install --no-deps pnnx")
+    network = onnx.load(model)
+    (name, first), *others = named(inputs, input_names(model)).items()
+    network.graph.initializer.extend(numpy_helper.from_array(x, other) for other, x in others)
+    type = onnx.helper.np_dtype_to_tensor_dtype(first.dtype)
+    del network.graph.input[:]
+    network.graph.input.append(onnx.helper.make_tensor_value_info(name, type, first.shape))
+    onnx.save(network, folder / "model.onnx")
+    command = [Path(package.origin).with_name("pnnx"), "model.onnx", "fp16=0"]
+    if subprocess.run(command, cwd=folder, capture_output=True, check=False).returncode:
+        raise NotMeasured("pnnx cannot convert the model")
+    return folder / "model.ncnn"

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import onnx
 
-from benchmarks.harness import Run
-from benchmarks.runtimes.common import Array, folded, same_device
+from benchmarks.harness import NotMeasured, Run
+from benchmarks.runtimes.common import Array, Inputs, folded, named, same_device
 
 
-def tinygrad_opencl(model: Path, image: Array, device_name: str) -> Run:
+def tinygrad_opencl(model: Path, inputs: Inputs, device_name: str) -> Run:
     from tinygrad import Context, Device, Tensor, TinyJit
     from tinygrad.nn.onnx import OnnxRunner
 
@@ -20,11 +20,18 @@ def tinygrad_opencl(model: Path, image: Array, device_name: str) -> Run:
         runner = OnnxRunner(path)
         Tensor.realize(*(value for value in runner.graph_values.values() if value is not None))
 
-    (source,), (result,) = runner.graph_inputs, runner.graph_outputs
+    feed = named(inputs, list(runner.graph_inputs))
 
     @TinyJit
-    def infer(x: Tensor) -> Tensor:
+    def infer(**tensors: Tensor) -> Tensor:
         with Context(DEV="CL"):
-            return runner({source: x})[result].realize()
+            return runner(tensors)[runner.graph_outputs[0]].realize()
 
-    return lambda: infer(Tensor(image, device="CL").realize()).numpy()
+    def run() -> Array:
+        return infer(**{k: Tensor(x, device="CL").realize() for k, x in feed.items()}).numpy()
+
+    try:
+        run()
+    except FileNotFoundError as error:  # It computes a model's shapes on the host, in C.
+        raise NotMeasured(f"it needs {error.filename}, or CC set to a clang") from error
+    return run
