@@ -43,6 +43,7 @@ class Processor:
             byte_dot=next(iter(self.byte_dots(vector_bytes)), None),
             launch_microseconds=0.7,
             multiply_add=self.architecture == "aarch64" or "fma" in self.features,
+            separate_adders=self.name == "znver5",
         )
 
     def byte_dots(self, vector_bytes: int) -> list[Literal["vnni", "pmaddwd", "sdot", "smull"]]:

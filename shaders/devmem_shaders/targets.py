@@ -37,6 +37,8 @@ class Target:
     """What one more launch in a list costs, roughly. It weighs memory saved against time lost."""
     multiply_add: bool = True
     """Whether one instruction adds a product to a sum. If not, the product needs a register."""
+    separate_adders: bool = False
+    """Whether it does an addition of floats beside each multiply-add, at no cost."""
 
     @property
     def serial(self) -> bool:

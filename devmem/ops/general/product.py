@@ -10,6 +10,7 @@ from devmem.launch.expression import Expression
 from devmem.launch.layout import broadcast, permuted, picked, reshaped, split
 from devmem.launch.primitives import affords, choose, empty, is_constant, launch, target
 from devmem.memory.tensor import Tensor
+from devmem.ops.general import pairs
 from devmem_shaders.kernels import product as kernels
 from devmem_shaders.kernels.formula import Output
 from devmem_shaders.kernels.product import Tile, Weights
@@ -96,7 +97,10 @@ def multiply(
     weights = _panels(filters, bias, plan.panel_width)
     final = epilogue.output([broadcast(each, (1, *out.shape)) for each in views], kl.shaped)
     if same(plan.splits, 1):
-        launch_product(final, out, x, weights, window, plan)
+        if pairs.suit(out, x, weights.packed):
+            pairs.multiply(final, out, x, weights.packed, window)
+        else:
+            launch_product(final, out, x, weights, window, plan)
         return weights.packed
     # Pixel after pixel, as the result is, so that bands of rows are contiguous.
     partial = kl.shaped(empty((plan.splits, *out.shape), "float32", (2, 3, 4, 0, 1, 5)))

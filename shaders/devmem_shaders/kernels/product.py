@@ -22,6 +22,7 @@ from devmem_shaders.kernels.extents import divides, extents, is_one, remaining
 from devmem_shaders.kernels.formula import Output
 from devmem_shaders.kernels.window import Window
 
+CACHE_LINE = 64
 _MOST_TAPS_SUMMED_TWICE = 1024
 """Two sums over a larger window could exceed a loop budget."""
 
@@ -41,6 +42,14 @@ class Tile(NamedTuple):
 class Weights(NamedTuple):
     packed: kl.Buffer
     has_bias_row: bool = True
+
+
+def weights_at(packed: kl.Buffer, start: kl.Value, tile: Tile) -> list[kl.Value]:
+    """On a serial target: the row of a panel at this offset."""
+    row = [packed.load(start + k * tile.lanes, tile.lanes) for k in range(tile.vectors)]
+    if packed.dtype == kl.u16:
+        return [(bits.cast(kl.u32) << 16).bitcast(kl.f32) for bits in row]
+    return row
 
 
 def depth_range(split: kl.Value, splits: kl.Index, depth: kl.Index) -> tuple[kl.Index, kl.Index]:
@@ -105,18 +114,20 @@ class Pixel:
         _, _, batch, height, width, _ = out.shape
         self.exists = number < batch * height * width
         number = kl.minimum(number, batch * height * width - 1)
-        self.place = number // (height * width), number // width % height, number % width
+        self.place: tuple[kl.Index, ...] = 0, 0, number
+        if not is_one(batch * height):
+            self.place = number // (height * width), number // width % height, number % width
         self._x, self._window = x, window
 
-    def under(self, tap: kl.Index) -> tuple[tuple[kl.Value, ...], kl.Value | bool]:
+    def under(self, tap: kl.Index) -> tuple[tuple[kl.Index, ...], kl.Value | bool]:
         """The place that a tap reads, moved into the input, and whether it was there already."""
         image, *position = self.place
         offsets = tap // self._window.x.size, tap % self._window.x.size
-        place: list[kl.Value] = [image]
+        place = [image]
         inside: kl.Value | bool = True
         axes = zip(position, offsets, self._window, self._x.shape[2:4], strict=True)
         for at, offset, slide, extent in axes:
-            wanted = at * slide.stride + offset * slide.dilation - slide.before
+            wanted = kl.convert(at, kl.i32) * slide.stride + offset * slide.dilation - slide.before
             place.append(kl.clamp(wanted, 0, extent - 1) if slide.is_padded else wanted)
             if slide.is_padded:
                 inside = (place[-1] == wanted) & inside
@@ -133,7 +144,7 @@ def sum_without_padding(
     start: Sequence[kl.Value],
     pixels: Sequence[Pixel],
     x: kl.Buffer,
-    group: kl.Value,
+    group: kl.Index,
     terms: Iterable[tuple[kl.Value, kl.Value]],
     weights: Callable[[kl.Value], Sequence[kl.Value]],
 ) -> None:

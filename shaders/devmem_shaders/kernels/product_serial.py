@@ -12,7 +12,14 @@ from typing import Any, Literal, NamedTuple
 import devmem_shaders as kl
 from devmem_shaders.kernels.extents import divides, is_one, remaining
 from devmem_shaders.kernels.formula import Output
-from devmem_shaders.kernels.product import Packing, Tile, Weights, depth_range
+from devmem_shaders.kernels.product import (
+    CACHE_LINE,
+    Packing,
+    Tile,
+    Weights,
+    depth_range,
+    weights_at,
+)
 from devmem_shaders.kernels.window import Slide, Window, runs
 from devmem_shaders.sizes import covering_power_of_two
 from devmem_shaders.values import mark_optimised, opaque
@@ -23,7 +30,6 @@ _WIDENED = 16
 """The halves of a pixel that are converted at once."""
 _SHORT_SUM = 256
 """With fewer terms, a pass through memory is a noticeable part of a tile's time."""
-_CACHE_LINE = 64
 Order = Literal["panels first", "pixels first", "streamed"]
 """What the outer axes of the grid count. Streamed pixels come first too, but not from the cache."""
 Sums = list[list[kl.Variable]]
@@ -89,7 +95,8 @@ class _Panel:
         self._widened = kl.private_array(kl.f32, tile.pixels, _WIDENED)
 
     def bias(self) -> list[kl.Value]:
-        return self._packing.start(self._row(self._start(0)), self._split, self._splits)
+        row = weights_at(self._packed, self._start(0), self.tile)
+        return self._packing.start(row, self._split, self._splits)
 
     def source(self, image: kl.Index, y: kl.Index, x: kl.Index) -> kl.Value:
         """The offset of the input under an output pixel's first tap. It may lie in the padding."""
@@ -113,7 +120,7 @@ class _Panel:
             step = opaque(step)
             ahead = opaque(start + distance * pitch + tile * packing.depth * step)
         for channel, values in self._channels([source + shift for source in sources]):
-            row = self._row(start + channel * pitch)
+            row = weights_at(self._packed, start + channel * pitch, self.tile)
             if lookahead:
                 self._packed.prefetch(ahead + channel * step)
             if self.streams and sources:  # the next tile's input, bit by bit
@@ -169,13 +176,6 @@ class _Panel:
 
     def _start(self, row: kl.Index) -> kl.Value:
         return self._packed.offset((self._group, self._panel, row, 0))
-
-    def _row(self, start: kl.Value) -> list[kl.Value]:
-        lanes = self.tile.lanes
-        row = [self._packed.load(start + k * lanes, lanes) for k in range(self.tile.vectors)]
-        if self._packed.dtype == kl.u16:
-            return [(bits.cast(kl.u32) << 16).bitcast(kl.f32) for bits in row]
-        return row
 
 
 @kl.Kernel
@@ -241,7 +241,7 @@ def product_by_rows(
 def prefetch_run(buffer: kl.Buffer, place: tuple[kl.Index, ...], count: int) -> None:
     """So many elements along the last axis."""
     if is_one(buffer.strides[-1]):
-        for at in range(0, count, _CACHE_LINE // buffer.dtype.nbytes):
+        for at in range(0, count, CACHE_LINE // buffer.dtype.nbytes):
             buffer.prefetch(buffer.offset(place) + at)
 
 

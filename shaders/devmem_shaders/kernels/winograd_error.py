@@ -29,7 +29,7 @@ LIMITS = 6
 
 _GAINS = {2: (1.0, 1.6, 1.6, 1.0), 4: (1.0, 1.7, 4.1, 4.1, 1.7, 1.0)}
 """By tile size: how much the transforms along one axis can amplify the rounding of each input."""
-_ROUNDING = 0.42 * 2**-24 / 1e-5
+ROUNDING = 0.42 * 2**-24 / 1e-5
 """The deviation of one rounding, in units of the tolerance."""
 _TRANSFORM_ROUNDINGS = 32
 _TYPICAL_DEVIATIONS = 7.0
@@ -100,7 +100,7 @@ class ErrorEstimate:
 
     def __init__(self, size: int, depth: int, team: Team) -> None:
         self._gains, self._team = _GAINS[size], team
-        per_gain = _TYPICAL_DEVIATIONS * _ROUNDING * sqrt(depth + _TRANSFORM_ROUNDINGS)
+        per_gain = _TYPICAL_DEVIATIONS * ROUNDING * sqrt(depth + _TRANSFORM_ROUNDINGS)
         self._least_inner_gain = sqrt(_FEWEST_TERMS) / per_gain / (size // 2)
         self._squares = [
             (weight, down, across)
@@ -217,7 +217,7 @@ def error_limits(
     weakest_tap = reduce(kl.minimum, [total.get() for total in unsigned]) / all_shares
 
     channels = kl.convert(depth, kl.i32).cast(kl.f32)
-    rounding = _ROUNDING * kl.sqrt(channels + _TRANSFORM_ROUNDINGS)
+    rounding = ROUNDING * kl.sqrt(channels + _TRANSFORM_ROUNDINGS)
     mean_square_of_partial_sums = _mean([total * total for total in signed]) / 3.0
     factors = [
         _TYPICAL_DEVIATIONS * rounding * kl.sqrt(squares / channels),
