@@ -4,6 +4,7 @@ import io
 import json
 import sys
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -29,6 +30,22 @@ def test_a_product_counts_its_arithmetic_and_its_bytes(device):
     assert sum(entry.bytes for entry in profile.launches) >= 3 * a.nbytes
     assert profile.seconds > 0
     assert [name.split()[0] for name in profile.operators] == ["matrix_product"]
+
+
+@pytest.mark.parametrize(("width", "size"), [(2, 3), (3, 5), (30, 3)])
+def test_taps_over_padding_are_not_counted(cpu, width, size):
+    x, w = np.zeros((1, 40, width, 64), np.float32), np.ones((64, 64, size, size), np.float32)
+    convolve = partial(ops.conv2d, w=w, pads=size // 2, method="direct", layout="nhwc")
+    profile = devmem.compile(convolve, x, device=cpu).profile(repeats=1)
+    down, across = (np.convolve(np.ones(n), np.ones(size))[size // 2 :][:n] for n in (40, width))
+    operations = sum(entry.operations for entry in profile.launches)
+    assert operations == pytest.approx(2 * 64 * 64 * down.sum() * across.sum(), rel=0.05)
+
+
+def test_a_gather_does_not_count_its_whole_table(cpu):
+    table, rows = np.ones((10_000, 64), np.float32), np.arange(3, dtype=np.int32)
+    profile = devmem.compile(lambda x: ops.gather(table, x), rows, device=cpu).profile(rows)
+    assert 2 * 3 * 64 * 4 <= sum(entry.bytes for entry in profile.launches) < table.nbytes / 100
 
 
 def test_bands_add_up_to_the_whole(cpu):

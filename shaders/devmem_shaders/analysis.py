@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from itertools import filterfalse
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,7 @@ Box = Sequence[range]
 _UNKNOWN_TRIPS = 1 << 24
 """A loop that may run this often has bounds that come from data."""
 _GUESSED_TRIPS = 8
+_SAMPLES = 2048
 
 
 class Work(NamedTuple):
@@ -61,7 +62,8 @@ class Analysis:
         self._is_exact = cache(is_exact)
 
     def effort(self, box: Box, words: Sequence[int]) -> Effort:
-        work = _total(self._function.body, self._typical(box, words), _statements, 1)
+        trips = partial(_trips, known=self._typical(box, words))
+        work = _total(self._function.body, trips, _statements, 1)
         return Effort(self.iterations(box, words), work)
 
     def iterations(self, box: Box, words: Sequence[int | Interval]) -> int:
@@ -75,9 +77,19 @@ class Analysis:
         return {node.attr for node in self._control_inputs if node.op == "parameter"}
 
     def operations(self, box: Box, words: Sequence[int]) -> int:
-        """An estimate of one invocation's arithmetic on floats, and its products of bytes."""
-        known = self._typical(box, words, halfway=True)
-        return _total(self._function.body, known, _operations, 0)
+        """The mean of an invocation's arithmetic on floats, and its products of bytes.
+
+        Positions and passes of loops are sampled, since each may take other branches.
+        """
+        random = np.random.default_rng(0)
+
+        def shares() -> Any:
+            return (random.permutation(_SAMPLES) + 0.5) / _SAMPLES
+
+        positions = [(axis[0] + np.floor(shares() * len(axis)),) * 2 for axis in box]
+        known = self._evaluate(self._control_inputs, positions, words, shares)
+        trips = partial(_sampled_trips, known, self._typical(box, words))
+        return round(float(np.mean(_total(self._function.body, trips, _operations, 0))))
 
     def work(self, box: Box, words: Sequence[int]) -> Work:
         """An estimate for one position, with all its members and every branch that it may take."""
@@ -91,12 +103,9 @@ class Analysis:
         """The buffers that are accessed outside rare branches."""
         return set(_usual_buffers(self._function.body))
 
-    def _typical(
-        self, box: Box, words: Sequence[int], halfway: bool = False
-    ) -> dict[Node, Interval]:
-        """`halfway` takes each loop's middle pass, so that only one of several branches counts."""
+    def _typical(self, box: Box, words: Sequence[int]) -> dict[Node, Interval]:
         middle = [(axis[len(axis) // 2],) * 2 for axis in box]
-        return self._evaluate(self._control_inputs, middle, words, halfway)
+        return self._evaluate(self._control_inputs, middle, words)
 
     def footprints(self, boxes: Sequence[Box], words: Sequence[int]) -> dict[Memory, Interval]:
         """For each buffer, arrays of the first and last element that each box can touch.
@@ -191,8 +200,9 @@ class Analysis:
         nodes: list[Node],
         positions: Sequence[Interval],
         words: Sequence[int | Interval],
-        halfway: bool = False,
+        shares: Callable[[], Any] | None = None,
     ) -> dict[Node, Interval]:
+        """With `shares`, a loop takes only the passes that lie so far into it."""
         known: dict[Node, Interval] = {}
         for node in nodes:
             interval: Interval | None = None
@@ -205,8 +215,9 @@ class Analysis:
                 interval = 0, (self._function.group_size or 1) - 1
             elif not node.is_data and self._is_exact(node):
                 interval = interval_of(node, *[known[arg] for arg in node.args])
-            if halfway and interval and node.op == "loop":
-                interval = (sum(interval) // 2,) * 2
+            if shares and interval and node.op == "loop":
+                passes = (interval[1] - interval[0]) // node.attr + 1
+                interval = (interval[0] + np.floor(shares() * passes) * node.attr,) * 2
             known[node] = within(node.type, interval)
         return known
 
@@ -255,6 +266,14 @@ def _trips(node: Node, known: dict[Node, Interval]) -> int:
     return max(ceil_divide(int(_Distances(known)(*node.args)), int(node.attr)), 1)
 
 
+def _sampled_trips(known: dict[Node, Interval], typical: dict[Node, Interval], node: Node) -> Any:
+    if node.op == "if":
+        return known[node.args[0]][1]
+    (first, latest), (earliest, stop) = (known[arg] for arg in node.args)
+    trips = np.maximum(np.ceil((stop - first) / node.attr), 0)
+    return np.where((first == latest) & (earliest == stop), trips, _trips(node, typical))
+
+
 def _iterations(block: list[Node], known: dict[Node, Interval]) -> int:
     """Invocations in lockstep share a budget, so every branch counts."""
     total = 0
@@ -278,15 +297,15 @@ def _usual_buffers(block: list[Node]) -> Iterator[Memory]:
 
 
 def _total(
-    block: list[Node], known: dict[Node, Interval], cost: Callable[[Node], int], per_trip: int
-) -> int:
+    block: list[Node], trips_of: Callable[[Node], Any], cost: Callable[[Node], int], per_trip: int
+) -> Any:
     total = 0
     for node in filterfalse(_is_rare, block):
         if node.body:
-            trips = _trips(node, known)
+            trips = trips_of(node)
             if node.op == "loop" and breaks_out(node):  # its bound is for the worst case
-                trips = min(trips, 2)
-            total += trips * (per_trip + _total(node.body, known, cost, per_trip))
+                trips = trips - (trips > 2) * (trips - 2)
+            total += trips * (per_trip + _total(node.body, trips_of, cost, per_trip))
         else:
             total += cost(node)
     return total

@@ -35,7 +35,7 @@ class Entry(NamedTuple):
     launches: int
     seconds: float
     operations: int
-    """Arithmetic on floats and products of bytes, as the kernel does it: padding counts."""
+    """Arithmetic on floats and products of bytes, as the kernel does it: unused lanes count."""
     bytes: int
     """The ranges of its operands that it touches, each counted once."""
 
@@ -142,5 +142,10 @@ def _entry(launch: Launch, seconds: float) -> Entry:
         min(max(stop - start, 0), tensor.nbytes)
         for (start, stop), tensor in zip(reach, launch.operands, strict=True)
     )
+    # A gather may reach anywhere in its table, but reads little of it.
+    accesses = (
+        prod(map(len, launch.box)) * module.analysis.work(launch.box, launch.words).tensor_accesses
+    )
+    moved = min(moved, int(accesses) * max(x.dtype.itemsize for x in launch.operands))
     name = "halos" if launch.operator.startswith(HALO) else launch.operator
     return Entry(name, launch.kernel.name, 1, seconds, operations, moved)

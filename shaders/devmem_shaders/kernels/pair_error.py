@@ -70,8 +70,8 @@ def filter_figures(figures: kl.Buffer, packed: kl.Buffer, filters: int, tile: Ti
         kl.sqrt(shortfall),
         kl.select(exists, (1.0 + abs(row(0))) / kl.sqrt(chunks.cast(kl.f32)), inf),
     )
-    for k, figure in enumerate(found):
-        figures.store((panel, chunk, k, 0), figure)
+    for field, figure in enumerate(found):
+        figures.store((panel, chunk, field, 0), figure)
 
 
 def row_floats(terms: int, lanes: int) -> int:
