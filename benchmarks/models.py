@@ -55,12 +55,13 @@ def _measure(
     if device.backend == "cpu":
         peers["ONNX Runtime"] = lambda: reference
         peers["OpenVINO"] = partial(runtimes.openvino_outputs, case.path, feed, threads, case.fixed)
-    if case.agree is agreement.elementwise:
-        peers[_HALVES] = partial(_in_halves, case, feed, device)
+    peers[_HALVES] = partial(_in_halves, case, feed, device)
+    roughly = (
+        agreement.in_scores if case.agree is agreement.as_detections else agreement.in_direction
+    )
 
     def check(results: Any) -> None:
-        agree = agreement.in_direction if isinstance(results, _InHalves) else case.agree
-        agree(results, expected)
+        (roughly if isinstance(results, _InHalves) else case.agree)(results, expected)
 
     table.compare(name, ours=lambda: partial(session.run, None, feed), peers=peers, check=check)
     _annotate(table.rows[-1], session, feed)
@@ -89,5 +90,7 @@ def _annotate(row: Row, session: InferenceSession, feed: Feed) -> None:
         row.notes["speed in f16"] = f"{seconds / halves:.2f}x"
     profile = session.program.profile(**feed, repeats=1)
     operations = sum(entry.operations for entry in profile.launches)
+    moved = sum(entry.bytes for entry in profile.launches)
     row.notes["of f32 peak"] = f"{operations / seconds / profile.peaks.operations:.0%}"
+    row.notes["of bandwidth"] = f"{moved / seconds / profile.peaks.bytes:.0%}"
     row.notes["pool"] = f"{session.program.memory.pool_bytes / _MIB:.2f} MiB"

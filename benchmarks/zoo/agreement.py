@@ -50,3 +50,11 @@ def as_detections(results: Sequence[Array], expected: Sequence[Array]) -> None:
     same &= abs(scores[:, None] - their_scores) <= _slack(their_scores)
     if missing := np.count_nonzero(~same.any(0)) + np.count_nonzero(~same.any(1)):
         raise WrongResult(f"{missing} boxes have no counterpart, among twice {len(boxes)}")
+
+
+def in_scores(results: Sequence[Array], expected: Sequence[Array]) -> None:
+    """For a detector in few bits: about as many boxes, with about the same scores."""
+    ours, theirs = results[1], expected[1]
+    if abs(len(ours) - len(theirs)) > len(theirs) / 10:
+        raise WrongResult(f"{len(ours)} boxes instead of {len(theirs)}")
+    in_direction([ours[: len(theirs)]], [theirs[: len(ours)]])
