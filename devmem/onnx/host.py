@@ -51,6 +51,8 @@ def infer(
     }
     if node.name == "Pad":  # onnx fails to read axes of int32, which the operator allows
         data = {name: tensor for name, tensor in data.items() if inputs[name].dtype != np.int32}
+    if node.name == "Reshape" and node.attributes.get("allowzero"):  # it refuses 0 beside -1
+        data = {}
     imports = [helper.make_opsetid(*opset) for opset in opsets.items()]
     try:
         found = onnx.shape_inference.infer_node_outputs(

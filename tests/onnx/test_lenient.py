@@ -117,3 +117,17 @@ def test_quantising_with_a_division_in_f16(cpu):
     text = "(float[500] x) => (int16[] y) { y = QuantizeLinear<precision=10>(x, s, z) }"
     y = devmem.onnx.load(parse(text, 23, s=scale, z=np.int16(3)), cpu)(x).numpy()
     np.testing.assert_array_equal(y, np.rint(x.astype("f2") / scale.astype("f2")).astype(int) + 3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [((0, 5, 32), (0, 5, -1, 8)), ((3, 0, 6), (0, -1)), ((0, 0, 6), (0, -1, 2)), ((0, 6), (-1, 4))],
+)
+def test_a_free_extent_beside_an_empty_one(cpu, old, new):
+    """PyTorch's newer exporter writes this wherever a model splits the heads of no boxes."""
+    inputs = f"float[{', '.join('abc'[: len(old)])}] x, int64[{len(new)}] s"
+    model = parse(f"({inputs}) => (float[] y) {{ y = Reshape<allowzero=1>(x, s) }}")
+    x, shape = normal(*old), np.int64(new)
+    (expected,) = reference(model, x, shape)
+    assert devmem.onnx.load(model, cpu)(x, shape).shape == expected.shape
+    assert devmem.onnx.load(model, cpu, constants={"s": shape})(x).shape == expected.shape

@@ -35,7 +35,15 @@ from devmem.onnx.sizes import array_of
 from devmem.onnx.tensors import Array, dtype_of
 from devmem.ops.checks import axes_of, axis_of
 from devmem.spec import checked_shape
-from devmem_shaders.sizes import ceil_divide, depends_on_data, larger, same, smaller, varies
+from devmem_shaders.sizes import (
+    ceil_divide,
+    depends_on_data,
+    example,
+    larger,
+    same,
+    smaller,
+    varies,
+)
 
 _LONGEST_RANGE = 1 << 24
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
@@ -117,6 +125,13 @@ def reshape(x: Value, shape: Ints, *, allowzero: int = 0) -> Value:
             if k >= len(x.shape):
                 raise ShapeError(f"Cannot reshape {x.shape} into {shape}.")
             extents[k] = x.shape[k]
+    given = [n for n in extents if not same(n, -1)]
+    if len(given) == len(extents) - 1 and not example(prod(given)) and not prod(given):
+        # Any extent would fit. ONNX Runtime takes the one that fits the extents other than 0.
+        free, rest = divmod(prod(filter(None, x.shape)), prod(filter(None, given)))
+        if rest:
+            raise ShapeError(f"Cannot reshape {x.shape} into {shape}.")
+        extents = [free if same(n, -1) else n for n in extents]
     return reshaped(x, extents)
 
 
