@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import logging
 import os
 
 import numpy as np
@@ -10,6 +11,7 @@ import onnx_cases as cases
 import pytest
 from onnx_compare import compare
 from onnx_oracle import evaluate
+from onnx_support import normal, parse, reference
 
 import devmem
 from devmem.errors import Unsupported
@@ -88,3 +90,14 @@ def test_chains(device, number):
 @pytest.mark.parametrize("number", range(10 * ROUNDS))
 def test_patterns(device, number):
     check(cases.pattern(number), device)
+
+
+def test_centre_crops_of_other_pictures_compile_nothing(cpu, caplog):
+    text = "(float[h, w] x) => (float[] y) { y = CenterCropPad(x, shape) }"
+    model = parse(text, 18, shape=[6, 7])
+    program = devmem.onnx.load(model, cpu, shapes={"x": (range(2, 12), range(2, 12))})
+    assert len(program.variants) <= 4
+    caplog.set_level(logging.INFO, "devmem")
+    for x in itertools.starmap(normal, itertools.product((2, 5, 6, 9, 10), (3, 7, 8, 11))):
+        np.testing.assert_array_equal(program(x).numpy(), *reference(model, x))
+    assert not caplog.messages

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 from math import ceil, frexp, prod
+from operator import sub
 from typing import Any
 
 import numpy as np
@@ -247,8 +248,8 @@ def center_crop_pad(x: Data, shape: Ints, *, axes: Sequence[int] | None = None) 
     """onnx's function fails on a shape of int32."""
     chosen = axes_of("CenterCropPad", axes, x.ndim)
     growth = [size - x.shape[axis] for axis, size in zip(chosen, shape, strict=True)]
-    before = [int(total / 2) for total in growth]
-    return pad(x, [*before, *np.subtract(growth, before)], axes=chosen)
+    before = [larger(total, 0) // 2 - larger(-total, 0) // 2 for total in growth]
+    return pad(x, [*before, *map(sub, growth, before)], axes=chosen)
 
 
 @rule("Gather")
