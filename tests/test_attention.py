@@ -100,6 +100,16 @@ def test_operands_may_have_their_positions_last(device):
     assert "normalize_lines" not in kernels(program, q, k, v)
 
 
+def test_a_spelled_out_sum_over_no_keys_is_zero(device):
+    def attention(q, k):
+        return ops.softmax(q @ ops.transpose(k)) @ k
+
+    program = devmem.compile(attention, Spec((41, 4)), Spec((range(9), 4)), device=device)
+    q, k = normal(np.random.default_rng(0), 2, 41, 4)
+    np.testing.assert_allclose(program(q, k[:1]).numpy(), k[[0] * 41], rtol=1e-6)
+    np.testing.assert_array_equal(program(q, k[:0]).numpy(), np.zeros_like(q))
+
+
 def test_a_layer_takes_few_launches(cpu):
     rng = np.random.default_rng(0)
     x, scale, (cos, sin) = normal(rng, 1, 3, 32), normal(rng, 32), normal(rng, 2, 3, 8)

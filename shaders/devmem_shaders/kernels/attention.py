@@ -101,10 +101,12 @@ class _Head:
 class _Softmax:
     """The highest score so far, and the total weight relative to it."""
 
-    def __init__(self, zeroed: Zeroed, peaks: int, totals: int) -> None:
+    def __init__(self, problem: Problem, peaks: int, totals: int) -> None:
         self.peak = kl.variable(_LOWEST, kl.f32.with_lanes(peaks))
         self.total = kl.variable(0.0, kl.f32.with_lanes(totals))
-        self._zeroed = zeroed
+        with kl.when(problem.k.shape[-2] == 0):  # a sum over no keys is 0, and not 0 / 0
+            self.total.set(1.0)
+        self._zeroed = problem.zeroed
 
     def weigh(self, scores: kl.Buffer, count: kl.Index, highest: kl.Value) -> kl.Value:
         """Turn `count` rows of scores into weights. Return the factor for the earlier sums."""
@@ -309,7 +311,7 @@ def attend_in_tiles(out: Output, problem: Problem, tiling: Tiling) -> None:
     queries = tile.staged(tile.head.q, tile.head.in_q, 0, depth, depth, lambda x: x * problem.scale)
     sums = _cleared_array(round_up(stored, tiling.lanes), width)
     scores = kl.private_array(kl.f32, tiling.block, width)
-    softmax = _Softmax(problem.zeroed, width, width)
+    softmax = _Softmax(problem, width, width)
     masked = any(isinstance(each, kl.Buffer) for each in problem.scoring.operands)
     for first in kl.loop(tile.head.start, tile.head.stop, tiling.block):
         count = kl.minimum(first + tiling.block, tile.head.stop) - first
@@ -346,7 +348,7 @@ def attend_by_rows(out: Output, problem: Problem, tiling: Tiling, top: kl.Index)
         query.store(at, q.load((*head.in_q, row, at), lanes, count=length) * problem.scale)
     sums = _cleared_array(kl.ceil_divide(columns, width), width)
     scores = kl.private_array(kl.f32, block // lanes, lanes)
-    softmax = _Softmax(problem.zeroed, 1, lanes)
+    softmax = _Softmax(problem, 1, lanes)
     for first in kl.loop(head.start, head.stop, block):
         count = kl.minimum(head.stop - first, block)
         highest = kl.variable(-math.inf, kl.f32.with_lanes(lanes))
