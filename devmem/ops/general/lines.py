@@ -110,6 +110,8 @@ def _team(lines: Lines, along: bool, shared: bool, vectors: Sequence[Tensor]) ->
         lanes *= next((k for k in (4, 2) if typical >= k * lanes * (2 if along else 1)), 1)
     lanes = vector_lanes(extent, bindable_lanes(vectors, -1, lanes))
     alone = LineTeam(along, lanes, not is_multiple(extent, lanes))
+    if along and varies(extent) and lanes > machine.lanes():
+        return alone._replace(fewer_lanes=machine.lanes())
     if machine.serial or machine.emulated or not shared:
         return alone
     size = min(_GROUP_SIZE, machine.group_size) if machine.group_size > 1 else _GROUP_SIZE

@@ -18,7 +18,7 @@ _FEWEST_FILTERS, _FEWEST_TERMS, _FEWEST_PIXELS = 96, 96, 16
 _SHORTEST_TILE = 6
 _CHUNK_BYTES = 3072
 """Of one filter. A core's cache then holds two panels' chunks, and the pixels."""
-_CACHED_BYTES = 512 << 10
+_CACHED_BYTES = 640 << 10
 _MOST_SHARE_BYTES, _MOST_STREAMED_BYTES = 10 << 20, 2 << 20
 """The weights of one invocation. Each such share scales the pixels again."""
 _BLOCK_PIXELS = 40

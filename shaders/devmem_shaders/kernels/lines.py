@@ -53,6 +53,18 @@ class LineTeam(NamedTuple):
     """Invocations that work on the same lines. More than one need a workgroup."""
     teams: int = 1
     """How many such teams a workgroup has."""
+    fewer_lanes: int = 0
+    """For lines that turn out to be no longer than this, if their length varies."""
+
+    def for_length(self, length: kl.Value) -> Iterator["LineTeam"]:
+        """In a kernel: a branch for each width of vector."""
+        if not self.fewer_lanes:
+            yield self
+            return
+        with kl.when(length <= self.fewer_lanes):
+            yield self._replace(lanes=self.fewer_lanes)
+        with kl.when(length > self.fewer_lanes):
+            yield self
 
     @property
     def lines(self) -> int:
@@ -161,13 +173,14 @@ def reduce_lines(
 
     Among x's operands, None stands for the element's index in its line.
     """
-    share, part = _share_of_part(team, lines, length, span)
 
-    def term(place: Place, count: kl.Index | None) -> kl.Value:
-        index = place[-1] + kl.lane_numbers(team.lanes) if team.along else place[-2]
-        return x.load(place, team.lanes, count, kl.convert(index, kl.i32.with_lanes(team.lanes)))
+    def term(lanes: int, place: Place, count: kl.Index | None) -> kl.Value:
+        index = place[-1] + kl.lane_numbers(lanes) if team.along else place[-2]
+        return x.load(place, lanes, count, kl.convert(index, kl.i32.with_lanes(lanes)))
 
-    share.store_result(out, part, share.reduce(reduction, term))
+    for each in team.for_length(length):
+        share, part = _share_of_part(each, lines, length, span)
+        share.store_result(out, part, share.reduce(reduction, functools.partial(term, each.lanes)))
 
 
 def _share_of_part(
@@ -205,12 +218,18 @@ def normalize_lines(
 
     The lines are out's last operand, since a program may write a result over those.
     """
+    for each in team.for_length(length):
+        share = LineShare(each, kl.position(), lines, 0, length)
+        _normalize(out, normalization, share, each.lanes, [length.cast(kl.f32), parameter])
+
+
+def _normalize(
+    out: Output, normalization: Normalization, share: LineShare, lanes: int, known: list[kl.Value]
+) -> None:
     x = cast(kl.Buffer, out.operands[-1])
-    share = LineShare(team, kl.position(), lines, 0, length)
-    known = [length.cast(kl.f32), parameter]
 
     def of_elements(function: Callable[..., kl.Value], source: kl.Buffer = x) -> Term:
-        return lambda place, count: function(source.load(place, team.lanes, count=count), *known)
+        return lambda place, count: function(source.load(place, lanes, count=count), *known)
 
     *earlier, last = normalization.statistics
     for reduction, term in earlier:
