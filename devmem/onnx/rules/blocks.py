@@ -25,7 +25,7 @@ _NF4 = [
     -1, -0.696192801, -0.525073051, -0.394917488, -0.284441382, -0.18477343, -0.091050036, 0,
     0.0795803, 0.160930201, 0.246112302, 0.337915242, 0.440709829, 0.562617004, 0.722956836, 1,
 ]  # fmt: skip
-_LEVELS = {0: np.float32([*_FP4, *-_FP4]), 1: np.float32(_NF4)}
+_LEVELS = {0: np.array([*_FP4, *-_FP4], np.float32), 1: np.array(_NF4, np.float32)}
 """What the codes of bitsandbytes stand for, by `quant_type`."""
 
 
