@@ -7,14 +7,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from devmem import ops
 from devmem.errors import InvalidModel, ShapeError
 from devmem.memory.tensor import Tensor
 from devmem.onnx.quantized import Quantized
-from devmem.onnx.rule import Data, Int, OptionalData, Value, require, rule
+from devmem.onnx.rule import Data, Int, OptionalData, Value, on_device, require, rule
 from devmem.onnx.rules import neural
 from devmem.onnx.rules.elementwise import cast_to
 from devmem.ops.neural.attention import checked_positions
+from devmem.spec import checked_shape
 from devmem_shaders.sizes import larger, same
 
 _HEADS_FIRST = (0, 2, 1, 3)
@@ -375,6 +378,28 @@ def _inserted(past: Tensor | None, new: Tensor, before: Tensor, capacity: int) -
     return ops.where(
         rows < 0, ops.pad(past, [(0, 0), (0, 0), (0, capacity - past.shape[2]), (0, 0)]), later
     )
+
+
+@rule("com.microsoft.RelativePositionBias")
+def relative_position_bias(
+    table: Data, queries: Int, keys: Int, *, max_distance: int, is_bidirectional: int = 0
+) -> Tensor:
+    """T5's bias. The table's shape says (buckets, heads), but its values lie head by head."""
+    count, heads = table.shape
+    each_way = count // 2 if is_bidirectional else count
+    if not 0 < (exact := each_way // 2) < max_distance:
+        raise InvalidModel(f"{count} buckets do not fit a max_distance of {max_distance}.")
+    (span,) = checked_shape([2 * max_distance + 1])
+    ahead = np.arange(span) - max_distance
+    distance = abs(ahead) if is_bidirectional else np.maximum(-ahead, 0)
+    ratio = distance.clip(exact).astype(np.float32) / exact
+    far = exact + np.log(ratio) / math.log(max_distance / exact) * (each_way - exact)
+    buckets = np.where(distance < exact, distance, far.astype(int).clip(max=each_way - 1))
+    buckets += (ahead > 0) * (count // 2 if is_bidirectional else 0)
+    by_offset = ops.gather(table.reshape(heads, count), on_device(buckets), 1)
+    offsets = ops.arange(keys) - ops.arange(queries).reshape(queries, 1)
+    places = ops.clip(offsets, -max_distance, max_distance) + max_distance
+    return ops.gather(by_offset, places, 1)[None]
 
 
 def _rotated(

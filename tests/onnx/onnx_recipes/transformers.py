@@ -1,6 +1,9 @@
 """Recipes for ONNX Runtime's attention, and for its weights in blocks."""
 
+import math
+
 import numpy as np
+from onnx_oracle import exception
 
 from onnx_recipes.registry import F32, FLAG, I32, recipe
 
@@ -112,6 +115,32 @@ def indexed_rotary_embedding(n):
     if turned < 8 or n.chance():
         n.set(num_heads=heads, rotary_embedding_dim=turned)
     n.maybe(interleaved=FLAG)
+
+
+@recipe("com.microsoft.RelativePositionBias")
+def relative_position_bias(n):
+    _floats(n, n.pick(8, 32), n.between(1, 3))
+    for length in n.between(1, 60, 2):
+        n.given(length, I64, is_data=False)
+    n.set(max_distance=n.pick(23, 47))
+    n.maybe(is_bidirectional=FLAG)
+
+
+@exception("com.microsoft.RelativePositionBias")
+def _(step, table, queries, keys, max_distance, is_bidirectional=0):
+    """ONNX Runtime has it only for CUDA."""
+    count = len(table) // (1 + is_bidirectional)
+
+    def bucket(query, key):
+        if key > query:
+            return count + bucket(key, query) if is_bidirectional else 0
+        if (distance := query - key) < (exact := count // 2):
+            return distance
+        share = math.log(distance / exact, max_distance / exact)
+        return min(exact + int(share * (count - exact)), count - 1)
+
+    buckets = [[bucket(query, key) for key in range(keys)] for query in range(queries)]
+    return table.reshape(1, -1, len(table))[..., buckets]
 
 
 @recipe("com.microsoft.MatMulNBits")
