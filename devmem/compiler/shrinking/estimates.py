@@ -12,7 +12,7 @@ T = TypeVar("T")
 _SERIAL_STATEMENTS = 10_000
 _LOCKSTEP_STATEMENTS = 500
 _BYTES_PER_UNIT = 40_000
-_CACHED_BYTES = 512 << 10
+_CACHED_BYTES = 640 << 10
 """A core reads so few weights again while it multiplies, at about half the cost."""
 
 
