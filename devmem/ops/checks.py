@@ -22,6 +22,12 @@ FLOATS = ("float16", "float32")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 NUMBERS = (*FLOATS, *INTEGERS)
 _LARGEST = (1 << 30) - 1
+# A union that is written in a function would be built on each eager call.
+_TENSORS, _WHOLE, _REAL = (
+    (Tensor, np.ndarray),
+    (int, np.integer),
+    (int, float, np.integer, np.floating),
+)
 
 
 def with_host_options(function: Callable[P, T]) -> Callable[P, T]:
@@ -49,9 +55,9 @@ def check_tensor(
     dtypes: Collection[Any] = (),
 ) -> None:
     """`what` names the operator and the argument, as in "conv2d: the weights"."""
-    if not isinstance(value, Tensor | np.ndarray):
+    if not isinstance(value, _TENSORS):
         raise DtypeError(f"{what} must be a tensor or an array, not {type(value).__name__}.")
-    if dtypes and not any(value.dtype == dtype for dtype in dtypes):
+    if dtypes and value.dtype not in tuple(dtypes):
         raise DtypeError(f"{what} must be {_either(dtypes)}, not {value.dtype}.")
     ranks = [rank] if isinstance(rank, int) else rank
     if ranks is not None and value.ndim not in ranks:
@@ -134,7 +140,7 @@ def slides_of(
 
 
 def real(what: str, value: Any) -> float:
-    if not isinstance(value, int | float | np.integer | np.floating):
+    if not isinstance(value, _REAL):
         raise DtypeError(f"{what} must be a number, not {value!r}.")
     return float(value)
 
@@ -146,7 +152,7 @@ def positive(what: str, value: Any) -> float:
 
 
 def axis_of(what: str, axis: Any, rank: int) -> int:
-    if not isinstance(axis, int | np.integer) or not -rank <= axis < rank:
+    if not isinstance(axis, _WHOLE) or not -rank <= axis < rank:
         raise InvalidArgument(f"{what}: a tensor of rank {rank} has no axis {axis!r}.")
     return int(axis) % rank
 
