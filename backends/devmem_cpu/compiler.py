@@ -81,7 +81,7 @@ class Compiler:
             with module:
                 self._prepare(module)
                 if self._optimises:
-                    self._optimise(module, only_tidy='"optimised"' in source)
+                    self._optimise(module, only_tidy='"optimised-loops"' in source)
                 yield module
 
     def _prepare(self, module: llvm.ModuleRef) -> None:
@@ -113,7 +113,6 @@ def _tidying() -> llvm.ModulePassManager:
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
     passes.add_reassociate_pass()
-    passes.add_new_gvn_pass()
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
     return passes

@@ -51,7 +51,7 @@ def render_llvm(
 ) -> str:
     """The function is in attribute group #0, which the caller may define.
 
-    It has the attribute "optimised" if its loops need no optimising.
+    It has the attribute "optimised-loops" if its loops need no optimising.
 
     Args:
         halves: The processor converts f16. Otherwise arithmetic does, and no library is called.
@@ -139,7 +139,7 @@ class _Renderer:
         self._block(self._function.body)
         arguments = "ptr noalias %buffers, ptr noalias %words, i32 %group"
         arguments += f", ptr noalias align {_ARRAY_ALIGNMENT} %scratch" * scratch
-        attributes = "nounwind #0" + ' "optimised"' * self._function.optimised
+        attributes = "nounwind #0" + ' "optimised-loops"' * self._function.optimised
         header = f"define void @{self._function.name}({arguments}) {attributes} {{"
         lines = [header, *self._entry, *self._lines, "ret void", "}", *self._declarations]
         return "\n".join(lines)
