@@ -55,3 +55,14 @@ def test_such_a_shape_is_also_data(device):
         inputs = normal(rows, 3), np.int64(n)
         for ours, theirs in zip(program(*inputs), reference(model, *inputs), strict=True):
             np.testing.assert_array_equal(ours.numpy(), theirs, strict=True)
+
+
+def test_one_trace_enlarges_and_shrinks(cpu, caplog):
+    model = parse(
+        f"(float[2, 3, 4, 5] x, int64[2] n) => (float[] z) {{ {GRAPHS['Resize']} }}", **CONSTANTS
+    )
+    program, x = devmem.onnx.load(model, cpu), normal(2, 3, 4, 5)
+    caplog.set_level(logging.INFO, "devmem")
+    for n in np.int64([[8, 10], [3, 3]]):
+        np.testing.assert_array_equal(program(x, n).numpy(), *reference(model, x, n))
+    assert not caplog.messages

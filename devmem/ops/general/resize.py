@@ -46,6 +46,7 @@ from devmem_shaders.kernels.indexing import resample
 from devmem_shaders.sizes import (
     at_most,
     ceil_divide,
+    depends_on_data,
     example,
     larger,
     pinned,
@@ -337,4 +338,6 @@ def _lies_nearby(blend: Blend, lanes: int) -> bool:
         return False
     # Floats may stretch a step, but not half a step to more than a whole one.
     exact = cast(Rounded | Filtered, blend.formula).places.scale is None
-    return within(blend.pitch.numerator * (1 if exact else 2), blend.pitch.denominator)
+    # A condition on data would make a saved program refuse the other outcome.
+    holds = at_most if any(map(depends_on_data, blend.pitch)) else within
+    return holds(blend.pitch.numerator * (1 if exact else 2), blend.pitch.denominator)
