@@ -189,7 +189,8 @@ def product_by_rows(
     order: Order,
 ) -> None:
     """Each position is a block of pixels and a panel. One split, or one group, takes no axis."""
-    mark_optimised()
+    if isinstance(depth := x.shape[-1], int) and depth >= 16:  # or the outer loops matter too
+        mark_optimised()
     axes = iter(kl.position())
     split, group = (
         kl.constant(0, kl.i32) if is_one(n) else next(axes) for n in out.buffer.shape[:2]
