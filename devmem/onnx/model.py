@@ -6,7 +6,7 @@ import graphlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,8 @@ RUNTIMES_OWN = frozenset(
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
 Opsets = Mapping[str, int]
+_schema = cache(onnx.defs.get_schema)
+"""onnx returns a new copy each time, of about 10 KiB."""
 
 
 @dataclass(eq=False)
@@ -74,7 +76,7 @@ class Node:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, schema=state["schema"] and onnx.defs.get_schema(*state["schema"]))
+        vars(self).update(state, schema=state["schema"] and _schema(*state["schema"]))
 
     @property
     def bodies(self) -> list[Body]:
@@ -247,6 +249,8 @@ class Reader:
         self._arguments = {argument.name: argument for argument in arguments}
         self._gaps = gaps
         self._unreadable: dict[str, str] = {}
+        self._protos = GraphProto().node
+        """A message that is part of no other takes 1 KiB more."""
 
     def graph(self, graph: GraphProto, raw: RawData) -> Body:
         readers = {
@@ -297,14 +301,14 @@ class Reader:
         if not domain and operator in RUNTIMES_OWN and not is_standard:
             domain = _MICROSOFT
         inputs, outputs = tuple(original.input), tuple(original.output)
-        proto = NodeProto(op_type=original.op_type, domain=domain, input=inputs, output=outputs)
+        proto = self._protos.add(op_type=operator, domain=domain, input=inputs, output=outputs)
         proto.name, proto.overload = original.name, original.overload
         node = Node(proto, _qualified(domain, proto.op_type), inputs, outputs, {}, None)
         if domain not in self._opsets:
             raise InvalidModel(f"{node} is from a domain that the model does not import.")
         version = min(self._opsets[domain], NEWEST_OPSET)
         if onnx.defs.has(proto.op_type, version, domain):
-            node.schema = onnx.defs.get_schema(proto.op_type, version, domain)
+            node.schema = _schema(proto.op_type, version, domain)
         for attribute in original.attribute:
             given = self._arguments.get(attribute.ref_attr_name, attribute)
             if given.ref_attr_name:
