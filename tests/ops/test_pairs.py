@@ -47,7 +47,7 @@ def awkward(rng, shape):
 @pytest.mark.parametrize(("depth", "filters"), [(200, 128), (1600, 139)])
 def test_pairs_keep_the_bound_on_awkward_data(pairing, depth, filters):
     rng = np.random.default_rng(depth)
-    inputs = [x.astype(np.float32) for x in awkward(rng, (23, depth))]
+    inputs = [x.astype(np.float32) for x in awkward(rng, (33, depth))]
     for w in (each.T.astype(np.float32) for each in awkward(rng, (filters, depth))):
         program = compiled(pairing, lambda x, w=w: x @ w, inputs[0])
         for x in inputs:
@@ -56,7 +56,7 @@ def test_pairs_keep_the_bound_on_awkward_data(pairing, depth, filters):
 
 def test_zeros_and_small_integers_come_out_exact(pairing):
     rng = np.random.default_rng(0)
-    x, w = (rng.integers(-4, 5, shape).astype(np.float32) for shape in ((23, 200), (200, 128)))
+    x, w = (rng.integers(-4, 5, shape).astype(np.float32) for shape in ((33, 200), (200, 128)))
     x[::3] = 0
     np.testing.assert_array_equal(compiled(pairing, lambda x: x @ w, x)(x).numpy(), x @ w)
 
@@ -65,8 +65,8 @@ def test_zeros_and_small_integers_come_out_exact(pairing):
 def test_one_program_takes_any_number_of_rows(pairing, dtype, tolerance):
     rng = np.random.default_rng(0)
     w = rng.standard_normal((1024, 128)).astype(np.float16).astype(dtype)
-    program = compiled(pairing, lambda x: x @ w, np.zeros((40, 1024), dtype))
-    for rows in (40, 57, 1, 2, 3, 6, 7, 11, 19, 41, 100):
+    program = compiled(pairing, lambda x: x @ w, np.zeros((130, 1024), dtype))
+    for rows in (130, 157, 1, 2, 3, 6, 7, 11, 19, 41):
         x = rng.standard_normal((rows, 1024)).astype(dtype)
         x[0, 0] = np.inf  # so that only later tiles take pairs
         check(program(x).numpy(), x, w, tolerance)

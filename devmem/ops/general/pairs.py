@@ -13,8 +13,10 @@ from devmem_shaders.kernels.window import Window
 from devmem_shaders.module import MAX_PRIVATE_BYTES
 from devmem_shaders.sizes import ceil_divide, even_share, example, larger, same, varies
 
-_FEWEST_FILTERS, _FEWEST_TERMS, _FEWEST_PIXELS = 96, 96, 16
+_FEWEST_FILTERS, _FEWEST_TERMS, _FEWEST_PIXELS = 96, 96, 32
 """With fewer, scaling the pixels or reading the weights takes what the pairs would save."""
+_FEWEST_VARYING_PIXELS = 128
+"""A smaller example suggests calls with so few pixels that pairs would lose."""
 _SHORTEST_TILE = 6
 _CHUNK_BYTES = 3072
 """Of one filter. A core's cache then holds two panels' chunks, and the pixels."""
@@ -37,7 +39,8 @@ def suit(out: Tensor, x: Tensor, packed: Tensor) -> bool:
         return False
     if tile.pixels < _SHORTEST_TILE or depth < tile.lanes or filters < _FEWEST_FILTERS:
         return False
-    pays = _chunk(packed, depth) >= _FEWEST_TERMS and example(prod(pixels)) >= _FEWEST_PIXELS
+    fewest = _FEWEST_VARYING_PIXELS if varies(prod(pixels)) else _FEWEST_PIXELS
+    pays = _chunk(packed, depth) >= _FEWEST_TERMS and example(prod(pixels)) >= fewest
     # Bands advance by whole invocations.
     held = _most_tiles(packed) * tile.pixels * (depth + filters) * x.dtype.itemsize
     return pays and choose("pairs", True, [False]) and affords(held)

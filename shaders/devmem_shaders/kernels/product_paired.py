@@ -27,6 +27,7 @@ from devmem_shaders.kernels.product import (
     sum_without_padding,
     weights_at,
 )
+from devmem_shaders.kernels.product_serial import prefetch_run
 from devmem_shaders.kernels.window import Window
 
 
@@ -60,7 +61,10 @@ class _Invocation:
         share: Share,
     ) -> None:
         self._out, self._x, self._window, self._tile, self._share = out, x, window, tile, share
-        (self._packed, self._figures), (part, self._block) = tables, kl.position()
+        (self._packed, self._figures), (part, block) = tables, kl.position()
+        self._first = block * (share.tiles * share.length)
+        self._left = prod(out.buffer.shape[2:5]) - self._first
+        self._count = kl.minimum(kl.ceil_divide(self._left, share.length), share.tiles)
         panels, self.chunks, *_ = extents(self._figures)
         self._terms = (extents(self._packed)[2] - 1) // self.chunks
         self.panels = part * share.panels, kl.minimum(part * share.panels + share.panels, panels)
@@ -70,11 +74,9 @@ class _Invocation:
         self._widened = kl.private_array(kl.f32, self._terms // 3, 3, tile.filters)
 
     def tiles(self) -> Iterator[_Span]:
-        tiles, length, *_ = self._share
-        first = self._block * (tiles * length)
-        left = prod(self._out.buffer.shape[2:5]) - first
-        for k in kl.loop(kl.minimum(kl.ceil_divide(left, length), tiles)):
-            yield _Span(k, first + k * length, kl.minimum(left - k * length, length))
+        length = self._share.length
+        for k in kl.loop(self._count):
+            yield _Span(k, self._first + k * length, kl.minimum(self._left - k * length, length))
 
     def gather(self, chunk: kl.Value) -> None:
         """Fill and scale the rows. A chunk is some whole taps, or a part of one."""
@@ -82,6 +84,10 @@ class _Invocation:
         run, noise = min(depth, self._terms), rows.zero()
         for panel in kl.loop(*self.panels):
             noise += reduce(add, [each.noise for each in self._filters(panel, chunk)])
+            if self._share.prefetches:
+                prefetch_run(self._packed, (0, panel, 0, 0), self._tile.filters)
+                count = len(FilterFigures._fields) * self._tile.filters
+                prefetch_run(self._figures, (panel, chunk, 0, 0), count)
         filters = (self.panels[1] - self.panels[0]) * self._tile.filters
         mean_noise = kl.fold_lanes(add, noise.get()) / filters.cast(kl.f32)
         for span in self.tiles():
@@ -129,14 +135,18 @@ class _Invocation:
     ) -> None:
         rows, third, first = self._rows, self._terms // 3, 1 + chunk * self._terms
         sums = [[rows.zero() for _ in range(self._tile.vectors)] for _ in range(pixels)]
+        is_long = pixels == self._tile.pixels
+        ahead, step = self._lookahead(panel, chunk, span)
+        line = CACHE_LINE // self._packed.dtype.nbytes
         for k in kl.loop(third):
             if self._share.prefetches:
-                self._prefetch(self._packed.offset((0, panel + 1, first, 0)), span, k)
+                for at in (range if isinstance(step, int) else kl.loop)(0, step, line):
+                    self._packed.prefetch(ahead + k * step + at)
             if method == "widened pairs":
                 weights = [self._vectors(self._widened, k, n) for n in range(3)]
             else:
                 weights = [self._weights(panel, first + k + n * third) for n in range(3)]
-            if method != "widened pairs" and self._packed.dtype != kl.f32:
+            if method != "widened pairs" and self._packed.dtype != kl.f32 and is_long:
                 for n, row in enumerate(weights):
                     self._keep(self._widened, (k, n), row)
             for pixel, totals in enumerate(sums):
@@ -161,12 +171,17 @@ class _Invocation:
             values = [kl.fma(x, factor, start) for x, start in zip(values, before, strict=True)]
             self._keep(self._totals, place, values)
 
-    def _prefetch(self, start: kl.Value, span: _Span, step: kl.Value) -> None:
-        """Each step of each tile fetches its share of the next panel's chunk."""
-        count = kl.ceil_divide(3 * self._tile.filters, self._share.tiles)
-        first = start + (span.number * (self._terms // 3) + step) * count
-        for at in range(0, count, CACHE_LINE // self._packed.dtype.nbytes):
-            self._packed.prefetch(first + at)
+    def _lookahead(
+        self, panel: kl.Value, chunk: kl.Value, span: _Span
+    ) -> tuple[kl.Value, kl.Index]:
+        """A tile's share of the next chunk of weights: its start, and what each step fetches."""
+        is_last = panel + 1 >= self.panels[1]
+        panel = kl.select(is_last, self.panels[0], panel + 1)
+        row = 1 + (chunk + is_last.cast(kl.i32)) * self._terms
+        tiles = self._share.tiles if isinstance(self._share.length, int) else self._count
+        step = kl.ceil_divide(3 * self._tile.filters, tiles)
+        start = self._packed.offset((0, panel, row, 0)) + span.number * (self._terms // 3) * step
+        return start, step
 
     def _store(self, panel: kl.Value, span: _Span) -> None:
         tile, x, window = self._tile, self._x, self._window
