@@ -115,6 +115,44 @@ def test_a_table_beyond_the_limit_is_looked_up_in_panels(own):
         program(indices + 1).numpy()
 
 
+def test_a_saved_lookup_keeps_to_it_at_every_length(cpu, tmp_path):
+    table, path = whole_numbers(20_000, 128), tmp_path / "lookup.devmem"
+    example = devmem.Spec((range(1, 33),), "int32")
+    program = devmem.compile(
+        lambda k: ops.gather(table, k), example, device=cpu, total_limit=3 * MIB
+    )
+    program.save(path)
+    with cpu.reopen() as own:
+        program = devmem.load(path, own, total_limit=3 * MIB)
+        for length in (1, 7, 32):
+            indices = np.linspace(0, 19_999, length, dtype=np.int32)
+            check_within(program, 3 * MIB, indices, table[indices], runs=1)
+
+
+def test_a_size_that_needed_bands_runs_from_the_cache_and_from_a_file(cpu, tmp_path):
+    w, path, limit = whole_numbers(64, 1, 1, 1), tmp_path / "wide.onnx", MIB
+    nodes = [
+        helper.make_node("Conv", ["x", "w"], ["wide"]),
+        helper.make_node("Conv", ["wide", "back"], ["y"]),
+    ]
+    ends = [[helper.make_tensor_value_info(x, 1, [1, 1, "rows", 100])] for x in "xy"]
+    weights = {"w": w, "back": w.reshape(1, 64, 1, 1)}
+    tensors = [numpy_helper.from_array(array, name) for name, array in weights.items()]
+    model = helper.make_model(helper.make_graph(nodes, "wide", *ends, tensors))
+    path.write_bytes(model.SerializeToString())
+    options = {"shapes": {"x": (1, 1, 4, 100)}, "total_limit": limit}
+    for heights in ((4, 5, 6, 200), (6, 200, 300)):
+        with cpu.reopen() as own:
+            program = devmem.onnx.load(path, own, **options)
+            for height in heights:
+                x = whole_numbers(1, 1, height, 100)
+                check_within(program, limit, x, x * (w * w).sum(), runs=1)
+            program.save(tmp_path / "wide.devmem")
+        with cpu.reopen() as own:
+            program = devmem.load(tmp_path / "wide.devmem", own, total_limit=limit)
+            check_within(program, limit, x, x * (w * w).sum(), runs=1)
+
+
 @pytest.mark.long
 def test_a_saved_program_takes_any_limit(own, tmp_path):
     network, x = Layers(800, 1600, 10), whole_numbers(5, 800)

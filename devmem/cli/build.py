@@ -29,6 +29,7 @@ def register(commands: Any) -> None:
     )
     add("--precision", choices=("float32", "float16"), default="float32")
     add("--memory-limit", type=int, metavar="N", help="keep the pool within N bytes")
+    add("--total-limit", type=int, metavar="N", help="let it be loaded under a total_limit of N")
     add("--tune", action="store_true", help="time other algorithms, and keep the fastest")
     add("--c", action="store_true", help="write FILE.o, FILE.h and FILE.weights for a C program")
 
@@ -40,6 +41,8 @@ def run(options: argparse.Namespace) -> None:
         raise InvalidArgument(f"{options.output} is the model itself. Choose another output.")
     if options.c and options.state:
         raise InvalidArgument("A program for C keeps no state. Pass its outputs back yourself.")
+    if options.c and options.total_limit is not None:
+        raise InvalidArgument("A program for C streams no weights. Use --memory-limit.")
     device = devmem.device(options.device or ("cpu" if options.cpu or options.c else None))
     if options.cpu:
         adapter = device.plugin.adapter_for(options.cpu)
@@ -51,6 +54,7 @@ def run(options: argparse.Namespace) -> None:
         shapes=shapes,
         precision=options.precision,
         memory_limit=options.memory_limit,
+        total_limit=options.total_limit,
         tune=options.tune,
     )
     if options.state:

@@ -38,6 +38,9 @@ def register(commands: Any) -> None:
         "--memory-limit", type=int, metavar="N", help="keep the pool within N bytes"
     )
     parser.add_argument(
+        "--total-limit", type=int, metavar="N", help="hold at most N bytes, and stream the weights"
+    )
+    parser.add_argument(
         "--pixels",
         choices=("imagenet", "unit", "raw"),
         default="imagenet",
@@ -67,6 +70,7 @@ def _compiled(options: argparse.Namespace) -> tuple[BuiltProgram, dict[str, NDAr
     from devmem.onnx.interface import UnknownRank
 
     settings = {"precision": options.precision or "float32", "memory_limit": options.memory_limit}
+    settings["total_limit"] = options.total_limit
     try:
         program = load(options.model, options.device, **settings)
     except UnknownRank:
@@ -81,7 +85,8 @@ def _compiled(options: argparse.Namespace) -> tuple[BuiltProgram, dict[str, NDAr
 def _saved(options: argparse.Namespace) -> tuple[BuiltProgram, dict[str, NDArray[Any]]]:
     if options.precision or options.memory_limit is not None:
         raise InvalidArgument("A saved program keeps the precision and the limit of its build.")
-    program, declared = devmem.load(options.model, options.device), {}
+    program = devmem.load(options.model, options.device, total_limit=options.total_limit)
+    declared = {}
     for name, spec in program.inputs.items():
         free = dict(spec.ranges)
         shape = tuple("?" if axis in free else n for axis, n in enumerate(spec.shape))

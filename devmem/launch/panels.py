@@ -15,7 +15,7 @@ from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
 from devmem.runtime.executable import Piece
 from devmem_shaders.analysis import Box
-from devmem_shaders.sizes import ceil_divide, example, round_up, varies
+from devmem_shaders.sizes import ceil_divide, example, round_up, same, varies
 
 _SHARES = 4, 16, 64
 _SMALL_PIECE = 1 << 20
@@ -82,8 +82,14 @@ def streamed_extent(table: Tensor, axis: int) -> int:
 def _large_constants(launch: Launch) -> list[Slot]:
     pairs = [*zip(launch.slots, launch.operands, strict=True)]
     large = {x: None for x, _ in pairs if x.role == "constant" and x.nbytes > _LARGE_CONSTANT}
-    varying = {slot for slot, tensor in pairs if slot in large and sizes_in(tensor)}
+    varying = {slot for slot, tensor in pairs if slot in large and _elements_vary(tensor)}
     return [slot for slot in large if slot not in varying]
+
+
+def _elements_vary(x: Tensor) -> bool:
+    """An axis that only repeats them may have any extent."""
+    axes = zip(x.shape, x.strides, strict=True)
+    return bool(sizes_in([x.offset, *(axis for axis in axes if not same(axis[1], 0))]))
 
 
 class _Reach:

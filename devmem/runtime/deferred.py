@@ -31,6 +31,11 @@ class DeferredExecutable:
         self._loaded: LoadedExecutable | None = None
 
     def instance(self, symbols: Sequence[int]) -> Instance | None:
+        """Sizes that exceed a `total_limit` are left to others, which may run in bands."""
+        found, streamer = self.instance_of_any_total(symbols), self._loader.managers.streamer
+        return None if found and streamer and not streamer.fits(found) else found
+
+    def instance_of_any_total(self, symbols: Sequence[int]) -> Instance | None:
         if self._loaded is None and self.refusal(symbols):
             return None
         return (self._loaded or self._loader.lock.call(self._load)).instance(symbols)

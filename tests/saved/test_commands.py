@@ -57,6 +57,16 @@ def test_a_built_model_is_run_and_inspected(command, tmp_path):
     assert (tmp_path / "map.html").exists()
 
 
+def test_they_take_a_total_limit(command):
+    np.save("ids.npy", ids_of(6))
+    line = "build m.onnx -o m.devmem --device cpu --shape ids=2..20 --total-limit"
+    assert "smallest limit" in command(f"{line} 100")[1] and command(f"{line} 50000")[0] == 0
+    for name in ("m.devmem", "m.onnx"):
+        line = f"run {name} ids.npy --device cpu -o out.npz --total-limit"
+        assert "smallest limit" in command(f"{line} 100")[1] and command(f"{line} 50000")[0] == 0
+        np.testing.assert_allclose(np.load("out.npz")["y"], expected(ids_of(6)), atol=1e-3)
+
+
 def test_they_need_only_numpy(command):
     command("build m.onnx -o m.devmem --device cpu --shape ids=6")
     np.save("ids.npy", ids_of(6))

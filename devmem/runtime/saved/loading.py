@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from devmem.errors import DeviceMismatch, InvalidArgument, InvalidState, ShapeError
+from devmem.errors import DeviceMismatch, InvalidArgument, InvalidState, LimitTooSmall, ShapeError
 from devmem.memory.device import Device
 from devmem.memory.manager import MemoryManager
 from devmem.memory.region import Region
 from devmem.runtime import registry
 from devmem.runtime.constants import Store
+from devmem.runtime.deferred import DeferredExecutable
 from devmem.runtime.inputs import InputData, Signatures
+from devmem.runtime.matching import flattened
 from devmem.runtime.pools import Managers
 from devmem.runtime.program import BuiltProgram, Configuration, with_total_limit
 from devmem.runtime.report import MemoryReport
@@ -69,7 +71,21 @@ class SavedProgram(BuiltProgram):
 
     def _configure(self, signatures: Signatures) -> Configuration:
         self._refuse_other_extents(signatures)
+        self._refuse_larger_totals(signatures)
         return super()._configure(signatures)
+
+    def _refuse_larger_totals(self, signatures: Signatures) -> None:
+        if not (streamer := self._managers.streamer):
+            return
+        given = flattened([(shape, dtype, True) for shape, dtype, _ in signatures])
+        instances = (
+            x.instance_of_any_total(symbols)
+            for x in self.variants
+            if isinstance(x, DeferredExecutable)
+            and (symbols := x.pattern.symbols(given)) is not None
+        )
+        if limits := [*map(streamer.smallest_limit, filter(None, instances))]:
+            raise LimitTooSmall(streamer.limit, min(limits), "total_limit")
 
     def _refuse_other_extents(self, signatures: Signatures) -> None:
         served = self._content.served()

@@ -69,10 +69,13 @@ class Streamer:
         return replace(whole, constant_bytes=constants, total_bytes=total, first_run_bytes=first)
 
     def fits(self, instance: Instance) -> bool:
+        return self.smallest_limit(instance) <= self.limit
+
+    def smallest_limit(self, instance: Instance) -> int:
         assert isinstance(instance, StreamedInstance)
         whole, loaded = instance.whole_memory, instance.loaded
         packing = packing_total(self.device, whole, loaded.executable.preparation)
-        return max(least_total(whole, self.weights(loaded)), packing) <= self.limit
+        return max(least_total(whole, self.weights(loaded)), packing)
 
     def call(self, instance: StreamedInstance, run: Callable[[Batches], Any]) -> Any:
         """Make room for the instance before `run` allocates anything."""
