@@ -4,7 +4,6 @@ Each figure comes from a new process, with imports included and files in the pag
 the peak resident size over that of a process with NumPy and the inputs alone. It needs Linux.
 """
 
-import importlib.util
 import os
 import pickle
 import shutil
@@ -21,6 +20,7 @@ import psutil
 import devmem
 from benchmarks.harness import Bench, NotMeasured, WrongResult, first_result
 from benchmarks.harness.table import OURS, Row, Table
+from benchmarks.runtimes.with_ncnn import converted
 from benchmarks.zoo import CASES, NotExported
 
 _REPEATS = 3
@@ -46,7 +46,9 @@ def run(bench: Bench) -> None:
     if bench.seeded_weights or sys.platform != "linux":
         return
     for device in (device for device in bench.devices if device.backend == "cpu"):
-        memory = [bench.table(f"{way}, growth of the process", device, unit="MiB") for way in _WAYS]
+        titles = [f"{way}, growth of the process" for way in _WAYS]
+        titles.append("First onnx.load, growth of the process and its build workers together")
+        memory = [bench.table(title, device, unit="MiB") for title in titles]
         times = [bench.table(f"{way}, to a first result", device) for way in _WAYS]
         with tempfile.TemporaryDirectory() as bytecode:
             for name in (name for name in CASES if bench.wants(name) and name not in _SAME_FILES):
@@ -74,15 +76,14 @@ def _measure(trial: "_Trial", memory: list[Table], times: list[Table]) -> None:
     except (NotMeasured, WrongResult, devmem.Error) as error:
         times[0].rows.append(Row(trial.name, problems={OURS: f"{trial.name}: {error}"}))
         return
-    for figures, growths, seconds in zip(ours, memory, times, strict=True):
-        everyone = {OURS: figures, **peers}
+    together = first._replace(peak=max(first.peak, first.peak_with_workers))
+    for figures, table in zip([*ours, together], memory, strict=True):
+        grown = {name: trial.growth(x.peak) for name, x in {OURS: figures, **peers}.items()}
         notes = {"total_bytes": f"{(figures.total_bytes or 0) / _MIB:.1f} MiB"}
-        if figures is first:
-            notes["with workers"] = f"{trial.growth(max(first.peak, first.peak_with_workers))} MiB"
-        grown = {name: trial.growth(each.peak) for name, each in everyone.items()}
-        growths.rows.append(Row(trial.name, grown, problems=absent, notes=notes))
-        taken = {name: each.seconds for name, each in everyone.items()}
-        seconds.rows.append(Row(trial.name, taken, problems=absent))
+        table.rows.append(Row(trial.name, grown, problems=absent, notes=notes))
+    for figures, table in zip(ours, times, strict=True):
+        taken = {name: x.seconds for name, x in {OURS: figures, **peers}.items()}
+        table.rows.append(Row(trial.name, taken, problems=absent))
 
 
 class _Trial:
@@ -114,19 +115,8 @@ class _Trial:
     def saved(self) -> _Figures:
         path = self._folder / "model.devmem"
         shapes = [f"--shape={k}={'x'.join(map(str, x.shape))}" for k, x in self._feed.items()]
-        self._call(
-            [
-                sys.executable,
-                "-m",
-                "devmem",
-                "build",
-                self.model,
-                "-o",
-                path,
-                "--device=cpu",
-                *shapes,
-            ]
-        )
+        command = "-m", "devmem", "build", self.model, "-o", path, "--device=cpu", *shapes
+        self._call([sys.executable, *command])
         return self.best("saved", path)
 
     def openvino(self) -> _Figures:
@@ -136,13 +126,7 @@ class _Trial:
         """Its makers' converter, pnnx, writes its files beforehand."""
         if self.name not in _FOR_NCNN:
             return None
-        if not (package := importlib.util.find_spec("pnnx")) or not package.origin:
-            raise NotMeasured("its converter is missing: pip install --no-deps pnnx")
-        (image,) = self._feed.values()
-        copy = shutil.copyfile(self.model, self._folder / "model.onnx")
-        converter = Path(package.origin).with_name("pnnx")
-        self._call([converter, copy, f"inputshape={list(image.shape)}".replace(" ", ""), "fp16=0"])
-        return self.best("ncnn", self._folder / "model.ncnn")
+        return self.best("ncnn", converted(self.model, self._feed, self._folder))
 
     def best(self, runtime: str, model: Path, repeats: int = _REPEATS) -> _Figures:
         runs = [self._checked(self._once(runtime, model)) for _ in range(repeats)]
