@@ -64,7 +64,7 @@ class WeightFile:
 
     def checksums(self, offset: int, nbytes: int) -> list[int]:
         """The CRC-32 of each segment of these bytes."""
-        return self.segments(_checksum, offset, nbytes)
+        return self.segments(checksum, offset, nbytes)
 
     @cached_property
     def whole_checksums(self) -> list[int]:
@@ -106,11 +106,11 @@ class WeightFile:
         return stop - offset
 
 
-def _checksum(pieces: Iterator[Bytes]) -> int:
-    checksum = 0
+def checksum(pieces: Iterable[Bytes]) -> int:
+    crc = 0
     for piece in pieces:
-        checksum = zlib.crc32(piece.data, checksum)
-    return checksum
+        crc = zlib.crc32(piece.data, crc)
+    return crc
 
 
 class Stored:

@@ -17,7 +17,7 @@ from saved_support import WEIGHTS, check, expected, ids_of, network
 
 import devmem
 from devmem import errors, ops
-from devmem.runtime.saved import archive
+from devmem.runtime.saved import archive, records
 
 IDS = devmem.Spec((range(1, 41),), "int64")
 COMPILERS = "llvmlite", "onnx", "devmem.compiler", "devmem.ops", "devmem_shaders.language"
@@ -288,3 +288,8 @@ def test_another_processors_dot_products_of_constants_are_computed_here(cpu, pat
     devmem.compile(lambda x: x + ops.quantized_matmul(a, b, 5), x, device=device).save(path)
     with zipfile.ZipFile(path) as file:
         assert ((a.astype("i4") - 5) @ b).tobytes() in file.read("weights.bin")
+
+
+def test_the_format_page_names_every_record():
+    page = (Path(__file__).parents[2] / "docs" / "file-format.md").read_text(encoding="utf-8")
+    assert [name for name in records.RECORDS if f"`{name}`" not in page] == []

@@ -8,13 +8,12 @@ from __future__ import annotations
 import json
 import os
 import struct
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
 from devmem.errors import DtypeError, Error, InvalidModel, Unsupported
-from devmem.memory.weight_file import WeightFile
+from devmem.memory.weight_file import WeightFile, checksum
 from devmem.runtime.saved.content import Content
 from devmem.runtime.saved.records import decode
 
@@ -39,7 +38,7 @@ class Archive:
     """An open file, whose manifest has been read."""
 
     def __init__(self, file: IO[bytes], name: str) -> None:
-        self.name, self._file = name, file
+        self.name, self._file, self._own = name, file, WeightFile(file, name)
         self.beside: list[WeightFile] = []
         """Other files that hold its weights, once `content` has opened them."""
         with self._reading():
@@ -53,7 +52,7 @@ class Archive:
     def content(self) -> Content:
         """Every byte is checked first. The weights stay in the file, which may then be closed."""
         with self._reading():
-            own, (start, size, _) = WeightFile(self._file, self.name), self._members[WEIGHTS]
+            own, (start, size, _) = self._own, self._members[WEIGHTS]
             if start % ALIGNMENT:
                 raise ValueError("its weights have been moved")
             intact = own.checksums(start, size) == self._manifest["checksums"]
@@ -63,8 +62,8 @@ class Archive:
                 intact = intact and self.beside[-1].whole_checksums == checksums
             if not intact:
                 raise ValueError("its weights fail their checksum")
-            code, lines = self._read(CODE), self._read(RECORDS).splitlines()
-            rows = (row for line in lines for row in json.loads(line))
+            code = self._read(CODE)
+            rows = (row for line in self._lines(RECORDS) for row in json.loads(line))
             starts = [(own, start), *((file, 0) for file in self.beside)]
             try:
                 content: Content = decode(rows, self._manifest["fields"], code, starts)
@@ -73,13 +72,24 @@ class Archive:
             return content
 
     def _read(self, name: str) -> bytes:
+        size = self._seek_checked(name)
+        return self._file.read(size)
+
+    def _lines(self, name: str) -> Iterator[bytes]:
+        left = self._seek_checked(name)
+        while line := self._file.readline(left):
+            left -= len(line)
+            yield line
+
+    def _seek_checked(self, name: str) -> int:
+        """Go to a member's start, and return its size."""
         if name not in self._members:
             raise ValueError(f"it has no {name}")
-        start, size, checksum = self._members[name]
-        self._file.seek(start)
-        if zlib.crc32(content := self._file.read(size)) != checksum:
+        start, size, expected = self._members[name]
+        if checksum(piece for _, piece in self._own.pieces(start, size)) != expected:
             raise ValueError(f"its {name} fails its checksum")
-        return content
+        self._file.seek(start)
+        return size
 
     def _too_new(self, evidence: str) -> Unsupported:
         return Unsupported(f"{self.name} is from a later release of devmem: it {evidence}.")
@@ -103,7 +113,7 @@ def _members(file: IO[bytes]) -> Iterator[tuple[str, _Member]]:
         raise ValueError("it does not end like a ZIP file")
     while at < end:
         file.seek(at)
-        signature, compression, checksum, size, *lengths = HEADER.unpack(file.read(HEADER.size))
+        signature, compression, crc, size, *lengths = HEADER.unpack(file.read(HEADER.size))
         if signature == _DIRECTORY:
             return
         if signature != _MEMBER or compression:
@@ -115,7 +125,7 @@ def _members(file: IO[bytes]) -> Iterator[tuple[str, _Member]]:
             extra = extra[4 + length :]
         if (at := file.tell() + size) > end:
             raise ValueError("a member reaches past its end")
-        yield name.decode(errors="replace"), _Member(at - size, size, checksum)
+        yield name.decode(errors="replace"), _Member(at - size, size, crc)
 
 
 @contextmanager

@@ -181,8 +181,14 @@ def decode(
     }
     makers |= {name: _maker(name, names) for name, names in fields.items()}
     made: list[Any] = []
+    shared: dict[int | str, int | str] = {}  # JSON makes a new object for each occurrence
     for kind, *values in rows:
-        made.append(makers[kind](*[made[x[0]] if type(x) is list else x for x in values]))
+        for k, x in enumerate(values):
+            if type(x) is list:
+                values[k] = made[x[0]]
+            elif type(x) is int or type(x) is str:
+                values[k] = shared.setdefault(x, x)
+        made.append(makers[kind](*values))
     return made[-1]
 
 

@@ -25,7 +25,7 @@ _ZIP64_FIELD_BYTES = 20
 _PADDING_FIELD = struct.Struct("<HHH")
 _PADDING_ID = 0xD935
 """Android's, for the same purpose. The field holds the alignment, and then zeros."""
-_ROWS_IN_A_LINE = 1000
+_ROWS_IN_A_LINE = 250
 """Each line is parsed and dropped in its turn."""
 
 
