@@ -67,4 +67,6 @@ gpu: $(call environment,bench $(NVIDIA))
 
 .venv/.has-%: pyproject.toml | .venv/pyvenv.cfg
 	.venv/bin/python -m pip install --quiet --editable '.[$*]'
+	@# ncnn's converter is a program, which does not need the PyTorch that its package asks for.
+	$(if $(filter bench,$*),.venv/bin/python -m pip install --quiet --no-deps pnnx)
 	@touch $@
