@@ -72,11 +72,11 @@ def test_one_program_takes_any_number_of_rows(pairing, dtype, tolerance):
         check(program(x).numpy(), x, w, tolerance)
 
 
-@pytest.mark.parametrize("depth", [20, 130])
+@pytest.mark.parametrize("depth", [20, 200])
 def test_taps_over_padding_add_nothing(pairing, depth):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((2, 9, 7, depth), np.float32)
-    w, bias = rng.standard_normal((96, depth, 3, 3), np.float32), np.arange(96, dtype=np.float32)
+    w, bias = rng.standard_normal((144, depth, 3, 3), np.float32), np.arange(144, dtype=np.float32)
     w[5, 0, 0, 0] = np.inf
 
     def convolve(x):

@@ -13,7 +13,7 @@ from devmem_shaders.kernels.window import Window
 from devmem_shaders.module import MAX_PRIVATE_BYTES
 from devmem_shaders.sizes import ceil_divide, even_share, example, larger, same, varies
 
-_FEWEST_FILTERS, _FEWEST_TERMS, _FEWEST_PIXELS = 96, 96, 32
+_FEWEST_FILTERS, _FEWEST_TERMS, _FEWEST_WEIGHTS, _FEWEST_PIXELS = 96, 96, 96 * 192, 32
 """With fewer, scaling the pixels or reading the weights takes what the pairs would save."""
 _FEWEST_VARYING_PIXELS = 128
 """A smaller example suggests calls with so few pixels that pairs would lose."""
@@ -40,7 +40,10 @@ def suit(out: Tensor, x: Tensor, packed: Tensor) -> bool:
     if tile.pixels < _SHORTEST_TILE or depth < tile.lanes or filters < _FEWEST_FILTERS:
         return False
     fewest = _FEWEST_VARYING_PIXELS if varies(prod(pixels)) else _FEWEST_PIXELS
-    pays = _chunk(packed, depth) >= _FEWEST_TERMS and example(prod(pixels)) >= fewest
+    terms = _chunk(packed, depth)
+    pays = (
+        terms >= max(_FEWEST_TERMS, _FEWEST_WEIGHTS / filters) and example(prod(pixels)) >= fewest
+    )
     # Bands advance by whole invocations.
     held = _most_tiles(packed) * tile.pixels * (depth + filters) * x.dtype.itemsize
     return pays and choose("pairs", True, [False]) and affords(held)

@@ -99,7 +99,7 @@ class ScaledRows:
         """The sum of the products of each row's pairs."""
         self.inverse_scales = kl.private_array(kl.f32, tiles, self._width)
         self._worst = kl.private_array(kl.f32, tiles, 4)
-        """Among a tile's rows: the noise, the inverse scale, the norm and 1, each over the mass."""
+        """Among a tile's rows: the noise, the inverse scale and the norm over the mass; the mass."""
         self._sums = kl.private_array(kl.f32, 5, self._width)
 
     def measure(self, tile: kl.Value, row: kl.Value, magnitudes: kl.Value) -> None:
@@ -121,7 +121,8 @@ class ScaledRows:
         is_safe = (total < _LARGEST) & (filter_noise < inf) & (best > 1 / _LARGEST)
         scale = kl.select(is_safe, (best.bitcast(kl.i32) & _EXPONENT_BITS).bitcast(kl.f32), 1.0)
         self.own.store((tile, 0), own * scale * scale)
-        self.inverse_scales.store((tile, 0), 1.0 / scale)
+        inverse = (_EXPONENT_BITS - (1 << 23) - scale.bitcast(kl.i32)).bitcast(kl.f32)
+        self.inverse_scales.store((tile, 0), inverse)
         sums.store((1, 0), scale)
         for row in kl.loop(rows):
             factor, clip = sums[1, row], sums[0, row] * (_INPUT_CLIP / self._terms)
@@ -135,17 +136,19 @@ class ScaledRows:
             sums[3, row], sums[4, row] = (kl.fold_lanes(add, x.get()) for x in (clipped, squares))
         mass, energy = (sums.load((k, 0), self._width) for k in (3, 4))
         matters = (kl.lane_numbers(self._width) < rows) & (total != 0.0)  # zeros come out exact
-        figures = kl.select(is_safe, noise * scale, inf), 1.0 / scale, kl.sqrt(energy)
+        noise, per_mass = kl.select(is_safe, noise * scale, inf), 1.0 / mass
+        figures = noise * per_mass, inverse * per_mass, kl.sqrt(energy) * per_mass, mass
         for k, figure in enumerate(figures):
-            self._worst[tile, k] = kl.fold_lanes(kl.maximum, kl.select(matters, figure / mass, 0.0))
-        self._worst[tile, 3] = 1.0 / kl.fold_lanes(kl.maximum, kl.select(matters, mass, 1e-30))
+            # The bits of floats without a sign have the same order, with NaN on top.
+            bits = kl.select(matters, figure, 0.0).bitcast(kl.u32)
+            self._worst[tile, k] = kl.fold_lanes(kl.maximum, bits).bitcast(kl.f32)
 
     def suit(self, tile: kl.Value, filters: FilterFigures) -> kl.Value:
         """For each filter, whether pairs keep all rows of a scaled tile within the bound."""
-        noise, inverse_scale, norm, one = (self._worst[tile, k] for k in range(4))
+        noise, inverse_scale, norm, most = (self._worst[tile, k] for k in range(4))
         error = _DEVIATIONS * ROUNDING * kl.fma(filters.noise, inverse_scale, noise)
         mass = kl.maximum(filters.level - filters.shortfall * norm, 0.0)
-        return error < kl.fma(filters.allowance, one, mass)
+        return (error - mass) * most < filters.allowance
 
     def zero(self) -> kl.Variable:
         return kl.variable(0.0, kl.f32.with_lanes(self._lanes))
