@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from devmem.compiler.shrinking.in_place import write_in_place
 from devmem.compiler.shrinking.order import order_for_memory
-from devmem.compiler.shrinking.search import BandSearch, Choice
+from devmem.compiler.shrinking.search import Analyses, BandSearch, Choice
 from devmem.compiler.shrinking.total import fit_total
 from devmem.errors import LimitTooSmall
 from devmem.launch.launch import temporary_bytes
@@ -89,10 +89,11 @@ def _fit(lower: _Lower, measure: _Measure, limit: int | None, bound: int) -> Sch
 def _fastest_within(limit: int, fastest: _Variant) -> Schedule:
     best: _Option | None = None
     for variant in _with_less_scratch(fastest.for_bands(limit), limit):
-        if option := variant.within(limit):
-            if best and best.microseconds <= option.microseconds:
-                break
+        budget = best.microseconds - variant.microseconds if best else inf
+        if option := variant.within(limit, budget):
             best = option
+        elif best:
+            break
     if best:
         return _with_scratch_given_back(best, limit).schedule
     smallest = min((each.smallest() for each in dict.fromkeys([fastest, variant])), key=_size)
@@ -150,15 +151,17 @@ class _Variant:
         measure: _Measure,
         room: float = inf,
         granted: frozenset[Request] = frozenset(),
+        analyses: Analyses | None = None,
     ) -> None:
         self._lower, self._measure, self._room, self._granted = lower, measure, room, granted
         schedule = lower(room, granted)
         launches = write_in_place(order_for_memory(schedule.launches))
         self.schedule = replace(schedule, launches=launches)
-        self._search = BandSearch(launches)
+        self._analyses = analyses or Analyses()
+        self._search = BandSearch(launches, self._analyses)
 
     def with_room(self, room: float) -> _Variant:
-        return _Variant(self._lower, self._measure, room, self._granted)
+        return _Variant(self._lower, self._measure, room, self._granted, self._analyses)
 
     def for_bands(self, limit: int) -> _Variant:
         """With the operators that cannot be whole within the limit in their form for bands."""
@@ -166,7 +169,8 @@ class _Variant:
         return self.granting(requests) if requests else self
 
     def granting(self, requests: list[Request]) -> _Variant:
-        return _Variant(self._lower, self._measure, self._room, self._granted.union(requests))
+        granted = self._granted.union(requests)
+        return _Variant(self._lower, self._measure, self._room, granted, self._analyses)
 
     @property
     def microseconds(self) -> float:

@@ -71,16 +71,41 @@ class _SearchBudget:
             self.shares -= shares
 
 
+class Analyses:
+    """Analyses each kind of launch once. Layers repeat, and one program's schedules share most."""
+
+    def __init__(self) -> None:
+        self._first: dict[Hashable, Launch] = {}
+        self._strips = cache(Strips)
+        self._duration, self._overhead = cache(estimates.duration), cache(estimates.overhead)
+
+    def strips(self, launch: Launch) -> Strips:
+        return self._strips(self._first_like(launch)).of_like(launch)
+
+    def duration(self, launch: Launch) -> float:
+        return self._duration(self._first_like(launch))
+
+    def overhead(self, launch: Launch) -> float:
+        return self._overhead(self._first_like(launch))
+
+    def _first_like(self, launch: Launch) -> Launch:
+        slots = ((launch.slots.index(slot), slot.role, slot.nbytes) for slot in launch.slots)
+        layouts = ((x.shape, x.strides, x.offset, x.dtype) for x in launch.operands)
+        key = id(launch.build), *map(tuple, (launch.box, launch.words, slots, layouts))
+        return self._first.setdefault(key, launch)
+
+
 class BandSearch:
-    def __init__(self, launches: list[Launch]) -> None:
+    def __init__(self, launches: list[Launch], analyses: Analyses | None = None) -> None:
         self.launches = launches
+        self._analyses = analyses = analyses or Analyses()
         self._spans = lifetimes(launches)
         self._live = temporary_bytes(launches)
         self.peak = max(self._live, default=0)
         between = ((x.start + 1, x.stop, slot.nbytes) for slot, x in self._spans.items())
         self._crossing = live_bytes(between, len(launches) + 1)
         """[k]: the bytes that are alive between launch k - 1 and launch k."""
-        self._strips = cache(lambda k: Strips(launches[k]))
+        self._strips = cache(lambda k: analyses.strips(launches[k]))
         # Bound methods would make a cycle, which keeps kernels and weights until a collection.
         this: BandSearch = weakref.proxy(self)
         self._outer_bytes = cache(lambda span: this._count_outer_bytes(span))
@@ -91,11 +116,11 @@ class BandSearch:
     @cached_property
     def microseconds(self) -> float:
         """An estimate of one run without bands."""
-        return sum(map(estimates.duration, self.launches))
+        return sum(map(self._analyses.duration, self.launches))
 
     @cached_property
     def _overheads(self) -> dict[Launch, float]:
-        return {launch: estimates.overhead(launch) for launch in self.launches}
+        return {launch: self._analyses.overhead(launch) for launch in self.launches}
 
     def cheapest(self, target: int, budget: float = inf) -> Choice | None:
         """Bandings that cover every launch that is above the target."""

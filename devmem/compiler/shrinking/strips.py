@@ -4,6 +4,7 @@ Nothing here knows an operator. Halos, strides and borders all follow from the b
 strip may touch, which the kernel's indices give.
 """
 
+from copy import copy
 from itertools import product
 from math import prod
 from typing import NamedTuple, Self
@@ -55,6 +56,14 @@ class Strips:
                 if slot in launch.written:
                     only = writes[own].all()
                     self.writes[slot] = every if only else Progress.of(reach[own & writes])
+
+    def of_like(self, launch: Launch) -> Self:
+        """The strips of a launch that differs only in which slots it uses."""
+        strips, slots = copy(self), dict(zip(self.launch.slots, launch.slots, strict=True))
+        strips.launch = launch
+        strips.accesses = {slots[slot]: progress for slot, progress in self.accesses.items()}
+        strips.writes = {slots[slot]: progress for slot, progress in self.writes.items()}
+        return strips
 
     def boxes(self, strips: range) -> list[Box]:
         """The few boxes that make up these strips."""
