@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from itertools import islice
+from itertools import groupby, islice, pairwise
 from math import inf
+from operator import itemgetter
 from typing import NamedTuple
 
 from devmem.compiler.shrinking.in_place import write_in_place
@@ -27,6 +28,8 @@ _LARGE_SCRATCH = 4 << 20
 """Only scratch below this size may lift a pool above the bound, as a GPU's split sums do."""
 _FREE_SLOWDOWN = 0.022
 """The estimated slowdown that bands may cause unasked. Better use of caches makes up for it."""
+_HALVING_SLOWDOWN = 0.07
+"""The same for reaching half the bound with operators' forms for bands. It measures 1 to 2%."""
 _STEP = 0.85
 _FINE_STEP = 0.97
 _MOST_PLANS = 4
@@ -81,9 +84,10 @@ def _fit(lower: _Lower, measure: _Measure, limit: int | None, bound: int) -> Sch
     if much_scratch and (limit is None or limit > bound) and measure(schedule) > bound:
         with suppress(LimitTooSmall):
             return _fastest_within(bound, fastest)
-    if limit is None or measure(schedule) <= limit:
-        return schedule
-    return _fastest_within(limit, fastest)
+    if limit is not None and measure(schedule) > limit:
+        return _fastest_within(limit, fastest)
+    halved = fastest.halved(bound)
+    return halved.schedule if halved and halved.pool_bytes < measure(schedule) else schedule
 
 
 def _fastest_within(limit: int, fastest: _Variant) -> Schedule:
@@ -112,11 +116,9 @@ def _with_less_scratch(variant: _Variant, limit: int) -> Iterator[_Variant]:
 
 
 def _with_scratch_given_back(best: _Option, limit: int) -> _Option:
-    """Try equal requests together, such as those of one stage, and then their halves."""
-    by_size: dict[int, list[Request]] = {}
-    for request in best.schedule.refused:
-        by_size.setdefault(request[1], []).append(request)
-    pending, trials = deque(by_size[nbytes] for nbytes in sorted(by_size)), 0
+    """Try requests of about one size together, such as those of one stage, then their halves."""
+    by_size = groupby(sorted(best.schedule.refused, key=itemgetter(1)), lambda x: x[1].bit_length())
+    pending, trials = deque([*requests] for _, requests in by_size), 0
     while pending and trials < _MOST_TRIALS:
         if not (requests := [x for x in pending.popleft() if x in best.schedule.refused]):
             continue
@@ -164,8 +166,9 @@ class _Variant:
         return _Variant(self._lower, self._measure, room, self._granted, self._analyses)
 
     def for_bands(self, limit: int) -> _Variant:
-        """With the operators that cannot be whole within the limit in their form for bands."""
-        requests = [request for request in self.schedule.for_bands if request[1] > limit]
+        """With the form for bands in each operator that exceeds the limit, and in the next one."""
+        pairs = pairwise([("", 0), *self.schedule.for_bands])
+        requests = [own for before, own in pairs if max(before[1], own[1]) > limit]
         return self.granting(requests) if requests else self
 
     def granting(self, requests: list[Request]) -> _Variant:
@@ -184,6 +187,14 @@ class _Variant:
         budget = _FREE_SLOWDOWN * self._search.microseconds
         *_, best = self._descend(self._search.peak, _STEP, _SMALL_POOL, budget)
         return best
+
+    def halved(self, bound: int) -> _Option | None:
+        """Where free bands stay well above half the bound, operators' forms for bands may not."""
+        half = max(bound // 2, _SMALL_POOL)
+        if self._search.peak_of(self.free) * _FINE_STEP <= half:
+            return None
+        variant, most = self.for_bands(half), (1 + _HALVING_SLOWDOWN) * self.microseconds
+        return None if variant is self else variant.within(half, most - variant.microseconds)
 
     def within(self, limit: int, budget: float = inf) -> _Option | None:
         """A plan has gaps, so a peak below the limit may not be enough."""

@@ -183,8 +183,8 @@ def _lowest_peak(shares: Sequence[Share]) -> tuple[int, dict[Slot, int]]:
     """The peak, and the resident temporaries. Many of them take more than one halo held twice."""
     changes = [parts for share in shares for parts in (share.opens, share.closes) if parts]
     resident = _resident(shares)
-    largest = dict(nlargest(1, resident.items(), key=itemgetter(1)))
-    options = [resident, largest] if len(resident) > 1 else [resident]
+    counts = sorted({min(count, len(resident)) for count in (1, 2, len(resident))}, reverse=True)
+    options = [dict(nlargest(count, resident.items(), key=itemgetter(1))) for count in counts]
     return min(((_peak(changes, x, copies=True), x) for x in options), key=itemgetter(0))
 
 

@@ -27,9 +27,12 @@ def duration(launch: Launch) -> float:
 def overhead(launch: Launch) -> float:
     """The cost of one more band: a start, reading the weights, and units idle at the end."""
     target = launch.device.target
-    weights = sum(slot.nbytes for slot in _usual(launch, launch.slots) if slot.role == "constant")
+    weights = _weights(launch, [slot.nbytes for slot in launch.slots])
     if target.serial and weights <= _CACHED_BYTES:
         weights //= 2
+    elif target.serial and weights > 2 * _CACHED_BYTES:
+        starts, stops = launch.reach([[axis[:1] for axis in launch.box]])[..., 0].T
+        weights -= _weights(launch, (stops - starts).tolist())  # every position reads these anyway
     idle = _one_position(launch) / 2 * (1 - 1 / target.units)
     return target.launch_microseconds + weights / (_BYTES_PER_UNIT * target.units) + idle
 
@@ -40,6 +43,11 @@ def halo_copies(share: Share) -> float:
     per_byte = 1 / (_BYTES_PER_UNIT * target.units)
     halos = [len(part) for part in share.closes.values() if part]
     return 2 * (len(halos) * target.launch_microseconds + sum(halos) * per_byte)
+
+
+def _weights(launch: Launch, nbytes: list[int]) -> int:
+    pairs = _usual(launch, [*zip(launch.slots, nbytes, strict=True)])
+    return sum(size for slot, size in pairs if slot.role == "constant")
 
 
 def _usual(launch: Launch, by_operand: list[T]) -> list[T]:

@@ -71,6 +71,8 @@ def tile_size(x: Tensor, weights: Tensor, views: Sequence[Tensor], window: Windo
         wide = min(filters, depth) >= _FEWEST_CHANNELS
         scratch = tiles[size] * points * (depth + filters) * 4
         # One kernel needs no scratch, but bands still hold a row of tiles for each such layer.
+        if size == 2 and _block_in_one(depth, views, size):
+            scratch //= 4  # about half of what the large tiles ask for
         return (wide or (in_one and size == 4)) and affords(scratch)
 
     best = next(filter(pays, tiles), None)
