@@ -36,6 +36,10 @@ _MOST_WEIGHT_BYTES = 32 << 20
 _MOST_CACHED_BYTES, _MOST_STREAMED_BYTES, _LONG_BLOCK = 768 << 10, 5 << 19, 9
 """Each block of the single kernel reads all the transformed weights. Only a long one has the time
 to take them from the last level of the cache."""
+_MOST_BYTES_IN_ONE = 6 << 20
+"""Up to here it still beats a direct sum, so it serves where a limit leaves no room for scratch."""
+_SHARES_IN_ONE = {4: 2, 2: 8}
+"""By tile size: it asks for this part of the scratch, so that limits take large tiles first."""
 _SHORT_BLOCK = 5
 _BINDINGS_IN_ONE = 6
 """Besides those of the epilogue."""
@@ -47,12 +51,12 @@ def tile_size(x: Tensor, weights: Tensor, views: Sequence[Tensor], window: Windo
     plain = all((slide.size, slide.stride, slide.dilation) == (3, 1, 1) for slide in window)
     if not (plain and depth == x.shape[3] and depth <= _MOST_CHANNELS and is_constant(weights)):
         return None
-    in_one = depth >= _FEWEST_IN_ONE and _block_in_one(depth, views, 4) > 0
+    in_one = depth >= _FEWEST_IN_ONE and _is_faster_in_one(depth, views, 4)
     if not in_one and min(filters, depth) < _FEWEST_CHANNELS:
         return None
     # Transformed weights are larger, so enough tiles must share each read of them.
     fewest_tiles = 32 if machine.serial else 12 if machine.emulated else 1024
-    tiles = {n: batch * ceil_divide(height, n) * ceil_divide(width, n) for n in (4, 2)}
+    tiles = {size: _tile_count(views[0], size) for size in (4, 2)}
     # A direct tile binds all the transformed weights, with their padding.
     room = min(_MOST_WEIGHT_BYTES, x.device.limits.max_binding // 3)
 
@@ -68,31 +72,46 @@ def tile_size(x: Tensor, weights: Tensor, views: Sequence[Tensor], window: Windo
             return False
         if machine.serial and 3 * points * example(tiles[size]) > 2 * example(taps):
             return False
-        wide = min(filters, depth) >= _FEWEST_CHANNELS
-        scratch = tiles[size] * points * (depth + filters) * 4
+        if min(filters, depth) < _FEWEST_CHANNELS and size != 4:
+            return False
         # One kernel needs no scratch, but bands still hold a row of tiles for each such layer.
-        if size == 2 and _block_in_one(depth, views, size):
-            scratch //= 4  # about half of what the large tiles ask for
-        return (wide or (in_one and size == 4)) and affords(scratch)
+        share = _SHARES_IN_ONE[size] if _longest_block(depth, views, size) else 1
+        return affords(_scratch(depth, views, size) // share)
 
     best = next(filter(pays, tiles), None)
     return sticky_choice(weights.shape, choose("Winograd tile", best, (4, 2, None)))
 
 
-def _block_in_one(depth: int, views: Sequence[Tensor], size: int) -> int:
-    """The most tiles that one kernel can take through all steps at once, or 0 if it should not."""
-    machine, (batch, height, width, filters) = target(), views[0].shape
+def _scratch(depth: int, views: Sequence[Tensor], size: int) -> int:
+    """The bytes of all tiles' transformed inputs and products."""
+    return 4 * (size + 2) ** 2 * _tile_count(views[0], size) * (depth + views[0].shape[3])
+
+
+def _tile_count(out: Tensor, size: int) -> int:
+    batch, height, width, _ = out.shape
+    return batch * ceil_divide(height, size) * ceil_divide(width, size)
+
+
+def _weight_bytes(depth: int, views: Sequence[Tensor], size: int) -> int:
+    return 4 * (size + 2) ** 2 * depth * round_up(views[0].shape[3], target().lanes())
+
+
+def _longest_block(depth: int, views: Sequence[Tensor], size: int) -> int:
+    """The most tiles that one kernel can take through all steps at once, or 0."""
+    machine = target()
     if not machine.serial or _BINDINGS_IN_ONE + len(views) > machine.bindings:
         return 0
-    lanes, vectors = machine.lanes(), product.panel_vectors(filters)
+    lanes, vectors = machine.lanes(), product.panel_vectors(views[0].shape[3])
     kept = sum(kernels.kept_floats(size, channels, lanes) for channels in (depth, vectors * lanes))
     most = min(MAX_PRIVATE_BYTES // (4 * kept), product.pixels_in_registers(vectors))
-    tiles = example(batch * ceil_divide(height, size) * ceil_divide(width, size))
-    are_long = min(most, tiles // machine.units) >= _LONG_BLOCK
+    return most if most > 3 and _weight_bytes(depth, views, size) <= _MOST_BYTES_IN_ONE else 0
+
+
+def _is_faster_in_one(depth: int, views: Sequence[Tensor], size: int) -> bool:
+    most, tiles = _longest_block(depth, views, size), example(_tile_count(views[0], size))
+    are_long = min(most, tiles // target().units) >= _LONG_BLOCK
     room = _MOST_STREAMED_BYTES if are_long else _MOST_CACHED_BYTES
-    return (
-        most if 4 * (size + 2) ** 2 * depth * round_up(filters, lanes) <= room and most > 3 else 0
-    )
+    return most > 0 and _weight_bytes(depth, views, size) <= room
 
 
 def convolve(
@@ -118,9 +137,13 @@ def convolve(
     factors = expanded(transformed, (1, 2))
     estimates = [*map(kl.shaped, _error_tables(weights, bias))]
     output = epilogue.output(views, kl.shaped)
-    if most := _block_in_one(depth, views, size):
+    most, place = _longest_block(depth, views, size), None
+    if most and example(across) >= _SHORT_BLOCK:
+        place = place_in_bands(example(height), x.nbytes + views[0].nbytes)
+    is_wanted = place is not None or _is_faster_in_one(depth, views, size)
+    if most and (is_wanted or not affords(_scratch(depth, views, size))):
         tile, panels = product.pack_for_tiles(factors)
-        tiles, blocks, most = _blocks(x, views[0], tiles, min(most, tile.pixels))
+        tiles, blocks, most = _blocks(views[0], tiles, min(most, tile.pixels), place)
         tables = kl.shaped(panels), kl.shaped(middles), *estimates
         arguments = output, kl.shaped(x), *tables, bias, window.shaped(), tiles
         launch(kernels.winograd_in_one, blocks, *arguments, tile._replace(pixels=most))
@@ -146,7 +169,7 @@ def convolve(
 
 
 def _blocks(
-    x: Tensor, out: Tensor, tiles: kernels.Tiles, most: int
+    out: Tensor, tiles: kernels.Tiles, most: int, place: int | None
 ) -> tuple[kernels.Tiles, list[int], int]:
     """The tiles of the single kernel, its grid, and the length of a block.
 
@@ -154,15 +177,12 @@ def _blocks(
     those of the layer before. A row of tiles then needs no more than the same row of that layer.
     """
     (batch, height, width, _), size = out.shape, tiles.size
-    across, place = ceil_divide(width, size), None
-    if example(across) >= _SHORT_BLOCK:
-        place = place_in_bands(example(height), x.nbytes + out.nbytes)
     if place is None:
-        rows, total, least = [], batch * ceil_divide(height, size) * across, 1
+        rows, total, least = [], _tile_count(out, size), 1
     else:
         down = ceil_divide(height + place % size, size)
         tiles = kernels.Tiles(size, kl.runtime(down), kl.runtime(place % size))
-        rows, total, least = [batch * down], across, _SHORT_BLOCK
+        rows, total, least = [batch * down], ceil_divide(width, size), _SHORT_BLOCK
     if not varies(total):  # each core gets as many blocks, of one length
         most = even_share(max(ceil_divide(total, target().units), least), most)
     return tiles, [*rows, ceil_divide(total, most)], most
