@@ -23,7 +23,7 @@ from devmem_shaders.kernels import winograd as kernels
 from devmem_shaders.kernels.window import Window
 from devmem_shaders.kernels.winograd_error import LIMITS, Team, channel_shares, error_limits
 from devmem_shaders.module import MAX_PRIVATE_BYTES
-from devmem_shaders.sizes import ceil_divide, even_share, example, round_up, varies
+from devmem_shaders.sizes import ceil_divide, even_share, example, round_up, same, varies
 
 _FEWEST_CHANNELS = 32
 """With fewer, the transforms cost more than they save, unless they stay in the cache."""
@@ -51,8 +51,8 @@ def tile_size(x: Tensor, weights: Tensor, views: Sequence[Tensor], window: Windo
     plain = all((slide.size, slide.stride, slide.dilation) == (3, 1, 1) for slide in window)
     if not (plain and depth == x.shape[3] and depth <= _MOST_CHANNELS and is_constant(weights)):
         return None
-    in_one = depth >= _FEWEST_IN_ONE and _is_faster_in_one(depth, views, 4)
-    if not in_one and min(filters, depth) < _FEWEST_CHANNELS:
+    is_wide = min(filters, depth) >= _FEWEST_CHANNELS
+    if not (is_wide or (depth >= _FEWEST_IN_ONE and _is_faster_in_one(depth, views, 4))):
         return None
     # Transformed weights are larger, so enough tiles must share each read of them.
     fewest_tiles = 32 if machine.serial else 12 if machine.emulated else 1024
@@ -70,15 +70,16 @@ def tile_size(x: Tensor, weights: Tensor, views: Sequence[Tensor], window: Windo
         is_dear = weights.dtype.itemsize == 2 and nbytes > _MOST_STREAMED_BYTES
         if nbytes > room or example(tiles[size]) < fewest_tiles * (4 if is_dear else 1):
             return False
-        if machine.serial and 3 * points * example(tiles[size]) > 2 * example(taps):
-            return False
-        if min(filters, depth) < _FEWEST_CHANNELS and size != 4:
-            return False
+        return not machine.serial or 3 * points * example(tiles[size]) <= 2 * example(taps)
+
+    def fits(size: int) -> bool:
         # One kernel needs no scratch, but bands still hold a row of tiles for each such layer.
         share = _SHARES_IN_ONE[size] if _longest_block(depth, views, size) else 1
         return affords(_scratch(depth, views, size) // share)
 
-    best = next(filter(pays, tiles), None)
+    # A narrow layer takes small tiles only in place of large ones that a limit rules out.
+    sizes = filter(pays, tiles) if is_wide or pays(4) else ()
+    best = next(filter(fits, sizes), None)
     return sticky_choice(weights.shape, choose("Winograd tile", best, (4, 2, None)))
 
 
@@ -138,10 +139,10 @@ def convolve(
     estimates = [*map(kl.shaped, _error_tables(weights, bias))]
     output = epilogue.output(views, kl.shaped)
     most, place = _longest_block(depth, views, size), None
+    scratch = 0 if _is_faster_in_one(depth, views, size) else _scratch(depth, views, size)
     if most and example(across) >= _SHORT_BLOCK:
-        place = place_in_bands(example(height), x.nbytes + views[0].nbytes)
-    is_wanted = place is not None or _is_faster_in_one(depth, views, size)
-    if most and (is_wanted or not affords(_scratch(depth, views, size))):
+        place = place_in_bands(example(height), x.nbytes + views[0].nbytes + scratch // 2)
+    if most and (place is not None or same(scratch, 0) or not affords(scratch)):
         tile, panels = product.pack_for_tiles(factors)
         tiles, blocks, most = _blocks(views[0], tiles, min(most, tile.pixels), place)
         tables = kl.shaped(panels), kl.shaped(middles), *estimates
