@@ -21,8 +21,8 @@ _SHORTEST_TILE = 6
 _CHUNK_BYTES = 3072
 """Of one filter. A core's cache then holds two panels' chunks, and the pixels."""
 _CACHED_BYTES = 640 << 10
-_MOST_SHARE_BYTES, _MOST_STREAMED_BYTES = 10 << 20, 2 << 20
-"""The weights of one invocation. Each such share scales the pixels again."""
+_MOST_SHARE_BYTES, _MOST_STREAMED_BYTES = 5 << 20, 2 << 20
+"""The weights of one invocation. Each share scales the pixels again, and is streamed whole."""
 _BLOCK_PIXELS = 40
 """They share each read of weights that are not in the cache, or each conversion of halves."""
 _MANY_INVOCATIONS = 8

@@ -99,7 +99,7 @@ class ScaledRows:
         """The sum of the products of each row's pairs."""
         self.inverse_scales = kl.private_array(kl.f32, tiles, self._width)
         self._worst = kl.private_array(kl.f32, tiles, 4)
-        """Among a tile's rows: the noise, the inverse scale and the norm over the mass; the mass."""
+        """Of a tile's rows: the noise, inverse scale and norm, each over the mass; and the mass."""
         self._sums = kl.private_array(kl.f32, 5, self._width)
 
     def measure(self, tile: kl.Value, row: kl.Value, magnitudes: kl.Value) -> None:

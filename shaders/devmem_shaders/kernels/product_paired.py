@@ -86,8 +86,8 @@ class _Invocation:
             noise += reduce(add, [each.noise for each in self._filters(panel, chunk)])
             if self._share.prefetches:
                 prefetch_run(self._packed, (0, panel, 0, 0), self._tile.filters)
-                count = len(FilterFigures._fields) * self._tile.filters
-                prefetch_run(self._figures, (panel, chunk, 0, 0), count)
+                floats = len(FilterFigures._fields) * self._tile.filters
+                prefetch_run(self._figures, (panel, chunk, 0, 0), floats)
         filters = (self.panels[1] - self.panels[0]) * self._tile.filters
         mean_noise = kl.fold_lanes(add, noise.get()) / filters.cast(kl.f32)
         for span in self.tiles():
