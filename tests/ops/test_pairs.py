@@ -61,6 +61,17 @@ def test_zeros_and_small_integers_come_out_exact(pairing):
     np.testing.assert_array_equal(compiled(pairing, lambda x: x @ w, x)(x).numpy(), x @ w)
 
 
+def test_the_number_of_cores_changes_no_bit(pairing):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((33, 200), np.float32)
+    w = rng.standard_normal((200, 128), np.float32) * np.linspace(0.1, 4, 128, dtype=np.float32)
+    results = []
+    for units in (1, 3):
+        with pairing.reopen(units=units) as device:
+            results.append(compiled(device, lambda x: x @ w, x)(x).numpy())
+    np.testing.assert_array_equal(*results)
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 2e-3)])
 def test_one_program_takes_any_number_of_rows(pairing, dtype, tolerance):
     rng = np.random.default_rng(0)

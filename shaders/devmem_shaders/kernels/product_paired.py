@@ -82,14 +82,13 @@ class _Invocation:
         """Fill and scale the rows. A chunk is some whole taps, or a part of one."""
         rows, lanes, depth = self._rows, self._tile.lanes, extents(self._x)[-1]
         run, noise = min(depth, self._terms), rows.zero()
-        for panel in kl.loop(*self.panels):
+        panels, *_, width = extents(self._figures)
+        for panel in kl.loop(panels):  # all of them, so that no result depends on the shares
             noise += reduce(add, [each.noise for each in self._filters(panel, chunk)])
-            if self._share.prefetches:
-                prefetch_run(self._packed, (0, panel, 0, 0), self._tile.filters)
-                floats = len(FilterFigures._fields) * self._tile.filters
-                prefetch_run(self._figures, (panel, chunk, 0, 0), floats)
-        filters = (self.panels[1] - self.panels[0]) * self._tile.filters
-        mean_noise = kl.fold_lanes(add, noise.get()) / filters.cast(kl.f32)
+        mean_noise = kl.fold_lanes(add, noise.get()) / (panels * width)
+        for panel in kl.loop(*self.panels) if self._share.prefetches else []:
+            prefetch_run(self._packed, (0, panel, 0, 0), width)
+            prefetch_run(self._figures, (panel, chunk, 0, 0), len(FilterFigures._fields) * width)
         for span in self.tiles():
             for row in kl.loop(span.pixels):
                 pixel, magnitudes = self._pixel(span, row), rows.zero()
