@@ -103,9 +103,13 @@ class CpuDriver(BinaryDriver[Block, Kernel, None]):
     def binaries(self, modules: Sequence[Module]) -> list[Binary]:
         from devmem.vendor import scratch_bytes
 
-        sources = [kernel_source(module, self._processor) for module in modules]
-        pairs = zip(modules, build_images(sources, self._processor, cores=self._cores), strict=True)
-        return [Binary.of(x, image.packed(), scratch_bytes(x.function)) for x, image in pairs]
+        sources, binaries = [], []
+        for module in modules:  # only one is held in its lowered form
+            sources.append(kernel_source(module, self._processor))
+            binaries.append(Binary.of(module, b"", scratch_bytes(module.function)))
+            module.forget_function()
+        images = build_images(sources, self._processor, cores=self._cores)
+        return [x._replace(code=y.packed()) for x, y in zip(binaries, images, strict=True)]
 
     def object_file(self, name: str, dispatches: Sequence[Dispatch]) -> bytes:
         from devmem_cpu.export import linkable_source

@@ -108,7 +108,7 @@ def _build_as(device: Device, builds: list[Build], modules: list[Module]) -> Non
     loaded = load(device, codes)
     for each, module, code in zip(builds, modules, codes, strict=True):
         each.loaded, each.code = loaded[code], code
-        vars(module).pop("function", None)  # the lowered kernel is large, and has served
+        module.forget_function()
 
 
 def _with_progress(builds: list[Build]) -> Iterator[list[Build]]:

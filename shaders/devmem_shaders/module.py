@@ -45,6 +45,10 @@ class Module:
         """The kernel in terms of a workgroup's number, its members, buffers and words."""
         return _Lower(self._placed, self.grid).run()
 
+    def forget_function(self) -> None:
+        """It is large, and is lowered again if it is needed again."""
+        vars(self).pop("function", None)
+
     def _check_workgroup(self) -> None:
         traced, target = self.traced, self.target
         largest = target.group_size if target.group_size > 1 else MAX_EMULATED_GROUP
