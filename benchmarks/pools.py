@@ -17,7 +17,7 @@ import onnx
 import psutil
 
 import devmem
-from benchmarks import runtimes
+from benchmarks import runtimes, zoo
 from benchmarks.harness import Bench, Run, Table, close_to
 from benchmarks.planning import largest_first
 from devmem import ops
@@ -35,6 +35,9 @@ NETWORKS = {
     "DenseNet-121": "densenet121",
     "MobileNetV3-small": "mobilenetv3_small",
 }
+_RESIDUAL = {"Residual 48-384": ((48, 96, 192, 384), 160), "Residual 24-96": ((24, 48, 96), 128)}
+"""Each stage's channels, and the image's side. Without an early pooling, a quarter is tight."""
+_UPSCALER = "Upscaler at 1080p"
 _FRACTIONS = (3, 4, 5)
 _IMAGE = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
 _MIB = 1 << 20
@@ -76,6 +79,10 @@ def run(bench: Bench) -> None:
                     bound // fraction,
                     check,
                 )
+        for case in filter(bench.wants, _RESIDUAL):
+            _residual_network(case, device, pools, limits)
+        if device.backend == "cpu" and bench.wants(_UPSCALER):
+            _upscaler(device, limits)
         if bench.wants("4K chain"):
             _image_chain(device, pools, limits)
 
@@ -135,6 +142,46 @@ def _limit(
 
     peers = {"default": partial(prepare, default)}
     table.compare(case, ours=partial(prepare, program), peers=peers, check=check, notes=notes)
+
+
+def _residual_network(case: str, device: devmem.Device, pools: Table, limits: Table) -> None:
+    widths, side = _RESIDUAL[case]
+
+    def network(x: devmem.Tensor) -> devmem.Tensor:
+        rng = np.random.default_rng(0)
+
+        def conv(x: devmem.Tensor, filters: int, size: int = 3, stride: int = 1) -> devmem.Tensor:
+            w = rng.standard_normal((filters, x.shape[1], size, size), np.float32)
+            return ops.conv2d(x, w / math.sqrt(w[0].size), pads=size // 2, strides=stride)
+
+        x = ops.relu(conv(x, widths[0], stride=2))
+        for width in (width for width in widths for _ in range(2)):
+            stride = 1 if width == x.shape[1] else 2
+            y = conv(ops.relu(conv(x, width, stride=stride)), width)
+            x = ops.relu(y + (x if stride == 1 else conv(x, width, 1, stride)))
+        return ops.mean(x, (2, 3))
+
+    image = np.ascontiguousarray(_IMAGE[..., :side, :side])
+    make = partial(devmem.compile, network, image, device=device)
+    default = make()
+    bound = default.trace(devmem.Spec(image.shape)).peak_bytes()
+    _add(pools, case, default.memory.pool_bytes, {"its bound": bound})
+    check = close_to(network(device.tensor(image)).numpy(), 1e-3)
+    _limit(limits, f"{case} in 1/4", make, default, image, bound // 4, check)
+
+
+def _upscaler(device: devmem.Device, limits: Table) -> None:
+    try:
+        model = zoo.path("upscaler")
+    except zoo.NotExported as error:
+        limits.omitted[_UPSCALER] = str(error)
+        return
+    image = np.random.default_rng(0).random((1, 3, 1080, 1920), np.float32)
+    make = partial(devmem.onnx.load, model, device, shapes={_input_name(model): image.shape})
+    # The whole result is 380 MiB. Its first rows depend only on the image's first rows.
+    strip = np.ascontiguousarray(image[:, :, :64])
+    check = close_to(runtimes.onnx_runtime(model, strip, 1)()[:, :, :96], 1e-3)
+    _limit(limits, _UPSCALER, make, make(), image, 64 * _MIB, lambda y: check(y[:, :, :96]))
 
 
 def _image_chain(device: devmem.Device, pools: Table, limits: Table) -> None:
