@@ -105,6 +105,20 @@ def test_a_tight_limit_takes_winograd_from_narrow_layers(cpu):
     assert program.memory.pool_bytes <= x.nbytes // 6
 
 
+def test_residual_blocks_take_half_of_their_bound_by_default(cpu):
+    first, weights = image(32, 3, 3, 3), image(32, 32, 3, 3)
+
+    def network(x):
+        x = ops.conv2d(x, first, pads=1)
+        for _ in range(3):
+            x = x + ops.conv2d(ops.conv2d(x, weights, pads=1), weights, pads=1)
+        return ops.sum(ops.conv2d(x, weights, pads=1, strides=2), (2, 3))
+
+    x = devmem.Spec((1, 3, 112, 112))
+    program = devmem.compile(network, x, device=cpu)
+    assert program.memory.pool_bytes <= program.trace(x).peak_bytes() // 2
+
+
 def test_a_dense_block_copies_nothing(cpu):
     def network(x):
         conv = Layers()
