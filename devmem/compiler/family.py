@@ -9,6 +9,7 @@ from typing import Any
 from devmem.compiler.configuration import FixedConfiguration
 from devmem.compiler.lowering import Lowering, symbolic_schedule
 from devmem.compiler.shrinking import fit
+from devmem.compiler.shrinking.symbolic_bands import in_bands
 from devmem.compiler.tracing import Graph
 from devmem.errors import LimitExceeded, LimitTooSmall
 from devmem.hal.locks import Lock
@@ -27,6 +28,7 @@ from devmem_shaders.sizes import example
 from devmem_shaders.symbols import Symbols
 
 _MOST_EXECUTABLES = 8
+_SHARES_OF_LIMIT = (0.6, 0.95, 1.0)
 
 
 class Family:
@@ -46,7 +48,8 @@ class Family:
         lowering.choices = self._schedule.choices
         conditions = Numbering(symbols, symbols.given).arithmetic(symbols.conditions)
         self._evaluate = Evaluator(conditions)
-        self._loaded: list[LoadedExecutable] = []
+        self._planned_at: dict[LoadedExecutable, list[int]] = {}
+        """Each executable, with the sizes that it was planned for."""
         self.varies = bool(sizes_in(self._schedule))
         """Whether any size is left that conditions have not pinned."""
         # Guards check launches, which have to be plain.
@@ -56,7 +59,7 @@ class Family:
 
     @property
     def executables(self) -> list[Executable]:
-        return [loaded.executable for loaded in self._loaded]
+        return [loaded.executable for loaded in self._planned_at]
 
     def instance(self, symbols: Sequence[int]) -> Instance | None:
         if found := self._within_limits(symbols):
@@ -68,13 +71,15 @@ class Family:
 
     def schedule(self, symbols: Sequence[int]) -> Schedule:
         """The launches that these sizes run, with plain numbers."""
-        if self._within_limits(symbols):
-            return self._lowered(symbols)[1].resolved(example)
-        return self._fitted(symbols)
+        if not (found := self._within_limits(symbols)):
+            return self._fitted(symbols)
+        planned, schedule = self._in_bands(self._planned_at[found.loaded])
+        assert schedule is not None
+        return moved_to(planned.with_examples(symbols))(schedule).resolved(example)
 
     def _within_limits(self, symbols: Sequence[int]) -> Instance | None:
         managers = self._lowering.managers
-        for loaded in self._loaded:
+        for loaded in [*self._planned_at]:
             found = loaded.instance(symbols)
             if found and (not managers.streamer or managers.streamer.fits(found)):
                 frozen = managers.frozen and found.pooled
@@ -83,30 +88,39 @@ class Family:
         return None
 
     def _make(self, values: Sequence[int]) -> Instance:
-        lowering, large = self._lowering, self._too_large
         if found := self._within_limits(values):
             return found
-        if not all(map(ge, values, large)) and len(self._loaded) < _MOST_EXECUTABLES:
-            symbols, schedule = self._lowered(values)
-            arguments = symbols, self._template, lowering.managers, lowering.limit
-            executable = symbolic_executable(self._device, schedule, *arguments)
-            if not Evaluator(executable.arithmetic).refusal(values):
-                managers = lowering.managers
-                self._loaded += [
-                    LoadedExecutable(self._device, executable, lowering.store, managers)
-                ]
+        if not all(map(ge, values, self._too_large)) and len(self._planned_at) < _MOST_EXECUTABLES:
+            self._plan(values)
             if found := self._within_limits(values):
-                if lowering.limit is None:
+                if self._lowering.limit is None:
                     self._schedule = None  # it holds the kernels' source trees
                 return found
             self._too_large = [*values]
-        return FixedConfiguration(self._fitted(values), lowering).built()
+        return FixedConfiguration(self._fitted(values), self._lowering).built()
+
+    def _plan(self, values: Sequence[int]) -> None:
+        """Add an executable that serves these sizes, if there is one."""
+        (symbols, schedule), lowering = self._in_bands(values), self._lowering
+        if schedule is None:
+            return
+        arguments = symbols, self._template, lowering.managers, lowering.limit
+        executable = symbolic_executable(self._device, schedule, *arguments)
+        if not Evaluator(executable.arithmetic).refusal(values):
+            loaded = LoadedExecutable(self._device, executable, lowering.store, lowering.managers)
+            self._planned_at[loaded] = [*values]
+
+    def _in_bands(self, values: Sequence[int]) -> tuple[Symbols, Schedule | None]:
+        """A pool stays well below the limit if that is cheap, so that larger inputs fit too."""
+        symbols, schedule = self._lowered(values)
+        limit, bounded = self._lowering.limit, symbols.are_bounded
+        shares = () if limit is None else _SHARES_OF_LIMIT[bounded:]
+        limits = [int(share * (limit or 0)) for share in shares]
+        return symbols, in_bands(schedule, self._lowering.managers, limits)
 
     def _lowered(self, values: Sequence[int]) -> tuple[Symbols, Schedule]:
         """The symbolic schedule, with these values as its examples."""
         known = self._graph.symbols
-        if self._schedule and known.examples == values:
-            return known, self._schedule
         symbols = known.with_examples(values)
         if self._schedule:
             symbols.recording = False

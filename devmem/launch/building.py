@@ -32,6 +32,7 @@ from devmem_shaders import general
 from devmem_shaders.kernels.flags import clear_flags
 from devmem_shaders.lowering.dots import EmulateDots
 from devmem_shaders.module import Module
+from devmem_shaders.sizes import example
 from devmem_shaders.symbols import Symbols
 
 if TYPE_CHECKING:
@@ -65,7 +66,10 @@ def symbolic_executable(
     """It serves all sizes that meet the conditions of `symbols`, which no longer record."""
     numbering, plan = Numbering(symbols, symbols.given), None
     if managers:
-        plan = plan_in_order(schedule.lifetimes(), managers, numbering, symbols.typical())
+        typical = example if schedule.limits else symbols.typical()
+        plan = plan_in_order(schedule.lifetimes(), managers, numbering, typical)
+    for size, most in schedule.limits:
+        numbering.limit(size, most, "its bands were planned for such sizes")
     if plan and limit is not None:
         total: Any = 0
         for size in chain(*plan.sizes):

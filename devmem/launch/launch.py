@@ -97,9 +97,8 @@ class Launch:
 
     @cached_property
     def example(self) -> Launch:
-        """With plain sizes, and a box that is not empty."""
-        plain = at_examples(replace(self))
-        return replace(plain, box=[axis or range(1) for axis in plain.box])
+        """For estimates: with plain sizes, and a box that is not empty."""
+        return with_a_position(at_examples(self))
 
     @cached_property
     def effort(self) -> Effort:
@@ -131,8 +130,8 @@ class Launch:
             offset = x.offset - start // x.dtype.itemsize
             operands.append(Tensor(x.device, x.shape, x.dtype, slot, x.strides, offset))
         launch = replace(self, operands=operands, box=box or self.box)
-        if "effort" in vars(self):  # it holds for any part of the box
-            launch.effort = self.effort
+        for name in vars(self).keys() & {"effort", "example"}:  # they serve any part of the box
+            setattr(launch, name, getattr(self, name))
         return launch
 
     def extents(self) -> list[range]:
@@ -159,6 +158,10 @@ class Launch:
             reach[k, 1] = np.clip((last + tensor.offset) * size, reach[k, 0], final) + size
             reach[k, 1, first > last] = extent.start  # an empty range, in nobody's way
         return reach
+
+
+def with_a_position(launch: Launch) -> Launch:
+    return replace(launch, box=[axis or range(1) for axis in launch.box])
 
 
 def with_slots_moved(

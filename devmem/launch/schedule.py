@@ -51,6 +51,8 @@ class Schedule:
     """The scratch that operators had to do without."""
     for_bands: list[Request] = field(default_factory=list)
     """The operators that have a form for narrow bands, each with its operands' bytes."""
+    limits: list[tuple[int, int]] = field(default_factory=list)
+    """Pairs of symbolic sizes. Its bands are right while no first one exceeds its second."""
     unshared_bytes: int = 0
     """The temporaries' total size, before any pass made them share or shrink."""
     choices: dict[Hashable, Any] = field(default_factory=dict)

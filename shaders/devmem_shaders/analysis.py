@@ -57,8 +57,8 @@ class Analysis:
     def __init__(self, function: Function) -> None:
         self._function = function
         self._nodes = function.nodes()
-        self._loop_inputs = self._inputs_of([node for node in self._nodes if node.op == "loop"])
-        self._control_inputs = self._inputs_of([node for node in self._nodes if node.body])
+        self._loop_inputs = self.inputs_of([node for node in self._nodes if node.op == "loop"])
+        self._control_inputs = self.inputs_of([node for node in self._nodes if node.body])
         self._is_exact = cache(is_exact)
 
     def effort(self, box: Box, words: Sequence[int]) -> Effort:
@@ -114,10 +114,10 @@ class Analysis:
         """
         corners = np.array([[(axis[0], axis[-1]) for axis in box] for box in boxes], float)
         positions = [(axis[0], axis[1]) for axis in corners.transpose(1, 2, 0)]
-        known = self._evaluate(self._index_inputs, positions, words)
+        known = self.index_intervals(positions, words)
         nothing = np.full(len(boxes), np.inf), np.full(len(boxes), -np.inf)
         reach: dict[Memory, Interval] = {}
-        for (memory, base, conditions, lanes, bounds), (first, last) in self._accesses.items():
+        for (memory, base, conditions, lanes, bounds), (first, last) in self.accesses.items():
             (low, high), (lowest, highest) = known[base], reach.get(memory, nothing)
             if bounds:  # the vector with the highest index has the fewest lanes
                 lanes = np.clip(known[bounds[0]][1] - known[bounds[1]][1], 1, lanes)
@@ -128,6 +128,17 @@ class Analysis:
             reach[memory] = np.minimum(lowest, low + first), np.maximum(highest, high + last)
         return reach
 
+    def index_intervals(
+        self, positions: Sequence[Interval], words: Sequence[int | Interval]
+    ) -> dict[Node, Interval]:
+        """For all that the indices and their conditions are computed from."""
+        return self._evaluate(self._index_inputs, positions, words)
+
+    @cached_property
+    def index_words(self) -> set[int]:
+        """The run-time arguments among those."""
+        return {node.attr for node in self._index_inputs if node.op == "parameter"}
+
     def certain_accesses(
         self, position: Sequence[int], words: Sequence[int]
     ) -> Iterator[tuple[Memory, int]]:
@@ -135,7 +146,7 @@ class Analysis:
         unguarded = [
             node for node in self._function.body if node.touches_tensor and not node.has_count
         ]
-        inputs = self._inputs_of([node.args[0] for node in unguarded])
+        inputs = self.inputs_of([node.args[0] for node in unguarded])
         known: dict[Node, int | None] = {}
         for node in inputs:
             given = {"position": position, "parameter": words}.get(node.op)
@@ -158,7 +169,7 @@ class Analysis:
         return False
 
     @cached_property
-    def _accesses(self) -> dict[_Access, tuple[int, int]]:
+    def accesses(self) -> dict[_Access, tuple[int, int]]:
         """For each base index, the range of constant offsets. Most accesses share a base."""
         offsets: dict[_Access, tuple[int, int]] = {}
 
@@ -182,10 +193,10 @@ class Analysis:
 
     @cached_property
     def _index_inputs(self) -> list[Node]:
-        roots = ((x.base, *x.conditions, *x.bounds) for x in self._accesses)
-        return self._inputs_of([node for nodes in roots for node in nodes])
+        roots = ((x.base, *x.conditions, *x.bounds) for x in self.accesses)
+        return self.inputs_of([node for nodes in roots for node in nodes])
 
-    def _inputs_of(self, roots: list[Node]) -> list[Node]:
+    def inputs_of(self, roots: list[Node]) -> list[Node]:
         """What `roots` are computed from, in order. The search stops at loads and variables."""
         needed, pending = set(), list(roots)
         while pending:

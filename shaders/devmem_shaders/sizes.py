@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, overload
 
 from devmem_shaders import polynomials
@@ -63,6 +64,25 @@ def highest(n: int) -> float:
     """What it is known never to exceed. That may be infinity."""
     size = settled(n)
     return float(size.symbols.bounds(size.polynomial)[1] if type(size) is Size else size)
+
+
+def lowest(n: int) -> float:
+    return -highest(-n)
+
+
+def standalone(n: int) -> int:
+    """The same size as one variable. It is computed once, and what uses it stays short."""
+    size = settled(n)
+    if type(size) is not Size:
+        return example(size)
+    result: int = size_of(size.symbols, size.symbols.standalone(size.polynomial))
+    return result
+
+
+def without_constant(n: int) -> Hashable:
+    """It is equal for sizes that differ only by a constant."""
+    size = settled(n)
+    return polynomials.split_constant(size.polynomial)[0] if type(size) is Size else ()
 
 
 def pinned(n: int) -> int:

@@ -78,6 +78,10 @@ class Symbols:
     def examples(self) -> list[int]:
         return [self.variables[number].example for number in self.given]
 
+    @property
+    def are_bounded(self) -> bool:
+        return all(self.variables[number].high < inf for number in self.given)
+
     def with_examples(self, values: Sequence[int]) -> Symbols:
         """A copy that records again. Its examples should meet the conditions."""
         other, given = copy(self), dict(zip(self.given, values, strict=True))
@@ -169,6 +173,10 @@ class Symbols:
             if self.never_negative(p.add(high, low, -1)):
                 return high if op == "max" else low
         return self._variable(op, *sorted([a, b]))
+
+    def standalone(self, a: Polynomial) -> Polynomial:
+        is_variable = len(a) == 1 and len(a[0][0]) == a[0][1] == 1
+        return a if is_variable else self._variable("max", a, a)
 
     def _variable(self, op: str, a: Polynomial, b: Polynomial) -> Polynomial:
         if (op, a, b) not in self._numbers:

@@ -14,23 +14,17 @@ from typing import NamedTuple
 
 from devmem.compiler.shrinking.in_place import write_in_place
 from devmem.compiler.shrinking.order import order_for_memory
-from devmem.compiler.shrinking.search import Analyses, BandSearch, Choice
+from devmem.compiler.shrinking.search import SMALL_POOL, Analyses, BandSearch, Choice
 from devmem.compiler.shrinking.total import fit_total
 from devmem.errors import LimitTooSmall
 from devmem.launch.launch import temporary_bytes
 from devmem.launch.schedule import Request, Schedule
 from devmem.runtime.pools import Managers, Pools
-from devmem_shaders.cached import cached_property
 
-_SMALL_POOL = 256 << 10
-"""Below this, bands save too little to be worth finding unasked."""
 _LARGE_SCRATCH = 4 << 20
 """Only scratch below this size may lift a pool above the bound, as a GPU's split sums do."""
-_FREE_SLOWDOWN = 0.022
-"""The estimated slowdown that bands may cause unasked. Better use of caches makes up for it."""
 _HALVING_SLOWDOWN = 0.07
-"""The same for reaching half the bound with operators' forms for bands. It measures 1 to 2%."""
-_STEP = 0.85
+"""The estimated slowdown that half the bound may cost unasked. It measures 1 to 2%."""
 _FINE_STEP = 0.97
 _MOST_PLANS = 4
 _ROOMS = (4, 2, 1, 1 / 2, 1 / 4, 0)
@@ -179,18 +173,13 @@ class _Variant:
     def microseconds(self) -> float:
         return self._search.microseconds
 
-    @cached_property
+    @property
     def free(self) -> Choice:
-        """The choice with the lowest peak that costs no speed."""
-        if self._search.peak * _STEP < _SMALL_POOL:
-            return Choice()
-        budget = _FREE_SLOWDOWN * self._search.microseconds
-        *_, best = self._descend(self._search.peak, _STEP, _SMALL_POOL, budget)
-        return best
+        return self._search.free
 
     def halved(self, bound: int) -> _Option | None:
         """Where free bands stay well above half the bound, operators' forms for bands may not."""
-        half = max(bound // 2, _SMALL_POOL)
+        half = max(bound // 2, SMALL_POOL)
         if self._search.peak_of(self.free) * _FINE_STEP <= half:
             return None
         variant, most = self.for_bands(half), (1 + _HALVING_SLOWDOWN) * self.microseconds
@@ -198,24 +187,15 @@ class _Variant:
 
     def within(self, limit: int, budget: float = inf) -> _Option | None:
         """A plan has gaps, so a peak below the limit may not be enough."""
-        choices = islice(self._descend(limit, _FINE_STEP, 0, budget), _MOST_PLANS)
+        choices = islice(self._search.descend(limit, _FINE_STEP, 0, budget), _MOST_PLANS)
         options = map(self._option, choices)
         return next((option for option in options if option.pool_bytes <= limit), None)
 
     def smallest(self) -> _Option:
         """The smallest pool found. It does not depend on the limit, so an error can quote it."""
-        *_, coarse = self._descend(self._search.peak, _STEP)
-        *_, fine = coarse, *self._descend(int(self._search.peak_of(coarse) * 0.93), 0.93)
+        *_, coarse = self._search.descend(self._search.peak)
+        *_, fine = coarse, *self._search.descend(int(self._search.peak_of(coarse) * 0.93), 0.93)
         return min(map(self._option, dict.fromkeys([coarse, fine, self.free])), key=_size)
-
-    def _descend(
-        self, target: int, step: float, floor: int = 0, budget: float = inf
-    ) -> Iterator[Choice]:
-        """Choices with ever lower peaks."""
-        while target >= floor and (found := self._search.cheapest(target, budget)) is not None:
-            yield found
-            peak = self._search.peak_of(found)
-            target = min(peak - 1, int(peak * step))
 
     def apply(self, choice: Choice) -> Schedule:
         return replace(self.schedule, launches=self._search.apply(choice))

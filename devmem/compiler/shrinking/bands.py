@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from heapq import nlargest
 from math import ceil
 from operator import add, itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from devmem.compiler.shrinking.strips import Progress, Strips
+from devmem.compiler.shrinking.strips import Strips
 from devmem.launch.assignment import assign
 from devmem.launch.launch import HALO, Launch
 from devmem.launch.schedule import ScheduleBuilder
@@ -21,7 +21,7 @@ from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
 from devmem_shaders.sizes import round_up
 
-_LINE = 64
+LINE = 64
 """Parts of a temporary start and end at multiples of this, which keeps operands' alignment."""
 _MOST_PIECES = 32
 """A halo slides in pieces as long as its step, and each piece is a launch."""
@@ -65,7 +65,7 @@ class Segment:
         for k, later in enumerate(launches):
             for slot in later.accesses:
                 for j in users.setdefault(slot, []):
-                    for first, second in _conflicts(launches[j], later, slot):
+                    for first, second in conflicts(launches[j], later, slot):
                         self._dependences[k].append(_Dependence(j, first.ahead, second.behind))
                         self._followers[j].append(k)
                 users[slot].append(k)
@@ -143,8 +143,8 @@ class Segment:
         return _lines(start, max([progress.behind[after[k]] for k, progress in users]))
 
 
-def _conflicts(earlier: Strips, later: Strips, slot: Slot) -> Iterator[tuple[Progress, Progress]]:
-    """The pairs of accesses to a slot of which at least one writes."""
+def conflicts(earlier: Any, later: Any, slot: Slot) -> Iterator[tuple[Any, Any]]:
+    """The pairs of two launches' accesses to a slot of which at least one writes."""
     if slot in earlier.writes:
         yield earlier.writes[slot], later.accesses[slot]
     if slot in later.writes and earlier.writes.get(slot) is not earlier.accesses[slot]:
@@ -152,7 +152,7 @@ def _conflicts(earlier: Strips, later: Strips, slot: Slot) -> Iterator[tuple[Pro
 
 
 def _lines(start: int, stop: int) -> range:
-    return range(start // _LINE * _LINE, round_up(stop, _LINE)) if start < stop else range(0)
+    return range(start // LINE * LINE, round_up(stop, LINE)) if start < stop else range(0)
 
 
 def _resident(shares: Sequence[Share]) -> dict[Slot, int]:

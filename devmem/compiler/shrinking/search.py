@@ -17,11 +17,16 @@ from math import inf
 from typing import NamedTuple
 
 from devmem.compiler.shrinking import estimates
-from devmem.compiler.shrinking.bands import Segment, launches_of, peak_bytes
+from devmem.compiler.shrinking.bands import Segment, Share, launches_of, peak_bytes
 from devmem.compiler.shrinking.strips import Strips
 from devmem.launch.launch import Launch, lifetimes, live_bytes, temporary_bytes
 from devmem_shaders.cached import cached_property
 
+SMALL_POOL = 256 << 10
+"""Below this, bands save too little to be worth finding unasked."""
+_FREE_SLOWDOWN = 0.022
+"""The estimated slowdown that bands may cause unasked. Better use of caches makes up for it."""
+_STEP = 0.85
 _BAND_COUNTS = (2, 3, 4, 5, 7, 10, 14, 20, 28, 40, 56, 80, 128, 180, 270, 512, 1080, 2160)
 _MOST_CUTS = 8
 _LONGEST_SEGMENT = 1024
@@ -105,7 +110,7 @@ class BandSearch:
         between = ((x.start + 1, x.stop, slot.nbytes) for slot, x in self._spans.items())
         self._crossing = live_bytes(between, len(launches) + 1)
         """[k]: the bytes that are alive between launch k - 1 and launch k."""
-        self._strips = cache(lambda k: analyses.strips(launches[k]))
+        self.strips = cache(lambda k: analyses.strips(launches[k]))
         # Bound methods would make a cycle, which keeps kernels and weights until a collection.
         this: BandSearch = weakref.proxy(self)
         self._outer_bytes = cache(lambda span: this._count_outer_bytes(span))
@@ -158,6 +163,23 @@ class BandSearch:
                     push(outcome)
         return None
 
+    def descend(
+        self, target: int, step: float = _STEP, floor: int = 0, budget: float = inf
+    ) -> Iterator[Choice]:
+        """Choices with ever lower peaks."""
+        while target >= floor and (found := self.cheapest(target, budget)) is not None:
+            yield found
+            peak = self.peak_of(found)
+            target = min(peak - 1, int(peak * step))
+
+    @cached_property
+    def free(self) -> Choice:
+        """The choice with the lowest peak that costs no speed."""
+        if self.peak * _STEP < SMALL_POOL:
+            return Choice()
+        *_, best = self.descend(self.peak, _STEP, SMALL_POOL, _FREE_SLOWDOWN * self.microseconds)
+        return best
+
     def peak_of(self, choice: Choice) -> int:
         live = list(self._live)
         for span, _, peak, _ in choice.bandings:
@@ -166,9 +188,13 @@ class BandSearch:
 
     def apply(self, choice: Choice) -> list[Launch]:
         launches = list(self.launches)
-        for span, bands, _, _ in reversed(choice.bandings):
-            launches[span.start : span.stop] = launches_of([*self._segment(span).shares(bands)])
+        for banding in reversed(choice.bandings):
+            span = banding.launches
+            launches[span.start : span.stop] = launches_of(self.shares(banding))
         return launches
+
+    def shares(self, banding: Banding) -> list[Share]:
+        return [*self._segment(banding.launches).shares(banding.bands)]
 
     def _attempt(self, edge: _Edge, target: int, effort: _SearchBudget) -> Choice | _Edge | None:
         """The longer choice if the edge fits, else the edge with more bands if those might."""
@@ -220,7 +246,7 @@ class BandSearch:
 
     def _count_from(self, span: range, least: float) -> int:
         """The next usual count, or that which gives the fullest launch one strip in each band."""
-        own = self._strips(max(span, key=self._live.__getitem__)).count
+        own = self.strips(max(span, key=self._live.__getitem__)).count
         usual = next((bands for bands in _BAND_COUNTS if bands >= least), _BAND_COUNTS[-1])
         return own if least <= own < usual else usual
 
@@ -234,7 +260,7 @@ class BandSearch:
     def _make_segment(self, span: range) -> Segment:
         slots = {slot for k in span for slot in self.launches[k].slots if slot in self._spans}
         inner = {x for x in slots if self._spans[x][0] in span and self._spans[x][-1] in span}
-        return Segment([self._strips(k) for k in span], inner)
+        return Segment([self.strips(k) for k in span], inner)
 
     def _guess_peak(self, span: range, bands: int) -> int:
         return self._outer_bytes(span) + self._segment(span).midway_bytes(bands)

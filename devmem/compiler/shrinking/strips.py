@@ -75,12 +75,16 @@ class Strips:
         return [chosen.get(axis, whole) for axis, whole in enumerate(self.launch.box)]
 
 
-def _pieces(launch: Launch) -> dict[int, list[range]]:
-    """The one or two axes along which the main operand advances most, each cut into pieces."""
-    box, slots, writes = launch.box, launch.slots, launch.build.module.writes
-    main = max(
+def _main_operand(launch: Launch) -> int:
+    slots, writes = launch.slots, launch.build.module.writes
+    return max(
         range(len(slots)), key=lambda k: (slots[k].role == "temporary", writes[k], slots[k].nbytes)
     )
+
+
+def main_axes(launch: Launch) -> list[int]:
+    """The axes of the grid, from that along which the main operand advances most."""
+    box, main = launch.box, _main_operand(launch)
     axes = [axis for axis, extent in enumerate(box) if len(extent) > 1]
     first = [extent[:1] for extent in box]
     ends = [[*first[:axis], box[axis][-1:], *first[axis + 1 :]] for axis in axes]
@@ -89,10 +93,15 @@ def _pieces(launch: Launch) -> dict[int, list[range]]:
         axis: (end - origin) // (len(box[axis]) - 1)
         for axis, end in zip(axes, reached, strict=True)
     }
-    chosen = sorted(axes, key=lambda axis: -steps[axis])[:2]
+    return sorted(axes, key=lambda axis: -steps[axis])
+
+
+def _pieces(launch: Launch) -> dict[int, list[range]]:
+    """The one or two main axes, each cut into pieces."""
+    box, chosen, main = launch.box, main_axes(launch)[:2], launch.slots[_main_operand(launch)]
     if len(chosen) == 2 and not _second_axis_helps(launch, *chosen):
         chosen.pop()
-    most = min(max(slots[main].nbytes // _LARGE_STRIP, _USUAL_STRIPS), _MOST_STRIPS)
+    most = min(max(main.nbytes // _LARGE_STRIP, _USUAL_STRIPS), _MOST_STRIPS)
     pieces: dict[int, list[range]] = {}
     for axis in chosen:
         size = ceil_divide(len(box[axis]), most // prod(map(len, pieces.values())))
