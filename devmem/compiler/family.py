@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice, product
 from math import inf
 from operator import ge
 from typing import Any
@@ -65,6 +66,18 @@ class Family:
         if found := self._within_limits(symbols):
             return found
         return None if self.refusal(symbols) else self._lock.call(self._make, symbols)
+
+    def plan_corners(self) -> None:
+        """Under a limit, the extreme shapes of ranges may need other bands than the first did."""
+        symbols = self._graph.symbols
+        if self._lowering.limit is None or not self._planned_at or not symbols.are_bounded:
+            return
+        ends = [
+            (int(x.high), int(x.low)) for x in map(symbols.variables.__getitem__, symbols.given)
+        ]
+        for corner in islice(product(*ends), _MOST_EXECUTABLES):
+            if not self.refusal(corner) and not self._within_limits(corner):
+                self._lock.call(self._plan, corner)
 
     def refusal(self, symbols: Sequence[int]) -> str:
         return self._evaluate.refusal(symbols)

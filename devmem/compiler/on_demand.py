@@ -193,6 +193,7 @@ class CompilingProgram(BuiltProgram):
         symbols = general.symbols
         if family and (instance := family.instance(symbols.examples)):
             self.variants.add(_variant(family, instance), kept=True)
+            family.plan_corners()
             if family.varies and not family.executables:
                 self._cut_ahead = self._cut_ahead or signatures
             return Outcome(general, symbols.conditions)

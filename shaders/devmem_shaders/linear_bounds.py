@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
-from math import gcd
 from typing import NamedTuple
 
 from devmem_shaders.analysis import Analysis
@@ -28,17 +27,34 @@ from devmem_shaders.types import i32
 
 
 class Line(NamedTuple):
+    """The real number (slope * strip + offset) / divisor. A flat line is a whole number."""
+
     slope: int
     offset: int
+    divisor: int = 1
 
     def at(self, strip: int) -> int:
-        return self.slope * strip + self.offset
+        return (self.slope * strip + self.offset) // self.divisor
 
     def plus(self, other: Line) -> Line:
-        return Line(self.slope + other.slope, self.offset + other.offset)
+        a, b = self.over_divisor_of(other)
+        return Line(a.slope + b.slope, a.offset + b.offset, a.divisor).reduced()
 
     def times(self, factor: int) -> Line:
-        return Line(self.slope * factor, self.offset * factor)
+        return Line(self.slope * factor, self.offset * factor, self.divisor).reduced()
+
+    def reduced(self) -> Line:
+        """What it bounds is whole, so an offset may be rounded down."""
+        if same(self.divisor, 1) or not is_multiple(self.slope, self.divisor):
+            return self
+        return Line(self.slope // self.divisor, self.offset // self.divisor)
+
+    def over_divisor_of(self, other: Line) -> tuple[Line, Line]:
+        """Both, with a common divisor."""
+        if same(self.divisor, other.divisor):
+            return self, other
+        a, b = self.divisor, other.divisor
+        return Line(*(n * b for n in self)), Line(*(n * a for n in other))
 
     @property
     def is_flat(self) -> bool:
@@ -46,7 +62,7 @@ class Line(NamedTuple):
 
     @property
     def example(self) -> Line:
-        return Line(example(self.slope), example(self.offset))
+        return Line(*map(example, self))
 
 
 class Bounds(NamedTuple):
@@ -70,29 +86,32 @@ class LinearBounds:
 
     def __init__(
         self,
+        analysis: Analysis,
         known: dict[Node, Interval],
         box: Sequence[tuple[int, int]],
         words: Sequence[int],
-        axis: int,
-        width: int,
+        axis: int | None = None,
+        width: int = 1,
     ) -> None:
-        """`box` has each axis's start and stop. A strip has `width` positions."""
-        self._known, self._box, self._words = known, box, words
+        """`box` has each axis's start and stop. Without an `axis`, it is one strip."""
+        self._analysis, self._known, self._box, self._words = analysis, known, box, words
         self._axis, self._width = axis, width
-        self.strips = ceil_divide(box[axis][1] - box[axis][0], width)
+        self.strips = 1 if axis is None else ceil_divide(box[axis][1] - box[axis][0], width)
         self.wider: int | None = None
-        """A factor by which wider strips would pass through a division."""
+        """A factor by which wider strips would pass through a division exactly."""
+        self.limits: list[tuple[int, int]] = []
+        """Pairs of sizes. The bounds also need that no first one exceeds its second."""
+        self._overall = None if axis is None else LinearBounds(analysis, known, box, words)
         self._found: dict[Node, Bounds] = {}
 
-    def footprints(self, analysis: Analysis, buffers: set[Memory]) -> dict[Memory, Bounds]:
+    def footprints(self, buffers: set[Memory]) -> dict[Memory, Bounds]:
         """The first and last element that a strip can touch, for each buffer that it may."""
         accesses = [
             (access, offsets)
-            for access, offsets in analysis.accesses.items()
+            for access, offsets in self._analysis.accesses.items()
             if access.memory in buffers and all(self._known[x][1] for x in access.conditions)
         ]
-        for node in analysis.inputs_of([access.base for access, _ in accesses]):
-            self._found[node] = self._bounds(node)
+        self._find([access.base for access, _ in accesses])
         each: dict[Memory, list[Bounds]] = {}
         for access, (first, last) in accesses:
             low, high = self._found[access.base]
@@ -105,6 +124,11 @@ class LinearBounds:
     def hull(self, bounds: Sequence[Bounds]) -> Bounds:
         low = self._above(x.low.times(-1) for x in bounds).times(-1)
         return Bounds(low, self._above(x.high for x in bounds))
+
+    def _find(self, nodes: list[Node]) -> None:
+        for node in self._analysis.inputs_of(nodes):
+            if node not in self._found:
+                self._found[node] = self._bounds(node)
 
     def _fits_i32(self, *lines: Line) -> bool:
         ends = (x.example.at(strip) for x in lines for strip in (0, example(self.strips) - 1))
@@ -183,7 +207,10 @@ class LinearBounds:
         return Bounds(max(found.low, plain.low, key=self._midway), high)
 
     def _maximum(self, a: Bounds, b: Bounds) -> Bounds:
-        return Bounds(max(a.low, b.low, key=self._midway), self._above([a.high, b.high]))
+        low = max(a.low, b.low, key=self._midway)
+        if self._axis is None:
+            low = Line(0, larger(a.low.offset, b.low.offset))
+        return Bounds(low, self._above([a.high, b.high]))
 
     def _rounded(self, node: Node, a: Bounds, b: Bounds) -> Bounds | None:
         least, most = map(int, self._known[node.args[1]])
@@ -194,19 +221,32 @@ class LinearBounds:
             return Bounds(a.low.plus(Line(0, least + 1)), a.high) if rounds_down else None
         if least < 1:
             return None
+        if b.is_point and self._stays_below(node.args[0], b.low.offset):
+            return a if node.op == "mod" else Bounds.between(0, 0)
         if node.op == "mod":
             return Bounds(Line(0, 0), b.high.plus(Line(0, -1)))
         if b.is_point:
             return self._quotient(a, b.low.offset)
         return Bounds(Line(0, 0), a.high) if self._known[node.args[0]][0] >= 0 else None
 
-    def _quotient(self, a: Bounds, divisor: int) -> Bounds | None:
-        for slope, _ in a:
-            if not same(slope, 0) and not is_multiple(slope, divisor):
-                common = 1 if varies(slope) or varies(divisor) else gcd(slope, divisor)
-                self.wider = divisor // common if self.wider is None else self.wider
-                return None
-        return Bounds(*(Line(x.slope // divisor, x.offset // divisor) for x in a))
+    def _stays_below(self, node: Node, divisor: int) -> bool:
+        """As the number of a row does, in a batch of one image. It becomes a limit."""
+        if self._overall is None or self._found[node].high.is_flat or self._known[node][0] < 0:
+            return False
+        self._overall._find([node])
+        highest = self._overall._unwrapped(node).high.offset
+        if below := example(highest) < example(divisor):
+            self.limits.append((highest, divisor - 1))
+        return below
+
+    def _quotient(self, a: Bounds, divisor: int) -> Bounds:
+        low, high = a
+        if all(same(x.divisor, 1) and is_multiple(x.slope, divisor) for x in a):
+            return Bounds(*(Line(x.slope // divisor, x.offset // divisor) for x in a))
+        if same(low[::2], (1, 1)) and self.wider is None:
+            self.wider = divisor
+        low = low.plus(Line(0, 1 - divisor))
+        return Bounds(*(x._replace(divisor=x.divisor * divisor).reduced() for x in (low, high)))
 
     def _midway(self, line: Line) -> int:
         return line.example.at(example(self.strips) // 2)
@@ -214,13 +254,14 @@ class LinearBounds:
     def _above(self, lines: Iterable[Line]) -> Line:
         """A line that none of them exceeds at any strip. Most differ only by a constant."""
         highest: dict[object, Line] = {}
-        for line in sorted(lines, key=self._midway, reverse=True):
-            form = without_constant(line.slope), example(line.slope), without_constant(line.offset)
+        for line in sorted(lines, key=lambda x: (self._midway(x), example(x.offset)), reverse=True):
+            form = *map(without_constant, line), example(line.slope), example(line.divisor)
             highest.setdefault(form, line)
         return reduce(self._raised, highest.values())
 
     def _raised(self, line: Line, other: Line) -> Line:
+        line, other = line.over_divisor_of(other)
         steeper, excess = other.slope - line.slope, other.offset - line.offset
         if not at_most(steeper, 0):
             excess += larger(steeper, 0) * (self.strips - 1)
-        return Line(line.slope, line.offset + larger(excess, 0))
+        return line._replace(offset=line.offset + larger(excess, 0)).reduced()

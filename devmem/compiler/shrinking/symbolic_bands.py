@@ -28,6 +28,8 @@ from devmem_shaders.sizes import ceil_divide, example, larger, same, smaller, st
 _FINE_STEP = 0.9
 _MOST_PLANS = 6
 _HEADROOM_SLOWDOWN = 0.08
+_SMALLEST_PACE = 0.7
+"""Small inputs fill bands only so far, since their temporaries fit together less well."""
 _NEW_SHAPE_MICROSECONDS = 2.0
 """What a launch's share of a band adds to the arithmetic for a new shape."""
 
@@ -103,10 +105,9 @@ class _Segment:
                 for slot in (x for x in later.accesses if x in earlier.accesses):
                     self._followers[j] += [(k, *x) for x in conflicts(earlier, later, slot)]
         nbytes = standalone(larger(max((x.nbytes for x in inner), key=example, default=1), 1))
-        self._paces = [
-            standalone(x.count * larger(nbytes, example(nbytes)) // nbytes) for x in self._strips
-        ]
-        """The strips that each launch would have, if its input were no smaller than the example."""
+        enough = int(example(nbytes) * _SMALLEST_PACE)
+        self._paces = [standalone(x.count * larger(nbytes, enough) // nbytes) for x in self._strips]
+        """The strips that each launch would have, if its input were not much below the example."""
         self._done = [0] * len(strips)
         self._open = {*range(len(strips))}
         """The launches that have strips left at some size."""

@@ -15,12 +15,10 @@ from devmem_shaders.analysis import Box
 from devmem_shaders.ir import Memory
 from devmem_shaders.linear_bounds import Bounds, Line, LinearBounds
 from devmem_shaders.sizes import (
-    at_most,
     ceil_divide,
     example,
     highest,
     lowest,
-    same,
     smaller,
     standalone,
     varies,
@@ -47,6 +45,7 @@ class SymbolicStrips:
         """Pairs of sizes. The reaches are right while no first one exceeds its second."""
         self._axis = next(iter(main_axes(launch.example)), 0)
         bounds, footprints = self._analysed()
+        self.limits += bounds.limits
         self.count = standalone(bounds.strips)
         self.accesses: dict[Slot, Reach] = {}
         self.writes: dict[Slot, Reach] = {}
@@ -83,8 +82,10 @@ class SymbolicStrips:
         buffers = {*compress(module.buffers, (x.role != "constant" for x in launch.slots))}
         self._width = 1
         for widenings in range(_MOST_WIDENINGS + 1):
-            bounds = LinearBounds(known, box, launch.words, self._axis, self._width)
-            footprints, wider = bounds.footprints(module.analysis, buffers), bounds.wider
+            bounds = LinearBounds(
+                module.analysis, known, box, launch.words, self._axis, self._width
+            )
+            footprints, wider = bounds.footprints(buffers), bounds.wider
             last = wider is None or example(wider) >= example(bounds.strips)
             if last or widenings == _MOST_WIDENINGS:
                 break
@@ -95,17 +96,19 @@ class SymbolicStrips:
         if not varies(n):
             return example(n), example(n)
         most = min(_GROWTH * max(abs(example(n)), 1), i32.highest)
-        low, high = int(max(lowest(n), -most)), int(min(highest(n), most))
+        low, high = int(max(lowest(n), -most if example(n) < 0 else 0)), int(min(highest(n), most))
         self.limits += (low, n), (n, high)
         return low, high
 
     def _reach(self, touched: Bounds, slot: Slot) -> Reach:
         low, high = touched
+        low = Line(low.slope // low.divisor, low.offset // low.divisor)
+        high = Line(ceil_divide(high.slope, high.divisor), ceil_divide(high.offset, high.divisor))
         if example(low.slope) <= 0:
-            low = Line(0, low.offset if same(low.slope, 0) else 0)
+            low = Line(0, low.offset if low.is_flat else 0)
         if example(high.slope) <= 0:
             high = Line(0, slot.nbytes)
-        self.limits += [(1, x.slope) for x in (low, high) if not at_most(x.slope, 0)]
+        self.limits += [(1, x.slope) for x in (low, high) if not x.is_flat]
         behind = Line(high.slope, high.offset - high.slope)
         return Reach(*(Line(*map(standalone, line)) for line in (low, behind)))
 

@@ -13,7 +13,7 @@ import devmem_shaders as kl
 from devmem.launch.primitives import constant, empty, launch, target
 from devmem.memory.tensor import Tensor
 from devmem_shaders.kernels.blends import FRACTION_BITS, Bounds, Formula, evaluated, tabulate
-from devmem_shaders.sizes import ceil_divide, pinned, round_up, same, varies
+from devmem_shaders.sizes import ceil_divide, example, pinned, round_up, same, varies
 
 _SERIAL_SPAN = 256
 
@@ -25,10 +25,12 @@ class Ratio(NamedTuple):
     denominator: int
 
     def reduced(self) -> Ratio:
-        if same(*self):
-            return Ratio(1, 1)
-        common = 1 if any(map(varies, self)) else gcd(*self)
-        return Ratio(self.numerator // common, self.denominator // common)
+        """Sizes that vary stay as they are, unless their ratio is always the same."""
+        top, bottom = map(example, self)
+        common = gcd(top, bottom) or 1
+        plain = Ratio(top // common, bottom // common)
+        holds = same(self.numerator * plain.denominator, self.denominator * plain.numerator)
+        return Ratio(1, 1) if same(*self) else plain if holds else self
 
 
 class Table(NamedTuple):

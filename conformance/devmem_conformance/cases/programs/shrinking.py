@@ -76,6 +76,28 @@ def random_networks_under_limits_equal_eager_calls(device: Device, rng: Generato
 
 
 @case()
+def one_executable_in_bands_serves_a_range_of_sizes(device: Device, rng: Generator) -> None:
+    """The limit is less than one temporary of the largest input."""
+    full, depthwise = (
+        rng.integers(-1, 2, shape).astype("f4") for shape in ((4, 4, 3, 3), (4, 1, 3, 3))
+    )
+
+    def network(x: Tensor) -> Tensor:
+        y = ops.clip(ops.conv2d(x, full, pads=1), -9, 9)
+        z = ops.conv2d(ops.resize(y, scales=(2, 2)), depthwise, pads=1, strides=2, groups=4)
+        return ops.max_pool(z + y, 3, strides=1, pads=1)
+
+    largest, limit = devmem.Spec((1, 4, range(3, 301), range(3, 41)), "float32"), 180_000
+    program = devmem.compile(network, largest, device=device, memory_limit=limit)
+    planned = len(program.executables())
+    for size in (300, 40), (3, 3), (300, 3), (3, 40), (101, 17), (299, 39):
+        x = rng.integers(-3, 4, (1, 4, *size)).astype("f4")
+        check.exact(program(x), network(device.tensor(x)).numpy(), f"the result for {size}")
+        check.that(program.memory.pool_bytes <= limit, f"the pool for {size} exceeds the limit")
+    check.that(0 < planned == len(program.executables()), "a size was planned apart")
+
+
+@case()
 def random_filters_under_limits_equal_eager_calls(device: Device, rng: Generator) -> None:
     layers: list[Layer] = [
         lambda a, _: ops.gaussian5x5(a),
