@@ -83,9 +83,9 @@ def _applied(schedule: Schedule, search: BandSearch, choice: Choice) -> Schedule
 
 def _boundaries(shares: Sequence[Share], strips: Sequence[ExampleStrips]) -> Iterator[list[int]]:
     """How many of its symbolic strips each launch has done after each band, at the examples."""
-    numbers, done, last = {x: k for k, x in enumerate(strips)}, [0] * len(strips), -1
+    numbers, done, last = {x.launch: k for k, x in enumerate(strips)}, [0] * len(strips), -1
     for share in shares:
-        if (k := numbers[share.strips]) <= last:
+        if (k := numbers[share.strips.launch]) <= last:
             yield [*done]
         done[k], last = strips[k].starts[share.part.stop], k
     yield done
