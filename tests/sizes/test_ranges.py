@@ -117,14 +117,20 @@ def test_a_program_goes_without_the_collector(cpu, function, extent):
         gc.enable()
 
 
-def test_ranges_that_a_file_would_lose_are_not_saved(cpu, tmp_path):
-    def compiled(most):
-        def layers(x):
-            return ops.relu(x @ ones(64, 64)) @ ones(64, 64)
+def test_ranges_are_saved_with_their_bands_or_not_at_all(cpu, tmp_path):
+    def layers(x):
+        return ops.relu(x @ ones(64, 64)) @ ones(64, 64)
 
-        return devmem.compile(layers, Spec((range(2, most), 64)), device=cpu, memory_limit=100_000)
+    def compiled(device):
+        return devmem.compile(
+            layers, Spec((range(2, 2000), 64)), device=device, memory_limit=99_000
+        )
 
-    with pytest.raises(errors.LimitExceeded, match=r"could not serve its ranges.*\(1999, 64\)"):
-        compiled(2000).save(tmp_path / "program")
-    compiled(200).save(tmp_path / "program")
-    assert devmem.load(tmp_path / "program", cpu)(ones(10, 64)).numpy()[9, 0] == 64 * 64
+    compiled(cpu).save(tmp_path / "program")
+    loaded = devmem.load(tmp_path / "program", cpu)
+    for rows in (2, 777, 1999):
+        np.testing.assert_array_equal(loaded(ones(rows, 64)).numpy(), 64 * 64 * ones(rows, 64))
+        assert loaded.memory.pool_bytes <= 99_000
+    refusal = pytest.raises(errors.LimitExceeded, match=r"could not serve its ranges.*\(1999, 64\)")
+    with cpu.reopen(guarded=True) as guarded, refusal:
+        compiled(guarded).save(tmp_path / "other")
