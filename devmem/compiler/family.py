@@ -118,8 +118,7 @@ class Family:
         if schedule is None:
             return
         arguments = symbols, self._template, lowering.managers, lowering.limit
-        executable = symbolic_executable(self._device, schedule, *arguments)
-        if not Evaluator(executable.arithmetic).refusal(values):
+        if executable := symbolic_executable(self._device, schedule, *arguments):
             loaded = LoadedExecutable(self._device, executable, lowering.store, lowering.managers)
             self._planned_at[loaded] = [*values]
 

@@ -21,6 +21,7 @@ from devmem.memory.faults import FLAG_BYTES
 from devmem.memory.region import Region
 from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
+from devmem.runtime.arithmetic import Evaluator
 from devmem.runtime.constants import Store
 from devmem.runtime.executable import Executable, PoolPlan, Result, Step
 from devmem.runtime.inputs import Signatures
@@ -62,8 +63,8 @@ def symbolic_executable(
     template: Signatures,
     managers: Managers | None = None,
     limit: int | None = None,
-) -> Executable:
-    """It serves all sizes that meet the conditions of `symbols`, which no longer record."""
+) -> Executable | None:
+    """For all sizes that meet the conditions of `symbols`, or None if its limits refuse theirs."""
     numbering, plan = Numbering(symbols, symbols.given), None
     if managers:
         typical = example if schedule.limits else symbols.typical()
@@ -79,6 +80,8 @@ def symbolic_executable(
         _executable(device, schedule, plan, numbering, managers)[0]
     )
     arithmetic = numbering.arithmetic(symbols.conditions)
+    if Evaluator(arithmetic).refusal(symbols.examples):
+        return None
     return replace(executable, signatures=template, arithmetic=arithmetic)
 
 

@@ -90,11 +90,9 @@ class _AllSizes:
         schedule = schedule.resolved(settled)
         if not device.guarded:  # guards check launches, which have plain sizes
             turns = replace(schedule, launches=_taking_turns(schedule.launches))
-            executable = symbolic_executable(device, turns, symbols, template)
-            loaded = LoadedExecutable(device, executable, {})
-            if instance := loaded.instance(symbols.examples):
-                self._variants.add(loaded)
-                return instance
+            if executable := symbolic_executable(device, turns, symbols, template):
+                self._variants.add(loaded := LoadedExecutable(device, executable, {}))
+                return loaded.instance(symbols.examples)
         with suppress(LimitExceeded):  # kernels that are built for one size may be cut more finely
             return self._for_one(schedule.resolved(example))
         return None

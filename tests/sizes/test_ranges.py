@@ -131,6 +131,5 @@ def test_ranges_are_saved_with_their_bands_or_not_at_all(cpu, tmp_path):
     for rows in (2, 777, 1999):
         np.testing.assert_array_equal(loaded(ones(rows, 64)).numpy(), 64 * 64 * ones(rows, 64))
         assert loaded.memory.pool_bytes <= 99_000
-    refusal = pytest.raises(errors.LimitExceeded, match=r"could not serve its ranges.*\(1999, 64\)")
-    with cpu.reopen(guarded=True) as guarded, refusal:
-        compiled(guarded).save(tmp_path / "other")
+    with pytest.raises(errors.LimitExceeded, match=r"could not serve its ranges.*\(1999, 64\)"):
+        compiled(cpu.reopen(guarded=True)).save(tmp_path / "other")
