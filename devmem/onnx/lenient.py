@@ -21,7 +21,7 @@ def standard_inputs(node: Node, inputs: list[Any]) -> list[Any]:
         case "Pad" if isinstance(second, np.ndarray) and second.shape[:-1] == (1,):
             return [first, second[0], *inputs[2:]]
         case "Squeeze" if isinstance(second, np.ndarray) and second.ndim == 1:
-            return [first, np.unique(second) if second.size else None]
+            return [first, np.array(sorted({*second}), second.dtype) if second.size else None]
     return inputs
 
 

@@ -123,7 +123,7 @@ class Problem:
 
     def spanning(self) -> NDArray[np.bool_]:
         """Which buffers can go to the bottom of any plan without making it larger."""
-        step = math.lcm(*np.unique(self.alignment)[:64].tolist())
+        step = math.lcm(*sorted(set(self.alignment.tolist()))[:64])
         if step > MAX_BYTES or (step % self.alignment).any() or not self.plain.all():
             return np.zeros(len(self), np.bool_)
         return np.asarray((self.upper - self.lower == self.sections) & (self.size % step == 0))
