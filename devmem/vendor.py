@@ -10,7 +10,7 @@
 | share memory        | `Exchange`, with `Loan`, `Lent`, `Imported`, `Spec`, `is_read_only`    |
 | get a kernel's text | a ready dialect such as `Glsl`, or `render_llvm`, given a `Module`     |
 | add a language      | `Dialect`, `Source`, `Type`, `Memory`                                  |
-| keep binaries       | `cached_builds`; `Binary` and `BinaryDriver`                           |
+| keep binaries       | `cached_builds` or `streamed_builds`; `Binary` and `BinaryDriver`      |
 | survive interrupts  | `at_once`, `Tokens`, `Token`, `Lock`, `mark_driver_thread`             |
 | fail                | `BackendUnavailable`, `OutOfDeviceMemory`, `BuildFailed`, `DeviceLost` |
 
@@ -56,7 +56,7 @@ from devmem_shaders.targets import Target, mesa_software_target
 from devmem_shaders.types import Type
 
 if TYPE_CHECKING:
-    from devmem.hal.cache import cached_builds
+    from devmem.hal.cache import cached_builds, streamed_builds
     from devmem_shaders.dialects.base import Dialect
     from devmem_shaders.dialects.cuda import Cuda
     from devmem_shaders.dialects.essl import Essl
@@ -122,11 +122,13 @@ __all__ = [
     "mesa_software_target",
     "render_llvm",
     "scratch_bytes",
+    "streamed_builds",
 ]
 
 # What only builds need is imported on first use, so that saved programs start without it.
 _LAZY = {
     "cached_builds": "devmem.hal.cache",
+    "streamed_builds": "devmem.hal.cache",
     "Dialect": "devmem_shaders.dialects.base",
     "Cuda": "devmem_shaders.dialects.cuda",
     "Essl": "devmem_shaders.dialects.essl",

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import marshal
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
@@ -126,10 +127,13 @@ def release_llvm() -> None:
 
 
 def _work() -> None:
-    (name, architecture, features, optimise), sources = marshal.loads(sys.stdin.buffer.read())
+    """It reads its settings, and then compressed sources until an empty one."""
+    name, architecture, features, optimise = marshal.load(sys.stdin.buffer)
     processor = SimpleNamespace(name=name, architecture=architecture, features=features)
-    compiler = Compiler(cast("Processor", processor), optimise)
-    sys.stdout.buffer.write(marshal.dumps([*map(compiler.sections, sources)]))
+    compiler, compiled = Compiler(cast("Processor", processor), optimise), []
+    while source := marshal.load(sys.stdin.buffer):
+        compiled.append(compiler.sections(zlib.decompress(source).decode()))
+    sys.stdout.buffer.write(marshal.dumps(compiled))
 
 
 if __name__ == "__main__":

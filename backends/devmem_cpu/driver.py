@@ -103,12 +103,16 @@ class CpuDriver(BinaryDriver[Block, Kernel, None]):
     def binaries(self, modules: Sequence[Module]) -> list[Binary]:
         from devmem.vendor import scratch_bytes
 
-        sources, binaries = [], []
-        for module in modules:  # only one is held in its lowered form
-            sources.append(kernel_source(module, self._processor))
+        binaries = []
+
+        def source_of(module: Module) -> str:
+            """Only one kernel at a time is held in its lowered form."""
             binaries.append(Binary.of(module, b"", scratch_bytes(module.function)))
+            source = kernel_source(module, self._processor)
             module.forget_function()
-        images = build_images(sources, self._processor, cores=self._cores)
+            return source
+
+        images = build_images(map(source_of, modules), self._processor, cores=self._cores)
         return [x._replace(code=y.packed()) for x, y in zip(binaries, images, strict=True)]
 
     def object_file(self, name: str, dispatches: Sequence[Dispatch]) -> bytes:

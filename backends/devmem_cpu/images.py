@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -77,22 +77,24 @@ def system_convention(processor: Processor) -> str:
 
 
 def build_images(
-    sources: Sequence[str], processor: Processor, *, optimise: bool = True, cores: int = 1
+    sources: Iterable[str], processor: Processor, *, optimise: bool = True, cores: int = 1
 ) -> list[Image]:
     """IR that was written by hand gains nothing from `optimise`, which takes most of a build."""
-    from devmem.vendor import cached_builds
+    from devmem.vendor import streamed_builds
 
-    def build(missing: list[str]) -> list[bytes]:
+    def build(missing: Iterator[str]) -> list[bytes]:
         from devmem_cpu.linker import link
         from devmem_cpu.workers import compiled_apart
 
         objects = compiled_apart(missing, processor, optimise, cores)
-        if left := [source for source in missing if source not in objects]:
-            objects |= _in_llvm(processor, optimise, lambda x: {s: x.sections(s) for s in left})
-        return [Image(*link(objects[source])).packed() for source in missing]
+        if left := {k: source for k, source in enumerate(objects) if isinstance(source, str)}:
+            here = _in_llvm(processor, optimise, lambda x: [*map(x.sections, left.values())])
+            for k, sections in zip(left, here, strict=True):
+                objects[k] = sections
+        return [Image(*link(x)).packed() for x in objects if not isinstance(x, str)]
 
     key = f"{toolchain()} {_FORMAT} {processor} {optimise}"
-    entries = cached_builds(key, sources, lambda missing: _compiling.call(build, missing))
+    entries = streamed_builds(key, sources, lambda missing: _compiling.call(build, missing))
     return [*map(Image.unpack, entries)]
 
 

@@ -5,8 +5,9 @@ diskcache would add about 14 ms of imports to each process, and keeps no checksu
 
 import hashlib
 import os
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from devmem.hal.files import replacing
@@ -39,16 +40,33 @@ def cached_builds(
     `toolchain` names everything besides the source that a binary depends on: the compiler, its
     version and options, and the processor.
     """
+    return streamed_builds(toolchain, sources, lambda missing: build([*missing]))
+
+
+def streamed_builds(
+    toolchain: str, sources: Iterable[str], build: Callable[[Iterator[str]], Sequence[bytes]]
+) -> list[bytes]:
+    """As `cached_builds`, but it holds no source, and `build` can start before the last is made."""
     folder = cache_folder() / "kernels"
-    usable = _make_private(folder)
-    paths = {source: _path(folder, toolchain, source) for source in sources}
-    found = {s: binary for s, path in paths.items() if usable and (binary := _load(path))}
-    if missing := [source for source in paths if source not in found]:
-        found.update(zip(missing, build(missing), strict=True))
-        for source in missing if usable else ():
-            with suppress(OSError):
-                _store(paths[source], found[source])
-    return [found[source] for source in sources]
+    usable, paths = _make_private(folder), []
+    found: dict[Path, bytes] = {}
+
+    def is_missing(source: str) -> bool:
+        paths.append(path := _path(folder, toolchain, source))
+        if path in found:
+            return False
+        found[path] = (usable and _load(path)) or b""
+        return not found[path]
+
+    missing = filter(is_missing, sources)
+    if (first := next(missing, None)) is not None:
+        built = build(chain([first], missing))
+        for path, binary in zip([x for x in found if not found[x]], built, strict=True):
+            found[path] = binary
+            if usable:
+                with suppress(OSError):
+                    _store(path, binary)
+    return [found[path] for path in paths]
 
 
 def _make_private(folder: Path) -> bool:

@@ -1,6 +1,7 @@
 """What the CPU backend does without LLVM in its process. As a script, this writes prebuilt.json."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -91,13 +92,19 @@ def test_an_arm_processor_is_named_by_its_largest_core(monkeypatch, cores, name)
 def test_workers_build_what_this_process_would_and_then_end():
     before = psutil.Process().children()
     compiled = workers.compiled_apart(SOURCES, HOST, True, 2)
-    assert compiled == {source: Compiler(HOST).sections(source) for source in SOURCES}
+    assert compiled == [*map(Compiler(HOST).sections, SOURCES)]
     assert psutil.Process().children() == before
 
 
 def test_a_source_that_a_worker_rejects_gives_llvms_message():
     with pytest.raises(BuildFailed, match="oops"):
         images.build_images([*SOURCES, "define void @f() { oops }"], HOST, cores=2)
+
+
+def test_workers_that_end_early_leave_their_sources(monkeypatch):
+    monkeypatch.setattr(workers, "_SCRIPT", "missing.py")
+    sources = [os.urandom(100_000).hex() for _ in range(4)]  # more than a pipe holds
+    assert workers.compiled_apart(sources, HOST, True, 2) == sources
 
 
 def test_a_python_that_cannot_be_started_leaves_the_work_to_this_one(monkeypatch, tmp_path):
