@@ -91,10 +91,10 @@ class Buffer:
         for k in range(min(lanes, count) if isinstance(count, int) else lanes):
             emit("store", VOID, offset + k * step, bits[k], *_rest(count, k), attr=self.memory)
 
-    def prefetch(self, place: Place) -> None:
-        """Hint that this element is needed soon. It may lie outside the tensor."""
+    def prefetch(self, place: Place, *, level: int = 2) -> None:
+        """Hint that this element is needed soon, in that cache. It may lie outside the tensor."""
         if control.target().serial:
-            emit("prefetch", VOID, self._locate(place)[0], attr=self.memory)
+            emit("prefetch", VOID, self._locate(place)[0], constant(level, i32), attr=self.memory)
 
     # Each returns the element as it was before.
     atomic_add, atomic_min, atomic_max = _atomic("add"), _atomic("min"), _atomic("max")

@@ -17,7 +17,8 @@
 | fence (only in `OpenClClang`)        | the value to hide      |                           |
 | variable                             | first value            |                           |
 | get; set                             | variable; and a value  |                           |
-| load; prefetch                       | index[, count]; index  | the Memory                |
+| load                                 | index[, count]         | the Memory                |
+| prefetch                             | index, cache level     | the Memory                |
 | store                                | index, value[, count]  | the Memory                |
 | atomic_add, _min, _max, _and, _or,   | index, value           | the Memory                |
 | _exchange; atomic_compare_exchange   | index, expected, value |                           |

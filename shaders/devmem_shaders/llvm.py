@@ -402,8 +402,8 @@ class _Renderer:
         args = (vector, stored), ("ptr", address), self._mask(count, type.lanes)
         self._lines.append(self._call("void", intrinsic, *args))
 
-    def _on_prefetch(self, node: Node, index: Node) -> None:
-        read_soon = ("i32", "0"), ("i32", "2"), ("i32", "1")
+    def _on_prefetch(self, node: Node, index: Node, level: Node) -> None:
+        read_soon = ("i32", "0"), ("i32", str(4 - level.attr)), ("i32", "1")
         address = "ptr", self._address(node)
         self._lines.append(self._call("void", "prefetch.p0", address, *read_soon))
 

@@ -21,6 +21,7 @@ from devmem.ops.general.elementwise import cast, evaluate
 from devmem.ops.general.indexing import concat
 from devmem.ops.general.views import reshape
 from devmem.ops.neural.linear import matrix_product
+from devmem.ops.quantized.blocks import block_product
 from devmem_shaders.sizes import varies
 
 _FEWEST_BYTES = 256 << 10
@@ -34,6 +35,7 @@ _scanned: dict[int, str | None] = {}
 def narrow_exact_weights(graph: Graph) -> None:
     if graph.device.target.serial:
         rewrite(graph, matrix_product, _narrowed)
+        rewrite(graph, block_product, _with_narrow_scales)
 
 
 def _narrowed(links: Links, node: Node) -> Tensor | None:
@@ -45,9 +47,18 @@ def _narrowed(links: Links, node: Node) -> Tensor | None:
         return None
     if bias is not None:  # it would be packed with the weights
         epilogue = epilogue.inline(None, Expression.result(w.dtype).then("add", bias))
+    return repeated(node, b=_converted(w, format), bias=None, epilogue=epilogue)
+
+
+def _with_narrow_scales(links: Links, node: Node) -> Tensor | None:
+    scales = node.arguments["scales"]
+    format = scales.dtype == np.float32 and _format(links, scales)
+    return repeated(node, scales=_converted(scales, format)) if format else None
+
+
+def _converted(w: Tensor, format: str) -> Tensor:
     upper = Expression.apply(_upper_half, [Expression.of(w)], np.dtype("uint16"))
-    narrow = cast(w, "float16") if format == "f16" else evaluate(upper)
-    return repeated(node, b=narrow, bias=None, epilogue=epilogue)
+    return cast(w, "float16") if format == "f16" else evaluate(upper)
 
 
 def _upper_half(x: kl.Value) -> kl.Value:

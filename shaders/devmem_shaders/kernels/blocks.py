@@ -11,13 +11,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import devmem_shaders as kl
+from devmem_shaders.dot_products import unsigned_dot
 from devmem_shaders.kernels.extents import extents, remaining
 from devmem_shaders.kernels.formula import Output
 from devmem_shaders.kernels.product import Tile
 from devmem_shaders.values import emit
 
 _LINE_WORDS = 16
-_WORDS_AHEAD = 1024
+_WORDS_AHEAD = 2560
 _MOST_UNROLLED = 32
 """Values of a block."""
 
@@ -27,6 +28,7 @@ class Format(NamedTuple):
     block: int
     blocks: int
     scale: kl.Type
+    """u16 is bf16: the upper half of a float."""
     zero: kl.Type | None
     """Without zero points, the middle of the range is 0."""
 
@@ -86,11 +88,13 @@ def pack_fields(packed: kl.Buffer, fields: kl.Buffer, lanes: int) -> None:
     packed.store((panel, row, part * lanes), word)
 
 
-def _field(load: Callable[[kl.Value], kl.Value], block: kl.Value, type: kl.Type) -> kl.Value:
+def _field(word: kl.Value, block: kl.Value, type: kl.Type) -> kl.Value:
+    """The scale or the zero point of a block, from the word that holds it."""
     if type == kl.f32:
-        return load(block).bitcast(kl.f32)
-    per_word = 32 // type.bits
-    bits = load(block // per_word) >> (block & per_word - 1) * type.bits
+        return word.bitcast(kl.f32)
+    bits = word >> (block * type.bits & 31)
+    if type == kl.u16:
+        return (bits << 16).bitcast(kl.f32)
     if type == kl.f16:
         return emit("from_half", kl.f32.with_lanes(bits.lanes), bits.cast(kl.u16))
     return (bits & 0xFF).cast(kl.f32)
@@ -142,16 +146,22 @@ class _Panel:
     def times(self, rows: list[kl.Value]) -> list[kl.Variable]:
         format, width = self._format, self._tile.filters
         totals = [kl.variable(0.0, kl.f32.with_lanes(width)) for _ in rows]
+        # Shifts count in lanes: moving a scalar there each time slows one row's stream by a fifth.
+        count = kl.variable(0, kl.i32.with_lanes(self._tile.lanes))
         for block in kl.loop(format.blocks):
-            self._prefetch(block)
-            zero = self._field(format.first_zero, block, format.zero) if format.zero else None
+            counts = kl.join([count.get()] * self._tile.vectors) if kl.target().serial else block
+            self._prefetch(block, level=1 if len(rows) == 1 else 2)
+            zero = (
+                self._field(format.first_zero, block, counts, format.zero) if format.zero else None
+            )
             if self._factors is None:
                 sums = self._in_floats(rows, block, zero)
             else:
                 sums = self._in_bytes(rows, block, zero, self._factors)
-            scale = self._field(0, block, format.scale)
+            scale = self._field(0, block, counts, format.scale)
             for total, each in zip(totals, sums, strict=True):
                 total.set(kl.fma(each, scale, total))
+            count += 1
         return totals
 
     def _load(self, row: kl.Index) -> kl.Value:
@@ -160,16 +170,16 @@ class _Panel:
             [self._packed.load((self.number, row, k), lanes) for k in range(0, width, lanes)]
         )
 
-    def _field(self, first: int, block: kl.Value, type: kl.Type) -> kl.Value:
-        return _field(lambda row: self._load(first + row), block, type)
+    def _field(self, first: int, block: kl.Value, counts: kl.Value, type: kl.Type) -> kl.Value:
+        return _field(self._load(first + block // (32 // type.bits)), counts, type)
 
-    def _prefetch(self, block: kl.Value) -> None:
+    def _prefetch(self, block: kl.Value, level: int) -> None:
         """The stream runs ahead by more than the scales, which a panel needs first."""
         format, width = self._format, self._tile.filters
         share = kl.ceil_divide(format.rows * width, format.blocks)
         start = (self.number * format.rows + format.first_value) * width + _WORDS_AHEAD
         for line in range(0, min(share, 32 * _LINE_WORDS), _LINE_WORDS):
-            self._packed.prefetch(start + block * share + line)
+            self._packed.prefetch(start + block * share + line, level=level)
 
     def _words(self, block: kl.Value, use: Callable[[kl.Value, kl.Value], None]) -> None:
         """Pass each word of the block, with the number of its first value."""
@@ -208,21 +218,28 @@ class _Panel:
     ) -> list[kl.Value]:
         format, (_, vectors, lanes) = self._format, self._tile
         starts = [factors[row, block, 1].bitcast(kl.i32) if zero is None else 0 for row in rows]
+        # One row would wait for each sum. Upper halves of bytes get their own, and need no shift.
+        apart = len(rows) == 1 and format.bits < 8 and unsigned_dot(kl.target(), 8) is not None
         sums = [
-            [kl.variable(at, kl.i32.with_lanes(lanes)) for _ in range(vectors)] for at in starts
+            [kl.variable(at, kl.i32.with_lanes(lanes)) for _ in range(vectors)]
+            for at in starts + [0] * apart
         ]
 
         def use(word: kl.Value, start: kl.Value) -> None:
             for first in range(0, format.per_word, 4):
-                mask = (2 * format.middle - 1) * 0x01010101
-                four = word.cast(kl.u32) >> _shift(first, format.bits) & mask
-                for row, totals in zip(rows, sums, strict=True):
+                shift = _shift(first, format.bits)
+                kept = shift & 4 if apart else 0
+                mask = (2 * format.middle - 1 << kept) * 0x01010101
+                four = word.cast(kl.u32) >> shift - kept & mask
+                for row, totals in zip(rows, sums[kept > 0 :], strict=False):
                     values = self._x.load((row, start + first), 4)
                     for k, total in enumerate(totals):
                         weights = four[k * lanes : (k + 1) * lanes]
-                        total.set(kl.dot(values, weights, total, bits=format.bits))
+                        total.set(kl.dot(values, weights, total, bits=format.bits + kept))
 
         self._words(block, use)
+        for lower, upper in zip(sums[0], sums.pop(), strict=True) if apart else ():
+            lower.set(lower + (upper >> 4))
         results = []
         for row, totals in zip(rows, sums, strict=True):
             exact = kl.join([total.cast(kl.f32) for total in totals])

@@ -51,7 +51,7 @@ class ExpandCounts(Rewriter):
         with when(~(count >= lanes)):
             store_pieces(lanes - step, step)
 
-    def on_prefetch(self, node: Node, index: Value) -> None:
+    def on_prefetch(self, node: Node, index: Value, level: Value) -> None:
         pass
 
 
