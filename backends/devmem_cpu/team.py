@@ -146,7 +146,7 @@ class CommandTable:
     ) -> None:
         np.add(np.array(addresses)[self._blocks], offsets, self._buffers)
         self._words[:], self._groups[:] = words, groups
-        (self._together if groups.max() > 1 else self._alone)()
+        (self._together if groups[groups.argmax()] > 1 else self._alone)()  # `max` is slower
 
 
 def _starts(items: NDArray[np.integer], lengths: list[int]) -> NDArray[np.int64]:

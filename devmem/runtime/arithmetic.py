@@ -6,8 +6,9 @@ Wherever an executable has a size, an offset or a word, a `Computed` may stand i
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+T = TypeVar("T")
 OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
     "*": operator.mul,
@@ -32,6 +33,13 @@ class Computed:
 def value_of(number: Any, values: Values) -> int:
     found: int = values[number.index] if type(number) is Computed else number
     return found
+
+
+def picker(indices: Sequence[int]) -> Callable[[Sequence[T]], Sequence[T]]:
+    """A function in C that takes these items of a sequence."""
+    if len(indices) > 1:
+        return operator.itemgetter(*indices)
+    return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
 class Operation(NamedTuple):

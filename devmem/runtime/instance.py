@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import pairwise, repeat
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 from numpy import frombuffer, ndarray
 
-from devmem.errors import InvalidArgument
 from devmem.hal.connection import AnyDriver
 from devmem.hal.driver import Dispatch
 from devmem.memory.faults import FLAG_BYTES, require_clean
+from devmem.memory.lease import Lease
 from devmem.memory.region import Backing, Region
 from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor, dense_tensor
@@ -21,6 +21,7 @@ from devmem.runtime.dispatches import dispatches_of
 from devmem.runtime.executable import Executable, Result, Step
 from devmem.runtime.growth import with_room
 from devmem.runtime.inputs import InputData
+from devmem.runtime.overlap import require_unshared
 from devmem.runtime.pools import Pools
 from devmem.runtime.recordings import Places, Recordings
 from devmem.runtime.report import MemoryReport, memory_map, memory_report
@@ -48,7 +49,6 @@ class Instance:
         self.pooled = pools if pools and pools.needed else None
         self._ready: dict[Places, Any] = {}
         # Made when first needed. A cached property would slow down every attribute of a warm call.
-        self._numbers: Any = None
         self._plain_steps: Sequence[Step] | None = None
         self._recordings: Recordings | None = None
         # Recording a step takes about as long as one run from the table.
@@ -70,8 +70,11 @@ class Instance:
         labels = [step.operator for step in executable.steps[bool(executable.flags) :]]
         return memory_map(self.device, executable.plan, labels, title, self.values)
 
-    def run(self, inputs: list[InputData], pools: Sequence[Region] = ()) -> Any:
-        """Queue one run and give its results. `pools` are those that the caller has acquired."""
+    def run(self, inputs: list[InputData], pools: Sequence[Region] = (), bare: bool = False) -> Any:
+        """Queue one run and give its results. `pools` are those that the caller has acquired.
+
+        A `bare` run gives a list of their memory, which `forms` describes, and makes no tensors.
+        """
         device, loaded = self.device, self.loaded
         # A list is freed from its end, so the next run is given the same spans again.
         given: list[Any] = []
@@ -91,6 +94,7 @@ class Instance:
         if loaded.appended:
             self._make_room(given)
         if loaded.stepwise:
+            device.connection.call(require_unshared, loaded, self.values, given)
             self._run_stepwise(given, pools)
         elif not device.connection.call(self._queue, given, pools, lent):
             device.connection.collect(backlog=_MOST_UNDISCARDED)
@@ -101,6 +105,8 @@ class Instance:
         if loaded.single:
             return dense_tensor(device, self.forms[0], given[loaded.holders[0]])
         memories = map(given.__getitem__, loaded.holders)
+        if bare:
+            return [*memories]
         results = map(dense_tensor, repeat(device), self.forms, memories)
         return tuple(results) if loaded.flat else self._tree_of(results)
 
@@ -154,7 +160,7 @@ class Instance:
         if recording is not None:
             driver.replay(queue, recording)
         else:
-            self._require_unshared(given)
+            require_unshared(self.loaded, self.values, given)
             if not self._launch_table(driver, queue, places):
                 self._launch_dispatches(driver, queue, places, partial(self.regions, given, pools))
         if (flags := self.loaded.flag_bytes) is not None and any(flags):
@@ -184,42 +190,26 @@ class Instance:
         passing = self._runs_from_table or (self._recordings and self._recordings.passes(places))
         if not passing or (table := self.loaded.table()) is None:
             return False
-        if self._numbers is None:
-            self._numbers = table.numbers(self.values)
         self._runs_from_table -= bool(self._runs_from_table)
-        table.launch(driver, queue, self._numbers, places)
+        table.launch(driver, queue, self.values, places)
         return True
 
     def _make_room(self, given: list[Any]) -> None:
+        holders, forms = self.loaded.holders, self.forms
         for k in self.loaded.appended:
-            holder = self.loaded.holders[k]
-            given[holder] = with_room(given[holder], self.forms[k].nbytes, "a state")
+            memory = given[holders[k]]
+            if type(memory) is Lease:  # from a bare run
+                if memory.span.requested >= forms[k].nbytes:
+                    continue
+                memory = Region(self.device, memory, 0, memory.span.requested)
+            given[holders[k]] = with_room(memory, forms[k].nbytes, "a state")
 
     def _run_stepwise(self, given: list[Backing], pools: Sequence[Region]) -> None:
         guard = self.loaded.guard
         assert guard
-        self.device.connection.call(self._require_unshared, given)
         regions = self.regions(given, pools)
         for step in self.loaded.executable.steps:
             guard(step, regions)
-
-    def _require_unshared(self, given: list[Backing]) -> None:
-        executable = self.loaded.executable
-        if not self.loaded.changed or not executable.distinct_inputs:
-            return
-        spans = []
-        for number, slot in enumerate(executable.inputs):
-            block, start = given[self.loaded.given[slot]].place()
-            if nbytes := value_of(slot.nbytes, self.values):
-                spans.append((id(block), start, start + nbytes, number))
-        for block_id, start, stop, changed in spans if _any_overlap(spans) else ():
-            for theirs, at, end, number in spans:
-                overlap = theirs == block_id and at < stop and start < end
-                if overlap and number != changed and changed in self.loaded.changed:
-                    raise InvalidArgument(
-                        f"A kernel writes to input {changed}, which shares memory with input "
-                        f"{number}. Pass a copy as one of them."
-                    )
 
     def _pass_faults_on(self, given: list[Backing]) -> None:
         """Raise this run's fault now if that takes no wait. Else it follows what the run wrote."""
@@ -239,8 +229,3 @@ class Instance:
         for number in self.loaded.changed:
             if isinstance(changed := inputs[number], Region):
                 changed.publish()
-
-
-def _any_overlap(spans: list[tuple[int, int, int, int]]) -> bool:
-    """A quick test, since a model with a cache writes to dozens of inputs."""
-    return any(a[0] == b[0] and b[1] < a[2] for a, b in pairwise(sorted(spans)))

@@ -11,7 +11,7 @@ import numpy as np
 from devmem.memory.lease import Lease
 from devmem.memory.region import Region
 from devmem.memory.slot import Slot
-from devmem.runtime.arithmetic import Evaluator, Values
+from devmem.runtime.arithmetic import Evaluator, Values, picker
 from devmem.runtime.constants import Store, prepare
 from devmem.runtime.dispatches import run_now
 from devmem.runtime.executable import Executable, Result, Step
@@ -46,7 +46,7 @@ class LoadedExecutable:
         self._managers = managers
         self.pattern = Pattern(executable.signatures)
         self._evaluate = Evaluator(arithmetic := executable.arithmetic)
-        self._required = [place for place, _ in arithmetic.conditions + arithmetic.limits]
+        self._required = picker([place for place, _ in arithmetic.conditions + arithmetic.limits])
         self._largest_pools: Pools | None = None
         self._table: list[Table | None] = []
         self.kernels = load(device, (step.kernel for step in executable.steps))
@@ -104,7 +104,7 @@ class LoadedExecutable:
     def instance(self, symbols: Sequence[int] = ()) -> Instance | None:
         """None if the executable does not serve these sizes."""
         values = self._evaluate(symbols)
-        if values is None or not all(map(values.__getitem__, self._required)):
+        if values is None or not all(self._required(values)):
             return None
         plan, pools = self.executable.plan, None if self.streamer else self._largest_pools
         if plan and self._managers and not (pools and pools.have_room(plan, values)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,10 +17,11 @@ from devmem.runtime.constants import Store
 from devmem.runtime.deferred import DeferredExecutable, Loader
 from devmem.runtime.executable import Executable
 from devmem.runtime.inputs import InputData, Signatures, described, gather
+from devmem.runtime.instance import Instance
 from devmem.runtime.pools import Managers
 from devmem.runtime.report import MemoryReport
 from devmem.runtime.variants import Runnable, Variants, call
-from devmem.spec import Spec, whole_number
+from devmem.spec import DenseForm, Spec, whole_number
 
 if TYPE_CHECKING:
     from devmem.memory.map import MemoryMap
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 
 _MOST_CONFIGURATIONS = 16
 _MOST_VARIANTS = 32
+Bare = tuple[Sequence[DenseForm], Sequence[Any]]
+"""The forms of tensors, and their memory."""
 
 
 class Configuration:
@@ -65,6 +69,7 @@ class BuiltProgram:
         self.device = self.manager.device
         self.inputs = dict(inputs)
         """The name of each input, and the example or the ranges that it was compiled for."""
+        self._kinds = [(len(x.shape), x.dtype) for x in inputs.values()]
         self.variants = Variants(_MOST_VARIANTS)
         self.size_names: SizeNames = {
             (k, axis): repr(sizes)
@@ -175,6 +180,16 @@ class BuiltProgram:
         self._current = found
         return results
 
+    def run_bare(self, signatures: Signatures, sources: Any) -> Bare | None:
+        """A call that makes no tensors. None if these shapes need an ordinary one."""
+        instance = (found := self.configuration(signatures)).instance
+        if type(instance) is not Instance or not instance.loaded.flat:
+            return None
+        run, pools = partial(instance.run, bare=True), instance.pooled
+        memories = pools.holding(run, sources) if pools else run(sources)
+        self._current = found
+        return instance.forms, memories
+
     def configuration(self, signatures: Signatures) -> Configuration:
         known = self._configurations.entry(*signatures)
         if not known:
@@ -217,6 +232,8 @@ class BuiltProgram:
         return (*inputs, *(named[name] for name in names[len(inputs) :]))
 
     def _check(self, signatures: Signatures) -> None:
+        if [(len(shape), dtype) for shape, dtype, _ in signatures] == self._kinds:
+            return
         for (name, example), (shape, dtype, _) in zip(self.inputs.items(), signatures, strict=True):
             if dtype != example.dtype:
                 raise DtypeError(f"Input {name} must be {example.dtype}, not {dtype}.")

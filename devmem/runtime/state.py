@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +15,11 @@ from devmem.errors import DtypeError, InvalidArgument, InvalidState
 from devmem.hal.locks import Lock
 from devmem.memory.context import active
 from devmem.memory.device import Device
-from devmem.memory.tensor import Tensor
-from devmem.spec import Signature, host_array
+from devmem.memory.tensor import Tensor, dense_tensor
+from devmem.runtime.arithmetic import picker
+from devmem.runtime.inputs import gather
+from devmem.runtime.program import Bare
+from devmem.spec import Signature, dense_form, host_array
 
 Pairs = tuple[tuple[int, int], ...]
 """The numbers of inputs, each with that of the result which feeds it."""
@@ -66,9 +70,16 @@ class Stateful:
         names = [*program.inputs]
         self._feeds = {names[feed.input]: feed for feed in feeds}
         self.inputs = {name: x for name, x in program.inputs.items() if name not in self._feeds}
-        self._fed = {feed.result for feed in feeds}
-        self.outputs = [name for k, name in enumerate(outputs) if k not in self._fed]
-        self._held = {name: self._uploaded(name, x) for name, x in (state or {}).items()}
+        fed = [feed.result for feed in feeds]
+        self._new_state = picker(fed)
+        self._others = picker([k for k in range(len(outputs)) if k not in fed])
+        self.outputs = [*self._others(outputs)]
+        order = [*self.inputs, *self._feeds]
+        self._as_arguments = picker([*map(order.index, names)])
+        self._held: Bare | None = None
+        """A model may have dozens of states, so most calls make no tensors of them."""
+        if state:
+            self._held = _bare([self._uploaded(name, state[name]) for name in self._feeds])
         self._lock = Lock(before=self.device.connection.building)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -84,12 +95,12 @@ class Stateful:
 
     def reset(self) -> None:
         """Start from zeros again, and from nothing along an axis that grows."""
-        self._lock.call(setattr, self, "_held", {})
+        self._lock.call(setattr, self, "_held", None)
 
     @property
     def state(self) -> dict[str, NDArray[Any]]:
         """A copy on the host, by input. Passing it to a call by name goes back to it."""
-        held = self._held.items()
+        held = self._tensors().items()
         return {name: _moved(x.numpy(), 0, self._feeds[name].outermost) for name, x in held}
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
@@ -106,20 +117,40 @@ class Stateful:
         return self._lock.call(self._advance, given)
 
     def _advance(self, given: dict[str, Any]) -> Any:
-        arguments = self._held | given
-        if len(given) > len(self.inputs) or not self._held:
-            for name in self._feeds:
-                if name in given:
-                    arguments[name] = self._uploaded(name, given[name])
-                elif name not in self._held:
-                    arguments[name] = self._uploaded(name, self._zeros(name, given))
-        results = self.program(*map(arguments.__getitem__, self.program.inputs))
-        flat = listed(results)
-        self._held = {name: flat[feed.result] for name, feed in self._feeds.items()}
-        if isinstance(results, dict):
-            return {name: x for k, (name, x) in enumerate(results.items()) if k not in self._fed}
-        others = tuple(x for k, x in enumerate(flat) if k not in self._fed)
+        held = self._held
+        if held is None or len(given) > len(self.inputs):
+            held = _bare(self._starting(given))
+        signatures, sources = gather(self.device, [given[name] for name in self.inputs])
+        signatures += tuple([form.signature for form in held[0]])
+        bare = self.program.run_bare(
+            (*self._as_arguments(signatures),), self._as_arguments([*sources, *held[1]])
+        )
+        if bare:
+            forms, memories = bare
+            rest = self._others(forms), self._others(memories)
+            others = (*map(dense_tensor, repeat(self.device), *rest),)
+            self._held = self._new_state(forms), self._new_state(memories)
+        else:
+            state = map(dense_tensor, repeat(self.device), *held)
+            results = self.program(*self._as_arguments([*map(given.get, self.inputs), *state]))
+            others = (*self._others(flat := listed(results)),)
+            self._held = _bare(self._new_state(flat))
+            if isinstance(results, dict):
+                return dict(zip(self._others([*results]), others, strict=True))
         return others[0] if len(others) == 1 else others or None
+
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors = map(dense_tensor, repeat(self.device), *self._held or ((), ()))
+        return dict(zip(self._feeds, tensors, strict=False))
+
+    def _starting(self, given: dict[str, Any]) -> list[Tensor]:
+        """The state for a call that replaces some of it, or is the first."""
+        state = self._tensors()
+        for name in self._feeds:
+            if name in given or name not in state:
+                start = given[name] if name in given else self._zeros(name, given)
+                state[name] = self._uploaded(name, start)
+        return [*state.values()]
 
     def _zeros(self, name: str, given: dict[str, Any]) -> NDArray[Any]:
         names = [*self.program.inputs]
@@ -136,6 +167,10 @@ class Stateful:
         feed, array = self._feeds[name], host_array(value)
         fits = array.ndim == len(feed.start)  # the program says what is wrong otherwise
         return self.device.tensor(_moved(array, feed.outermost, 0) if fits else array)
+
+
+def _bare(tensors: Sequence[Tensor]) -> Bare:
+    return [dense_form(x.shape, x.dtype) for x in tensors], [x.region for x in tensors]
 
 
 def _moved(array: NDArray[Any], axis: int, to: int) -> NDArray[Any]:

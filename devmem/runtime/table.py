@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from devmem.hal.connection import AnyDriver
 from devmem.hal.driver import TableRow
 from devmem.memory.faults import FLAG_BYTES
 from devmem.memory.slot import Slot
 from devmem.memory.spans import Block
-from devmem.runtime.arithmetic import Computed, Values
+from devmem.runtime.arithmetic import Computed, Values, picker
 from devmem.runtime.dispatches import binding_granule
 
 if TYPE_CHECKING:
     from devmem.runtime.loaded import LoadedExecutable
 
-Integers = NDArray[np.int64]
+
+class _Binding(NamedTuple):
+    memory: int
+    within: int
+    """The offset of its slot in that memory."""
+    reach: int
+    first: int
+    itemsize: int
 
 
 class Table:
@@ -31,30 +38,36 @@ class Table:
         self._granule = binding_granule(loaded.device.limits)
         self.rows: list[TableRow] = []
         self.handle: Any = None
-        bindings: list[tuple[int, int, int, int, int, int]] = []
-        words: list[int] = []
+        # Layers repeat each other's figures, so a launch computes only the distinct ones.
+        distinct: dict[_Binding, int] = {}
+        bindings: list[int] = []
+        words: list[Any] = []
         groups: list[int] = []
         for step in loaded.executable.steps:
             for part in step.parts:
-                start = len(words)
-                words += step.arguments
-                for x, (reach, _) in zip(step.operands, part.reach, strict=True):
-                    bindings.append((*homes[x.slot], reach, x.first, x.itemsize, len(words)))
-                    words.append(0)  # the operand's origin
-                words += part.words
+                own = [
+                    _Binding(*homes[x.slot], reach, x.first, x.itemsize)
+                    for x, (reach, _) in zip(step.operands, part.reach, strict=True)
+                ]
+                bindings += [distinct.setdefault(x, len(distinct)) for x in own]
+                words += (row := [*step.arguments, *own, *part.words])
                 groups.append(part.groups)
-                memories = tuple(homes[slot][0] for slot in step.slots)
                 kernel = loaded.kernels[step.kernel].handle
-                self.rows.append(TableRow(kernel, memories, len(words) - start))
-        memory, within, reach_start, first, itemsize, origin = zip(*bindings, strict=True)
-        self._memory, self._itemsize, self._origin = map(np.array, (memory, itemsize, origin))
-        numbers: list[Any] = [*within, *reach_start, *first, *groups, *words]
-        self._plain = np.array([0 if type(n) is Computed else n for n in numbers], np.int64)
-        computed = {k: n.index for k, n in enumerate(numbers) if type(n) is Computed}
-        used, self._indices = np.unique(
-            np.array([*computed.values()], np.intp), return_inverse=True
-        )
-        self._places, self._used = np.array([*computed], np.intp), used.tolist()
+                self.rows.append(TableRow(kernel, tuple(x.memory for x in own), len(row)))
+        memory, *terms, itemsize = zip(*distinct, strict=True)
+        found = dict.fromkeys(chain(*terms, words, groups))
+        computed = [n for n in found if type(n) is Computed]
+        plain = [n for n in found if not isinstance(n, Computed | _Binding)]
+        places = {n: k for k, n in enumerate([*computed, *plain, *distinct])}
+        self._numbers = np.array([0] * len(computed) + plain + [0] * len(distinct), np.int64)
+        """A binding stands there for its operand's origin."""
+        self._computed = self._numbers[: len(computed)]
+        self._origins = self._numbers[-len(distinct) :]
+        self._used = picker([n.index for n in computed])  # the others need not fit 64 bits
+        self._terms = np.array([[places[n] for n in each] for each in terms])
+        self._words, self._groups = (np.array([places[n] for n in x]) for x in (words, groups))
+        self._bindings, self._memory, self._itemsize = map(np.array, (bindings, memory, itemsize))
+        self._starts = np.zeros(len(loaded.given) + _pool_regions(loaded) + len(blocks), np.int64)
 
     @classmethod
     def of(cls, loaded: LoadedExecutable) -> Table | None:
@@ -65,22 +78,24 @@ class Table:
             table.handle = device.connection.driver.prepare_table(table.rows)
         return table
 
-    def numbers(self, values: Values) -> Integers:
-        numbers = self._plain.copy()
-        used = map(values.__getitem__, self._used)  # the others need not fit 64 bits
-        numbers[self._places] = np.fromiter(used, np.int64, len(self._used))[self._indices]
-        return numbers
+    def launch(self, driver: AnyDriver, queue: int, values: Values, at: Sequence[Any]) -> None:
+        """`at` has the blocks and the offsets of the memories that move, in turns.
 
-    def launch(self, driver: AnyDriver, queue: int, numbers: Integers, at: Sequence[Any]) -> None:
-        """`at` has the blocks and the offsets of the memories that move, in turns."""
-        count, rows = len(self._memory), len(self.rows)
-        within, reach, first = numbers[: 3 * count].reshape(3, count)
-        groups, words = numbers[3 * count :][:rows], numbers[3 * count + rows :]
-        base = np.array([*at[1::2], *[0] * len(self._constant_blocks)])[self._memory] + within
+        The caller holds the connection's lock.
+        """
+        numbers = self._numbers
+        self._computed[:], self._starts[: len(at) // 2] = self._used(values), at[1::2]
+        within, reach, first = numbers[self._terms]
+        base = self._starts[self._memory] + within
         offsets = (base + reach) & -self._granule
-        words[self._origin] = (base + first - offsets) // self._itemsize
+        self._origins[:] = (base + first - offsets) // self._itemsize
         blocks = [block.handle for block in at[::2]] + self._constant_blocks
-        driver.launch_table(queue, self.handle, blocks, offsets, words, groups)
+        words, groups = numbers[self._words], numbers[self._groups]
+        driver.launch_table(queue, self.handle, blocks, offsets[self._bindings], words, groups)
+
+
+def _pool_regions(loaded: LoadedExecutable) -> int:
+    return sum(map(len, plan.sizes)) if (plan := loaded.executable.plan) else 0
 
 
 def _homes(loaded: LoadedExecutable) -> tuple[dict[Slot, tuple[int, int]], list[Block]]:
@@ -91,7 +106,7 @@ def _homes(loaded: LoadedExecutable) -> tuple[dict[Slot, tuple[int, int]], list[
     moving = len(loaded.given)
     if plan := loaded.executable.plan:
         homes |= {slot: (moving + region, offset) for slot, (region, offset) in plan.places.items()}
-        moving += sum(map(len, plan.sizes))
+    moving += _pool_regions(loaded)
     blocks: dict[Block, int] = {}
     for slot, constant in loaded.constants.items():
         block, offset = constant.place()

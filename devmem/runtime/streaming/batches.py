@@ -147,7 +147,6 @@ class StreamedInstance(Instance):
         return self._streamer.call(self, run)
 
     def _run_stepwise(self, given: list[Backing], pools: Sequence[Region]) -> None:
-        self.device.connection.call(self._require_unshared, given)
         if not (guard := self.loaded.guard):
             assert self._running
             self._running.run(self, given, pools)
