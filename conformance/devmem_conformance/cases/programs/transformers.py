@@ -121,3 +121,18 @@ def weights_shrink_only_without_loss(device: Device, rng: Generator, weights: An
     check.exact(program(x), w.T[-2:] + bias)
     shrinks = exact and device.target.serial
     check.equal(program.memory.constant_bytes < 0.6 * w.nbytes, shrinks, "whether weights shrink")
+
+
+@case(
+    scales={"bf16": (0xFFFF0000, True), "f16": (0xFFFFE000, True), "f32": (0xFFFFF000, False)},
+)
+def scales_shrink_only_without_loss(device: Device, rng: Generator, scales: Any) -> None:
+    bits, exact = scales
+    w = rng.integers(0, 256, (128, 7 * 16), np.uint8)
+    factors = (rng.uniform(1, 2, (128, 7)).astype("f4").view("u4") & bits).view("f4")
+    real = (np.stack([w & 15, w >> 4], -1).reshape(128, -1) - 8.0) * factors.repeat(32, 1)
+    x = np.eye(224, dtype=np.float32)[5::32]
+    program = devmem.compile(lambda x: ops.block_matmul(x, w, factors), x, device=device)
+    check.exact(program(x), real.T[5::32].astype("f4"))
+    shrunk = program.memory.constant_bytes < w.nbytes + factors.nbytes
+    check.equal(shrunk, exact and device.target.serial, "whether scales shrink")
