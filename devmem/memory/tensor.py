@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from devmem.memory.device import Device
     from devmem.memory.slot import Slot
 
+_new = object.__new__
 _COMPARABLE = (Operand, int, float, np.ndarray, np.generic)
 
 
@@ -179,7 +180,7 @@ class Tensor(Operand):
 
         Without `copy` it is a writable view that keeps the memory alive, if that is mapped.
         """
-        region = self.region
+        region = self.storage if type(self.storage) is Region else self.region
         if not copy:
             return np.ndarray(self.shape, self.dtype, region.host_view())
         if self.device.guarded:
@@ -256,6 +257,9 @@ def _uploaded(device: Device, array: NDArray[Any], options: dict[str, Any]) -> T
 
 
 def dense_tensor(device: Device, form: DenseForm, memory: Backing) -> Tensor:
-    """A tensor that is the whole of an allocation."""
-    region = Region(device, memory, 0, form.nbytes)
-    return Tensor(device, form.shape, form.dtype, region, form.strides, 0, form.signature)
+    """A tensor that is the whole of an allocation. Its constructor would slow a tiny call."""
+    x = _new(Tensor)
+    x.device, x.shape, x.dtype = device, form.shape, form.dtype
+    x.strides, x.offset, x.signature = form.strides, 0, form.signature
+    x.storage = Region(device, memory, 0, form.nbytes)
+    return x

@@ -153,7 +153,10 @@ class Instance:
         moving = [*given, *pools] if pools else given
         parts: list[Any] = []
         for memory in moving:
-            parts += memory.place()
+            if type(memory) is Lease:  # this saves a call
+                parts += memory.span.block, memory.span.offset
+            else:
+                parts += memory.place()
         places = tuple(parts)
         queue = device.queues.claim(moving) if device.queues.several else 0
         recording = self._ready.get(places)

@@ -183,7 +183,7 @@ class BuiltProgram:
     def run_bare(self, signatures: Signatures, sources: Any) -> Bare | None:
         """A call that makes no tensors. None if these shapes need an ordinary one."""
         instance = (found := self.configuration(signatures)).instance
-        if type(instance) is not Instance or not instance.loaded.flat:
+        if not isinstance(instance, Instance) or not instance.loaded.flat:
             return None
         run, pools = partial(instance.run, bare=True), instance.pooled
         memories = pools.holding(run, sources) if pools else run(sources)

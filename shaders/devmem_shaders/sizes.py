@@ -97,6 +97,8 @@ def capped(n: int, most: int) -> int:
 
 def same(a: Any, b: Any) -> bool:
     """Whether two sizes, or two sequences of them, are known to be equal at every size."""
+    if type(a) is int is type(b):  # as in every eager call
+        return a == b
     if isinstance(a, tuple | list):
         return len(a) == len(b) and all(map(same, a, b))
     if not _either_is_size(a, b):

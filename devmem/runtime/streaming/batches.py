@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -134,8 +135,8 @@ class StreamedInstance(Instance):
             for manager in self._pools.managers.distinct:
                 manager.close()
 
-    def run(self, inputs: list[InputData], pools: Sequence[Region] = ()) -> Any:
-        plain, own = super().run, self._own_pools
+    def run(self, inputs: list[InputData], pools: Sequence[Region] = (), bare: bool = False) -> Any:
+        plain, own = partial(super().run, bare=bare), self._own_pools
 
         def run(batches: Batches) -> Any:
             try:
