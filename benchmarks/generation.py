@@ -70,7 +70,12 @@ def _with_arrays(model: Path, device: devmem.Device) -> Conversation:
 
 def _with_state(model: Path, device: devmem.Device) -> Conversation:
     step = devmem.onnx.load(model, device).stateful({"past_key_values.*": "present.*"})
-    return _Exported(lambda feed: [step(**feed).numpy()], step.reset)
+
+    def call(feed: dict[str, Any]) -> list[Array]:
+        logits = step(**feed)  # only the last token's are wanted, and no peer copies the others
+        return [(logits[:, -1:] if logits.shape[1] > 1 else logits).numpy()]
+
+    return _Exported(call, step.reset)
 
 
 def _llama_cpp(threads: int) -> Conversation:
