@@ -20,8 +20,8 @@ from devmem.runtime.inputs import InputData, Signatures, described, gather
 from devmem.runtime.instance import Instance
 from devmem.runtime.pools import Managers
 from devmem.runtime.report import MemoryReport
-from devmem.runtime.variants import Runnable, Variants, call
-from devmem.spec import DenseForm, Spec, whole_number
+from devmem.runtime.variants import Bare, Runnable, Variants, call
+from devmem.spec import Spec, whole_number
 
 if TYPE_CHECKING:
     from devmem.memory.map import MemoryMap
@@ -32,8 +32,6 @@ if TYPE_CHECKING:
 
 _MOST_CONFIGURATIONS = 16
 _MOST_VARIANTS = 32
-Bare = tuple[Sequence[DenseForm], Sequence[Any]]
-"""The forms of tensors, and their memory."""
 
 
 class Configuration:

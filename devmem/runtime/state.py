@@ -18,7 +18,7 @@ from devmem.memory.device import Device
 from devmem.memory.tensor import Tensor, dense_tensor
 from devmem.runtime.arithmetic import picker
 from devmem.runtime.inputs import gather
-from devmem.runtime.program import Bare
+from devmem.runtime.variants import Bare
 from devmem.spec import Signature, dense_form, host_array
 
 Pairs = tuple[tuple[int, int], ...]

@@ -8,7 +8,7 @@ from math import inf
 from typing import TYPE_CHECKING, Any, Protocol
 
 from devmem.runtime.matching import Pattern, flattened
-from devmem.spec import Signature
+from devmem.spec import DenseForm, Signature
 
 if TYPE_CHECKING:
     from devmem.memory.map import MemoryMap
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from devmem.runtime.inputs import InputData
     from devmem.runtime.pools import Pools
     from devmem.runtime.report import MemoryReport
+
+Bare = tuple[Sequence[DenseForm], Sequence[Any]]
+"""The forms of tensors, and their memory."""
 
 
 class Runnable(Protocol):
