@@ -39,10 +39,12 @@ def whole_part(launch: Launch, numbering: Numbering, timing: Timing | None) -> P
 def groups_and_words(launch: Launch, box: Box) -> tuple[int, tuple[int, ...]]:
     grid, extents = launch.build.module.grid, _extents(box)
     positions = prod(extents)
-    # The example's statements say little about the loops of much larger tensors.
+    # Loops grow with the largest tensor, as those over a cache do, though the grid stays.
     elements = max((x.size for x in launch.operands), key=example, default=0)
     statements = positions * launch.example.effort.statements
-    groups = grid.groups(positions, larger(statements, elements // _ELEMENTS_PER_STATEMENT))
+    density = _ELEMENTS_PER_STATEMENT * example(statements) // max(example(elements), 1)
+    grown = elements * (max(density, 1) if varies(elements) else 1) // _ELEMENTS_PER_STATEMENT
+    groups = grid.groups(positions, larger(statements, grown))
     return groups, (*grid.box_words([axis.start for axis in box], extents, groups),)
 
 
