@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from ctypes import addressof, c_char
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,9 +48,12 @@ class Block:
         self.view = view
 
 
-class StandIn(NamedTuple):
-    cell: array[int]
-    """The address of the array that it means now."""
+class StandIn:
+    __slots__ = ("cell",)
+
+    def __init__(self) -> None:
+        self.cell = array("Q", [0])
+        """The address of the array that it means now."""
 
 
 class CpuDriver(BinaryDriver[Block, Kernel, None]):
@@ -78,7 +81,7 @@ class CpuDriver(BinaryDriver[Block, Kernel, None]):
         return block.memory
 
     def stand_in(self) -> Any:
-        return StandIn(array("Q", [0]))
+        return StandIn()
 
     def lend(self, block: Any, array: NDArray[Any]) -> None:
         try:

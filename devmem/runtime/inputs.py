@@ -40,8 +40,8 @@ def gather(device: Device, values: Sequence[Any]) -> tuple[Signatures, list[Inpu
     converted: dict[int, Tensor] = {}
     for x in values:
         if type(x) is not Tensor or x.device is not device:
-            if type(x) is ndarray and x.dtype in ELEMENT_TYPES:
-                signatures.append((x.shape, x.dtype, True))
+            if type(x) is ndarray and (dtype := x.dtype) in ELEMENT_TYPES:
+                signatures.append((x.shape, dtype, True))
                 sources.append(x)
                 continue
             if id(x) not in converted:

@@ -86,7 +86,7 @@ class Instance:
         for x in inputs:
             if type(x) is not ndarray:
                 given.append(x)
-            elif (stand_in := loaded.stand_ins.get(len(given))) and x.size and x.flags.c_contiguous:
+            elif (stand_in := loaded.stand_ins[len(given)]) and x.size and x.flags.c_contiguous:
                 lent.append((stand_in.span.block.handle, x))  # the device reads it where it lies
                 given.append(stand_in)
             else:

@@ -80,7 +80,7 @@ class LoadedExecutable:
         self.stepwise = bool(guard or self.streamer)
         """Whether the host has work to do between the steps."""
         # An array may be a view of a tensor that the run writes, and guards follow only copies.
-        self.stand_ins = {} if self.changed or self.stepwise else self._make_stand_ins()
+        self.stand_ins = self._make_stand_ins(not (self.changed or self.stepwise))
         self.host_flags: Lease | None = None
         self.flag_bytes: bytearray | None = None
         """Flags that all runs share, and check before they give up the lock. That is quicker."""
@@ -126,10 +126,10 @@ class LoadedExecutable:
     def _new_stand_in(self) -> Any:
         return self.device.connection.driver.stand_in()
 
-    def _make_stand_ins(self) -> dict[int, Lease]:
+    def _make_stand_ins(self, wanted: bool) -> list[Lease | None]:
         """For the inputs, by their number among what a run is given."""
-        inputs = self.executable.inputs if self.synchronous else []
-        return {self.given[x]: self._stand_in() for x in inputs}
+        inputs = {*self.executable.inputs} if wanted and self.synchronous else ()
+        return [self._stand_in() if slot in inputs else None for slot in self.given]
 
     def _stand_in(self) -> Lease:
         handle = self.device.connection.call(self._new_stand_in)

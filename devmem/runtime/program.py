@@ -167,8 +167,10 @@ class BuiltProgram:
         if active():
             return self._inline(inputs)
         signatures, sources = gather(self.device, inputs)
-        known = self._configurations.entry(*signatures)
-        found = known[0] if known else self.configuration(signatures)
+        found = self._current
+        if found is None or found.signatures != signatures:  # quicker than a lookup
+            known = self._configurations.entry(*signatures)
+            found = known[0] if known else self.configuration(signatures)
         if (instance := found.instance) is None:
             results = self._first_run(found, sources)
         elif instance.pooled:
