@@ -253,13 +253,14 @@ class Region:
         return token
 
     def _read(self, shape: Shape, dtype: Dtype, waited: bool) -> Any:
-        driver, (block, offset) = self.device.connection.driver, self.place()
+        device = self.device
+        driver = device.connection.driver
+        block, offset = self.place()
         if not self.nbytes:
             return np.empty(shape, dtype)
         if waited and block.host is not None:
             return np.ndarray(shape, dtype, block.host, offset).copy()
-        queues = self.device.queues
-        queue = queues.claim((self,)) if queues.several else 0
+        queue = device.queues.claim((self,)) if device.queues.several else 0
         token = None if waited else driver.pending(queue, block.handle, self.nbytes, False)
         if token is not None:
             return _Pending(token)

@@ -154,7 +154,8 @@ class Instance:
         parts: list[Any] = []
         for memory in moving:
             if type(memory) is Lease:  # this saves a call
-                parts += memory.span.block, memory.span.offset
+                parts.append(memory.span.block)
+                parts.append(memory.span.offset)
             else:
                 parts += memory.place()
         places = tuple(parts)
