@@ -29,6 +29,7 @@ from devmem_shaders.sizes import example
 from devmem_shaders.symbols import Symbols
 
 _MOST_EXECUTABLES = 8
+_TYPICAL_COUNT = 256
 _SHARES_OF_LIMIT = (0.6, 0.95, 1.0)
 
 
@@ -104,13 +105,21 @@ class Family:
         if found := self._within_limits(values):
             return found
         if not all(map(ge, values, self._too_large)) and len(self._planned_at) < _MOST_EXECUTABLES:
-            self._plan(values)
-            if found := self._within_limits(values):
-                if self._lowering.limit is None:
-                    self._schedule = None  # it holds the kernels' source trees
-                return found
+            for planned in dict.fromkeys([self._typical(values), (*values,)]):
+                self._plan(planned)
+                if found := self._within_limits(values):
+                    if self._lowering.limit is None:
+                        self._schedule = None  # it holds the kernels' source trees
+                    return found
             self._too_large = [*values]
         return FixedConfiguration(self._fitted(values), self._lowering).built()
+
+    def _typical(self, values: Sequence[int]) -> tuple[int, ...]:
+        """The first size from data is often a small guess, for which bands would not pay."""
+        symbols = self._graph.symbols
+        pairs = zip(map(symbols.variables.__getitem__, symbols.given), values, strict=True)
+        larger = [max(n, _TYPICAL_COUNT) if x.stage and x.high == inf else n for x, n in pairs]
+        return (*(larger if self._lowering.limit is None and not self.refusal(larger) else values),)
 
     def _plan(self, values: Sequence[int]) -> None:
         """Add an executable that serves these sizes, if there is one."""

@@ -81,6 +81,16 @@ class Bounds(NamedTuple):
         return self.low.is_flat and same(self.low, self.high)
 
 
+def wrapped_arguments(known: dict[Node, Interval]) -> int:
+    """How often a comparison or a division meets an integer of which nothing is known."""
+    piecewise = (node for node in known if node.op in ("min", "max", "floordiv", "mod", "shr"))
+    return sum(_may_wrap(x, known) for node in piecewise for x in node.args)
+
+
+def _may_wrap(node: Node, known: dict[Node, Interval]) -> bool:
+    return known[node] == (node.type.lowest, node.type.highest)
+
+
 class LinearBounds:
     """They hold while each of the kernel's integers stays within its interval in `known`."""
 
@@ -178,8 +188,7 @@ class LinearBounds:
         return None
 
     def _unwrapped(self, node: Node) -> Bounds:
-        may_wrap = self._known[node] == (node.type.lowest, node.type.highest)
-        return self._plain(node) if may_wrap else self._found[node]
+        return self._plain(node) if _may_wrap(node, self._known) else self._found[node]
 
     def _piecewise(self, node: Node) -> Bounds | None:
         args = [*map(self._unwrapped, node.args)]

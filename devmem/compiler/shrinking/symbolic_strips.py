@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from itertools import compress
 from typing import NamedTuple
 
@@ -12,8 +13,9 @@ from devmem.launch.launch import Launch
 from devmem.launch.size_map import range_of
 from devmem.memory.slot import Slot
 from devmem_shaders.analysis import Box
-from devmem_shaders.ir import Memory
-from devmem_shaders.linear_bounds import Bounds, Line, LinearBounds
+from devmem_shaders.intervals import Interval
+from devmem_shaders.ir import Memory, Node
+from devmem_shaders.linear_bounds import Bounds, Line, LinearBounds, wrapped_arguments
 from devmem_shaders.sizes import (
     ceil_divide,
     example,
@@ -25,7 +27,7 @@ from devmem_shaders.sizes import (
 )
 from devmem_shaders.types import i32
 
-_GROWTH = 64
+_GROWTHS = (1 << 16, 64, 4)
 """How far a kernel's words may grow beyond their examples before bands are planned again."""
 _MOST_WIDENINGS = 2
 _MOST_SEARCHED = 512
@@ -75,10 +77,7 @@ class SymbolicStrips:
         """Strips widen until they pass through the kernel's divisions, as an image's rows do."""
         launch, module = self.launch, self.launch.build.module
         box = [(axis.start, axis.stop) for axis in launch.box]
-        used = module.analysis.index_words
-        words = [self._interval(n) if k in used else 0 for k, n in enumerate(launch.words)]
-        positions = [(0, max(self._interval(stop)[1] - 1, 0)) for _, stop in box]
-        known = module.analysis.index_intervals(positions, words)
+        known = self._intervals()
         buffers = {*compress(module.buffers, (x.role != "constant" for x in launch.slots))}
         self._width = 1
         for widenings in range(_MOST_WIDENINGS + 1):
@@ -92,13 +91,24 @@ class SymbolicStrips:
             self._width *= wider or 1
         return bounds, footprints
 
-    def _interval(self, n: int) -> tuple[int, int]:
-        if not varies(n):
-            return example(n), example(n)
-        most = min(_GROWTH * max(abs(example(n)), 1), i32.highest)
-        low, high = int(max(lowest(n), -most if example(n) < 0 else 0)), int(min(highest(n), most))
-        self.limits += (low, n), (n, high)
-        return low, high
+    def _intervals(self) -> dict[Node, Interval]:
+        """Of the kernel's integers, while its words grow as far as they can without harm."""
+        launch, analysis = self.launch, self.launch.build.module.analysis
+        words = [n if k in analysis.index_words else 0 for k, n in enumerate(launch.words)]
+        numbers = [*words, *(axis.stop for axis in launch.box)]
+
+        @cache
+        def known(growth: int) -> dict[Node, Interval]:
+            ends = [_interval(n, growth) for n in numbers]
+            positions = [(0, max(high - 1, 0)) for _, high in ends[len(words) :]]
+            return analysis.index_intervals(positions, ends[: len(words)])
+
+        fewest = wrapped_arguments(known(_GROWTHS[-1]))
+        growth = next(x for x in _GROWTHS if wrapped_arguments(known(x)) <= fewest)
+        for n in filter(varies, numbers):
+            low, high = _interval(n, growth)
+            self.limits += (low, n), (n, high)
+        return known(growth)
 
     def _reach(self, touched: Bounds, slot: Slot) -> Reach:
         low, high = touched
@@ -111,6 +121,13 @@ class SymbolicStrips:
         self.limits += [(1, x.slope) for x in (low, high) if not x.is_flat]
         behind = Line(high.slope, high.offset - high.slope)
         return Reach(*(Line(*map(standalone, line)) for line in (low, behind)))
+
+
+def _interval(n: int, growth: int) -> tuple[int, int]:
+    if not varies(n):
+        return example(n), example(n)
+    most = min(growth * max(abs(example(n)), 1), i32.highest)
+    return int(max(lowest(n), -most if example(n) < 0 else 0)), int(min(highest(n), most))
 
 
 class ExampleStrips(Strips):
