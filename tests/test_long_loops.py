@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import signal
 import sys
 import tracemalloc
 from copy import copy
@@ -41,7 +40,7 @@ def test_an_interrupt_ends_a_loop_that_never_does(device, function, monkeypatch)
 
     def interrupted(*arguments):
         if next(runs) == 100:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt  # a background job ignores the signal itself
         return run(*arguments)
 
     monkeypatch.setattr(FlowRunner, "run", interrupted)
