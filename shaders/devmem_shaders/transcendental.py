@@ -38,9 +38,11 @@ _BIAS = 127
 
 _EXPM1 = (0.500000006, 0.166665431, 0.0416662825, 0.00836656982, 0.00139464239)
 """(exp(r) - 1 - r) / r**2, for |r| <= ln(2) / 2."""
-_ERF_ABOVE = (1.12837915, 0.189667134, 0.0526681254, 0.00373835965, 0.000285062548, 2.06647159e-06)
-_ERF_BELOW = (1.0, 0.501420903, 0.113819088, 0.0149143045, 0.00115737953, 3.82700215e-05)
-"""erf(x) / x on [0, 3.9], as a quotient of polynomials in x**2. Beyond that, erf's fit passes 1."""
+_LOG_ERFC = (
+    -1.12837921, -0.636616486, -0.102814529, 0.0193221943,
+    -0.000206587714, -0.0012509681, 0.000380669772, -4.06547069e-05,
+)  # fmt: skip
+"""log(erfc(x)) / x on [0, 4], weighted by its effect on erf."""
 _ATAN = (
     1.0, -0.33333094, 0.199930541, -0.142071336, 0.106546774,
     -0.0753367602, 0.0430393675, -0.0162830078, 0.00290355248,
@@ -184,8 +186,8 @@ def atanh(x: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    x = clamp(x, -4.5, 4.5)
-    return clamp(x * polynomial(x * x, _ERF_ABOVE) / polynomial(x * x, _ERF_BELOW), -1.0, 1.0)
+    size = minimum(abs(x), 4.0)
+    return copysign(_moderate_expm1(size * polynomial(size, _LOG_ERFC)), x)
 
 
 def sin(x: Value) -> Value:
