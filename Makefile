@@ -20,7 +20,7 @@ demo: $(call environment,all $(NVIDIA))
 	$(PYTHON) -m devmem demo $(ARGS)
 
 test: $(call environment,test)
-	$(PYTHON) -m pytest -ra $(ARGS)
+	$(PYTHON) -m pytest -ra -n auto --maxprocesses $(JOBS) --dist worksteal $(ARGS)
 
 # Every node test and model, on every backend or on ARGS="--backend NAME". It takes long.
 test-onnx: $(call environment,test $(NVIDIA))

@@ -43,7 +43,9 @@ def test_resnet18_names_the_cat_and_the_coffee(device, pretrained):
     assert (cat.argmax(), coffee.argmax()) == (285, 967)
 
 
-@pytest.mark.parametrize("name", ["resnet18", "resnet50", "mobilenetv3_small"])
+@pytest.mark.parametrize(
+    "name", ["resnet18", "mobilenetv3_small", pytest.param("resnet50", marks=pytest.mark.long)]
+)
 def test_logits_match_and_a_warm_run_allocates_nothing(device, network, name):
     model = network(name)
     program = devmem.onnx.load(model, device=device)
@@ -65,6 +67,7 @@ def test_pool_is_within_the_max_live_bound_of_the_unfused_graph(device, network,
     assert program.memory.pool_bytes < program.memory.unshared_bytes
 
 
+@pytest.mark.long
 def test_one_program_serves_odd_sizes_and_batches_in_turn(device, network):
     model = network("resnet18")
     program = devmem.onnx.load(model, device=device)

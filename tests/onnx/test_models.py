@@ -13,17 +13,9 @@ from benchmarks.zoo import CASES, NotExported
 from devmem.demo import networks
 from devmem.demo.light import light
 
-LIGHT = [
-    "bvlc_alexnet",
-    "densenet121",
-    "inception_v1",
-    "inception_v2",
-    "resnet50",
-    "shufflenet",
-    "squeezenet",
-    "vgg19",
-    "zfnet512",
-]
+LARGEST = ["bvlc_alexnet", "inception_v2", "resnet50", "vgg19", "zfnet512"]
+LIGHT = ["densenet121", "inception_v1", "shufflenet", "squeezenet"]
+LIGHT += [pytest.param(name, marks=pytest.mark.longest) for name in LARGEST]
 MIB = 1 << 20
 
 
