@@ -60,13 +60,14 @@ def in_bands(schedule: Schedule, managers: Managers, limits: Sequence[int]) -> S
         choices = islice(search.descend(limit, _FINE_STEP, 0, budget), _MOST_PLANS)
         for choice in chain([search.free] * (search.peak_of(search.free) <= limit), choices):
             banded = _applied(schedule, search, choice)
-            spans = at_examples(banded.lifetimes())
-            fits_allocations = all(
-                x.nbytes <= managers.transitions.device.allocator.largest for x in spans
-            )
-            if fits_allocations and Pools(spans, managers).pool_bytes <= limit:
+            if _pool_bytes(at_examples(banded.lifetimes()), managers) <= limit:
                 return banded
     return None
+
+
+def _pool_bytes(spans: dict[Slot, range], managers: Managers) -> float:
+    largest = managers.transitions.device.allocator.largest
+    return inf if any(x.nbytes > largest for x in spans) else Pools(spans, managers).pool_bytes
 
 
 def _applied(schedule: Schedule, search: BandSearch, choice: Choice) -> Schedule:
@@ -92,6 +93,8 @@ def _boundaries(shares: Sequence[Share], strips: Sequence[ExampleStrips]) -> Ite
 
 
 class _Segment:
+    """Whatever the pace, no launch passes the bytes that an earlier one still needs."""
+
     def __init__(self, strips: Sequence[ExampleStrips], inner: Sequence[Slot]) -> None:
         self._strips = [x.symbolic for x in strips]
         self._totals = [x.starts[-1] for x in strips]
@@ -145,13 +148,14 @@ class _Segment:
         return ceil_divide(standalone(later.behind.at(stop) - own.ahead.offset), own.ahead.slope)
 
     def _band(self, after: dict[int, int], closing: set[int]) -> Iterator[Launch]:
+        """`closing` are the launches that end in it."""
         active = {slot: [k for k in users if k in after] for slot, users in self._users.items()}
         for k in sorted(after):
             strips = self._strips[k]
             inner = [slot for slot in strips.accesses if slot in active]
             stops = {}
             for slot in inner:
-                stops[slot] = self._stop(slot, after, closing)
+                stops[slot] = self._stop(slot, after)
                 if active[slot][0] == k:
                     start = self._held[slot][1] if slot in self._held else 0
                     yield from self._hold(slot, "band", start, stops[slot])
@@ -166,7 +170,7 @@ class _Segment:
                     start = LINE * standalone(larger(start, 0) // LINE)
                     yield from self._hold(slot, "halo", start, stops[slot])
 
-    def _stop(self, slot: Slot, after: dict[int, int], closing: set[int]) -> int:
+    def _stop(self, slot: Slot, after: dict[int, int]) -> int:
         """The end of the bytes that have been touched after this band."""
         users = self._users[slot].items()
         reached = [(x, after.get(k, self._done[k])) for k, x in users]
