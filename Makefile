@@ -10,17 +10,22 @@ environment = $(addprefix .venv/.has-,$(1))
 endif
 
 JOBS ?= 4
+PYTEST = $(PYTHON) -m pytest -ra -n auto --maxprocesses $(JOBS) --dist worksteal
 NVIDIA := $(if $(shell command -v nvidia-smi),cuda)
 GPU_BACKENDS := import devmem; print(*{f"--backend={d.backend}": 0 for d in devmem.devices() if d.kind == "gpu"})
 
-.PHONY: demo test test-onnx test-packaging test-saved test-systems oclgrind lint bench gpu
+.PHONY: demo test test-thorough test-onnx test-packaging test-saved test-systems oclgrind lint bench gpu
 .NOTPARALLEL:
 
 demo: $(call environment,all $(NVIDIA))
 	$(PYTHON) -m devmem demo $(ARGS)
 
 test: $(call environment,test)
-	$(PYTHON) -m pytest -ra -n auto --maxprocesses $(JOBS) --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# What `test` leaves out for time: all conformance cases on every backend, and compiling for CUDA.
+test-thorough: $(call environment,test)
+	$(PYTEST) --thorough $(ARGS)
 
 # Every node test and model, on every backend or on ARGS="--backend NAME". It takes long.
 test-onnx: $(call environment,test $(NVIDIA))

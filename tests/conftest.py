@@ -32,6 +32,11 @@ def pytest_addoption(parser):
         help="run tests marked `long` on every backend, and those marked `longest` too",
     )
     parser.addoption(
+        "--thorough",
+        action="store_true",
+        help="run only the tests marked `thorough`, which otherwise need --full",
+    )
+    parser.addoption(
         "--seeded-weights",
         action="store_true",
         help="give the networks seeded random weights instead of downloading the real ones",
@@ -78,8 +83,13 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         if item.get_closest_marker("huge"):
             return config.getoption("huge")
-        elsewhere = item.get_closest_marker("long") and item.callspec.params["device"] != "cpu"
-        return config.getoption("full") or not (elsewhere or item.get_closest_marker("longest"))
+        if config.getoption("full"):
+            return True
+        marks = {mark.name for mark in item.iter_markers()}
+        elsewhere = marks & {"long", "thorough_off_cpu"} and item.callspec.params["device"] != "cpu"
+        if "longest" in marks or ("long" in marks and elsewhere):
+            return False
+        return bool("thorough" in marks or elsewhere) == config.getoption("thorough")
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)

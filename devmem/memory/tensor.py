@@ -180,9 +180,9 @@ class Tensor(Operand):
 
         Without `copy` it is a writable view that keeps the memory alive, if that is mapped.
         """
-        region = self.storage if type(self.storage) is Region else self.region
         if not copy:
-            return np.ndarray(self.shape, self.dtype, region.host_view())
+            return np.ndarray(self.shape, self.dtype, self.region.host_view())
+        region = self.storage if type(self.storage) is Region else self.region  # it saves a call
         if self.device.guarded:
             shadow, start = region.shadow()
             shadow.require_written(start, self.nbytes, self.dtype.itemsize)

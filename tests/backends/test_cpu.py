@@ -293,8 +293,8 @@ def test_a_dot_product_that_the_processor_lacks_is_refused(cpu):
 @pytest.mark.parametrize(
     ("name", "cases"),
     [
-        ("haswell", ["kernels", "operators"]),
-        ("westmere", ["kernels", "operators"]),
+        pytest.param("haswell", ["kernels", "operators"], marks=pytest.mark.thorough),
+        pytest.param("westmere", ["kernels", "operators"], marks=pytest.mark.thorough),
         ("x86-64", ["kernels/floats", "kernels/access", "operators/functions"]),
         ("sandybridge", ["--quick", "kernels", "operators"]),
     ],

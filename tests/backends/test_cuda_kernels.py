@@ -84,6 +84,7 @@ def sources():
 
 
 @pytest.mark.filterwarnings("ignore:collector.* closes with memory")
+@pytest.mark.thorough
 def test_kernels_compile(sources, record_property):
     for architecture in (75, 90):
         cubins = Compiler(architecture).build(sources)
