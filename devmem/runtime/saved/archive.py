@@ -38,7 +38,7 @@ class Archive:
     """An open file, whose manifest has been read."""
 
     def __init__(self, file: IO[bytes], name: str) -> None:
-        self.name, self._file, self._own = name, file, WeightFile(file, name)
+        self.name, self._own = name, WeightFile(file, name)
         self.beside: list[WeightFile] = []
         """Other files that hold its weights, once `content` has opened them."""
         with self._reading():
@@ -72,24 +72,23 @@ class Archive:
             return content
 
     def _read(self, name: str) -> bytes:
-        size = self._seek_checked(name)
-        return self._file.read(size)
+        return b"".join(self._pieces(name))
 
     def _lines(self, name: str) -> Iterator[bytes]:
-        left = self._seek_checked(name)
-        while line := self._file.readline(left):
-            left -= len(line)
-            yield line
+        rest = b""
+        for piece in self._pieces(name):
+            *lines, rest = (rest + piece).split(b"\n")
+            yield from lines
+        yield from [rest] if rest else []
 
-    def _seek_checked(self, name: str) -> int:
-        """Go to a member's start, and return its size."""
+    def _pieces(self, name: str) -> Iterator[bytes]:
+        """Of a member, which is checked first."""
         if name not in self._members:
             raise ValueError(f"it has no {name}")
         start, size, expected = self._members[name]
         if checksum(piece for _, piece in self._own.pieces(start, size)) != expected:
             raise ValueError(f"its {name} fails its checksum")
-        self._file.seek(start)
-        return size
+        return (piece.tobytes() for _, piece in self._own.pieces(start, size))
 
     def _too_new(self, evidence: str) -> Unsupported:
         return Unsupported(f"{self.name} is from a later release of devmem: it {evidence}.")
