@@ -21,8 +21,8 @@ from benchmarks.zoo.files import NotExported, path
 _SMOLLM2 = with_llama_cpp.Llama(30, 9, 3, 64, epsilon=1e-5, rope_base=1e5, context=8192)
 _PAST = [f"past_key_values.{k}.{kind}" for k in range(_SMOLLM2.layers) for kind in ("key", "value")]
 _OPENING, _GENERATED, _PROMPT = 8, 256, 128
-_FARTHEST = {"smollm2": 1e-3, "smollm2_q4": 1.5}
-"""The largest distance from the f32 model that counts as right. Unrelated logits lie at about 3."""
+_ROUNDING, _MARGIN = 1e-3, 1.05
+"""Right logits lie about as near to the f32 model's as ONNX Runtime's do, from the same file."""
 
 
 class Conversation(Protocol):
@@ -103,7 +103,7 @@ def _distance(logits: list[Array], exact: list[Array]) -> float:
 def _compare(
     table: Table,
     case: str,
-    model: str,
+    model: Path,
     steps: list[Array],
     contenders: dict[str, Callable[[], Conversation]],
 ) -> None:
@@ -112,13 +112,15 @@ def _compare(
         return
     exact, notes = _talk(_onnx_runtime(path("smollm2"), 0), steps), {}
 
+    farthest = _ROUNDING + _MARGIN * _distance(_talk(_onnx_runtime(model, 0), steps), exact)
+
     def prepare(name: str) -> Run:
         talk = functools.partial(_talk, contenders[name](), steps)
         notes[f"{name} from f32"] = f"{_distance(talk(), exact):.4g}"
         return talk
 
     def check(logits: list[Array]) -> None:
-        if not (distance := _distance(logits, exact)) <= _FARTHEST[model]:
+        if not (distance := _distance(logits, exact)) <= farthest:
             raise WrongResult(f"its logits lie {distance:.3g} from the f32 model's")
 
     ours, *others = contenders
@@ -152,4 +154,4 @@ def run(bench: Bench) -> None:
             }
             if model is packed:
                 contenders["llama.cpp"] = functools.partial(_llama_cpp, bench.threads)
-            _compare(table, case, model.parent.name, steps, contenders)
+            _compare(table, case, model, steps, contenders)
