@@ -32,8 +32,8 @@ Command: TypeAlias = "tuple[Kernel, array[int], array[int], int]"
 Work = Callable[[], None]
 
 _LINE_WORDS = 16
-_LOOKS_BEFORE_SLEEP = 2000
-"""A helper looks for work so often: for a few hundred microseconds."""
+_LOOKS_BEFORE_SLEEP = 12_000
+"""A few milliseconds. A helper that sleeps between calls often wakes on the caller's own core."""
 _RELAX = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.hint(i32 1)"}
 
 
