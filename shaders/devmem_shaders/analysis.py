@@ -77,10 +77,15 @@ class Analysis:
         return {node.attr for node in self._control_inputs if node.op == "parameter"}
 
     def operations(self, box: Box, words: Sequence[int]) -> int:
-        """The mean of an invocation's arithmetic on floats, and its products of bytes.
+        """The mean of an invocation's arithmetic on floats, and its products of bytes."""
+        return self._mean(box, words, _operations, 0)
 
-        Positions and passes of loops are sampled, since each may take other branches.
-        """
+    def statements(self, box: Box, words: Sequence[int]) -> int:
+        """As in `effort`, but of branches that exclude each other, only one counts."""
+        return self._mean(box, words, _statements, 1)
+
+    def _mean(self, box: Box, words: Sequence[int], cost: Any, per_trip: int) -> int:
+        """Positions and passes of loops are sampled, since each may take other branches."""
         random = np.random.default_rng(0)
 
         def shares() -> Any:
@@ -89,7 +94,7 @@ class Analysis:
         positions = [(axis[0] + np.floor(shares() * len(axis)),) * 2 for axis in box]
         known = self._evaluate(self._control_inputs, positions, words, shares)
         trips = partial(_sampled_trips, known, self._typical(box, words))
-        return round(float(np.mean(_total(self._function.body, trips, _operations, 0))))
+        return round(float(np.mean(_total(self._function.body, trips, cost, per_trip))))
 
     def work(self, box: Box, words: Sequence[int]) -> Work:
         """An estimate for one position, with all its members and every branch that it may take."""

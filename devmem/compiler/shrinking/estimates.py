@@ -11,6 +11,7 @@ T = TypeVar("T")
 _SERIAL_STATEMENTS = 10_000
 _LOCKSTEP_STATEMENTS = 500
 _BYTES_PER_UNIT = 40_000
+_WIDEST_ACCESS = 256
 _CACHED_BYTES = 640 << 10
 """A core reads so few weights again while it multiplies, at about half the cost."""
 _HIDDEN_BYTES = 1 << 20
@@ -23,6 +24,8 @@ def duration(launch: Launch) -> float:
     arithmetic = ceil_divide(launch.positions, at_once) * _one_position(launch)
     nbytes = sum(map(len, _usual(launch, launch.extents())))
     nbytes += launch.positions * max(_streamed(launch) - _HIDDEN_BYTES, 0)
+    # A lookup may touch a whole table, but reads only as much as its statements can.
+    nbytes = min(nbytes, launch.positions * launch.effort.statements * _WIDEST_ACCESS)
     traffic = nbytes / (_BYTES_PER_UNIT * target.units)
     return target.launch_microseconds + max(arithmetic, traffic) + min(arithmetic, traffic) / 2
 

@@ -30,6 +30,8 @@ _MOST_PLANS = 6
 _HEADROOM_SLOWDOWN = 0.08
 _SMALLEST_PACE = 0.7
 """Small inputs fill bands only so far, since their temporaries fit together less well."""
+_SMALLER_INPUTS = 2
+"""A band costs inputs of half the example's size as much, which is twice their share."""
 _NEW_SHAPE_MICROSECONDS = 2.0
 """What a launch's share of a band adds to the arithmetic for a new shape."""
 
@@ -42,8 +44,13 @@ class _AtExamples(Analyses):
     def strips(self, launch: Launch) -> ExampleStrips:
         return ExampleStrips(SymbolicStrips(self._symbolic[launch]), launch)
 
+    def duration(self, launch: Launch) -> float:
+        """A kernel for every size has a branch for each length of a tile, and takes one."""
+        taken = launch.build.module.analysis.statements(launch.box, launch.words)
+        return super().duration(launch) * min(taken / max(launch.effort.statements, 1), 1)
+
     def overhead(self, launch: Launch) -> float:
-        return super().overhead(launch) + _NEW_SHAPE_MICROSECONDS
+        return _SMALLER_INPUTS * super().overhead(launch) + _NEW_SHAPE_MICROSECONDS
 
 
 def in_bands(schedule: Schedule, managers: Managers, limits: Sequence[int]) -> Schedule | None:
