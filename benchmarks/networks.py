@@ -93,8 +93,10 @@ def materials(bench: Bench, cases: Sequence[Case]) -> Iterator[tuple[Case, Path,
 
 
 def with_devmem(model: Path, inputs: Inputs, device: devmem.Device, memory: dict[str, str]) -> Run:
-    program = devmem.onnx.load(model, device=device)
-    program(*inputs).numpy()  # The file leaves some sizes open; this call settles the plan.
+    # Without shapes, the cache may give an executable for every size, from another case.
+    names = devmem.onnx.load(model, device=device).inputs
+    shapes = {name: x.shape for name, x in zip(names, inputs, strict=True)}
+    program = devmem.onnx.load(model, device=device, shapes=shapes)
     memory["pool"] = f"{program.memory.pool_bytes / _MIB:.2f} MiB"
     memory["total"] = f"{program.memory.total_bytes / _MIB:.1f} MiB"
     return lambda: program(*inputs).numpy()
