@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -135,7 +134,7 @@ def _listed(shapes: Sequence[Shape]) -> str:
 
 def _entry(launch: Launch, seconds: float) -> Entry:
     module = launch.build.module
-    invocations = prod(map(len, launch.box)) * (module.traced.group_size or 1)
+    invocations = launch.positions * (module.traced.group_size or 1)
     operations = invocations * module.analysis.operations(launch.box, launch.words)
     reach = launch.reach([launch.box])[:, :, 0].tolist()
     moved = sum(
@@ -143,9 +142,7 @@ def _entry(launch: Launch, seconds: float) -> Entry:
         for (start, stop), tensor in zip(reach, launch.operands, strict=True)
     )
     # A gather may reach anywhere in its table, but reads little of it.
-    accesses = (
-        prod(map(len, launch.box)) * module.analysis.work(launch.box, launch.words).tensor_accesses
-    )
+    accesses = launch.positions * launch.work.tensor_accesses
     moved = min(moved, int(accesses) * max(x.dtype.itemsize for x in launch.operands))
     name = "halos" if launch.operator.startswith(HALO) else launch.operator
     return Entry(name, launch.kernel.name, 1, seconds, operations, moved)

@@ -17,6 +17,7 @@ from devmem.compiler.shrinking.strips import Strips
 from devmem.launch.assignment import assign
 from devmem.launch.launch import HALO, Launch
 from devmem.launch.schedule import ScheduleBuilder
+from devmem.memory.device import Device
 from devmem.memory.slot import Slot
 from devmem.memory.tensor import Tensor
 from devmem_shaders.sizes import round_up
@@ -246,9 +247,11 @@ def _move(builder: ScheduleBuilder, old: _Placement, new: _Placement) -> None:
     first, stop = new.part.start, min(old.part.stop, new.part.stop)
     piece = first - old.part.start if new.slot is old.slot else stop - first
     for start in range(first, stop, piece) if piece > 0 else []:
-        shape, word = ((min(start + piece, stop) - start) // 4,), np.dtype("uint32")
-        target, source = (
-            Tensor(builder.device, shape, word, x.slot, offset=(start - x.part.start) // 4)
-            for x in (new, old)
-        )
-        assign(target, source)
+        places = ((x.slot, start - x.part.start) for x in (new, old))
+        copy_halo(builder.device, min(start + piece, stop) - start, *places)
+
+
+def copy_halo(device: Device, nbytes: int, *places: tuple[Slot, int]) -> None:
+    """Inside a builder: to the first slot from the second, each from its offset in bytes."""
+    word = np.dtype("uint32")
+    assign(*(Tensor(device, (nbytes // 4,), word, slot, offset=at // 4) for slot, at in places))

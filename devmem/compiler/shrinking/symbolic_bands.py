@@ -11,17 +11,13 @@ from itertools import chain, islice
 from math import inf
 from typing import cast
 
-import numpy as np
-
-from devmem.compiler.shrinking.bands import LINE, Share, conflicts
+from devmem.compiler.shrinking.bands import LINE, Share, conflicts, copy_halo
 from devmem.compiler.shrinking.search import Analyses, BandSearch, Choice
 from devmem.compiler.shrinking.symbolic_strips import ExampleStrips, Reach, SymbolicStrips
-from devmem.launch.assignment import assign
 from devmem.launch.launch import HALO, Launch, with_a_position
 from devmem.launch.schedule import Schedule, ScheduleBuilder
 from devmem.launch.size_map import at_examples
 from devmem.memory.slot import Slot
-from devmem.memory.tensor import Tensor
 from devmem.runtime.pools import Managers, Pools
 from devmem_shaders.sizes import ceil_divide, example, larger, same, smaller, standalone
 
@@ -192,12 +188,7 @@ class _Segment:
         old, self._held[whole] = self._held.get(whole), (slot, start)
         if old:
             halo, skipped = (old[0], 0) if kind == "band" else (slot, start - old[1])
-            device, words = self._strips[0].launch.device, (halo.nbytes // 4,)
-            target, source = (
-                Tensor(device, words, np.dtype("uint32"), x, offset=at // 4)
-                for x, at in ((slot, 0), (old[0], skipped))
-            )
-            builder = ScheduleBuilder(device)
+            builder = ScheduleBuilder(self._strips[0].launch.device)
             builder.label = HALO + whole.name
-            builder.run(assign, target, source)
+            builder.run(copy_halo, builder.device, halo.nbytes, (slot, 0), (old[0], skipped))
             yield from builder.launches
